@@ -1,0 +1,1 @@
+"""The sharded memory bank, its neighbour search and its clustering."""

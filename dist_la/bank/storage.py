@@ -1,0 +1,42 @@
+"""The bank in a checkpoint: one file per rank, readable by any number of ranks."""
+
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from dist_la.bank.memory import MemoryBank
+from dist_la.errors import UsageError
+from dist_la.runtime import files
+from dist_la.runtime.checkpoints import Part
+from dist_la.runtime.world import World
+
+
+def bank_parts(bank: MemoryBank, labels: Tensor | None) -> dict[str, Part]:
+    """This rank's rows [n, D] and cluster `labels` [H, n], by file name."""
+    tensors = {"rows": bank.rows} if labels is None else {"rows": bank.rows, "labels": labels.T}
+    about = {"size": bank.size, "rank": bank.world.rank, "ranks": bank.world.size}
+    return {_name(bank.world.rank): (tensors, about)}
+
+
+def load_bank(checkpoint: Path, world: World) -> tuple[MemoryBank, Tensor | None]:
+    """This rank's rows and labels. When the number of ranks has changed, it picks them from each file in turn."""
+    if not (paths := sorted(checkpoint.glob("bank-*.safetensors"))):
+        raise UsageError(f"{checkpoint} holds no bank")
+    mine: dict[str, Tensor] = {}
+    for path in [paths[world.rank]] if len(paths) == world.size else paths:
+        tensors, about = files.read_tensors(path)
+        if about["ranks"] != len(paths):
+            raise UsageError(f"{checkpoint} has {len(paths)} of its {about['ranks']} bank files")
+        ids = about["rank"] + about["ranks"] * torch.arange(len(tensors["rows"]))
+        wanted = ids % world.size == world.rank
+        for name, tensor in tensors.items():
+            if name not in mine:
+                mine[name] = tensor.new_empty(len(range(world.rank, about["size"], world.size)), tensor.shape[1])
+            mine[name][ids[wanted] // world.size] = tensor[wanted]
+    bank = MemoryBank(mine["rows"].to(world.device), about["size"], world)
+    return bank, mine["labels"].to(world.device).T if "labels" in mine else None
+
+
+def _name(rank: int) -> str:
+    return f"bank-{rank:05d}.safetensors"

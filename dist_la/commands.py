@@ -1,0 +1,80 @@
+"""The verbs. Each names its function, which is imported only when needed and takes one settings object."""
+
+import difflib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pkgutil import resolve_name
+from typing import Any, get_type_hints
+
+from dist_la.config import RECIPES, Settings, build, fields, merge, parse_overrides, read_recipe
+from dist_la.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Command:
+    name: str
+    arguments: str  # the settings that are given by position
+    function: str
+    summary: str
+    distributed: bool = False
+
+    @property
+    def usage(self) -> str:
+        return f"{self.name} {self.arguments.upper()}".strip()
+
+    @property
+    def settings_class(self) -> type[Settings]:
+        kind: type[Settings] = get_type_hints(resolve_name(f"dist_la.{self.function}"))["settings"]
+        return kind
+
+    def read(self, words: Sequence[str]) -> dict[str, Any]:
+        """The tree of settings that the words spell, with the recipe's beneath."""
+        names = self.arguments.split()
+        if len(words) < len(names):
+            raise UsageError(f"usage: dist-la {self.usage} [key=value ...]")
+        if "..." in names[-1:]:
+            return {**dict(zip(names[:-2], words, strict=False)), names[-2]: list(words[len(names) - 2 :])}
+        tree = merge(dict(zip(names, words, strict=False)), parse_overrides(words[len(names) :]))
+        if "recipe" in names:
+            return merge(read_recipe(tree.pop("recipe")), tree)
+        if self.name.startswith("eval ") and tree.get("recipe"):
+            return merge(read_recipe(tree["recipe"], RECIPES / self.name.split()[1]), tree)
+        return tree
+
+    def parse(self, words: Sequence[str]) -> Any:
+        return build(self.settings_class, self.read(words))
+
+    def run(self, settings: Settings) -> None:
+        resolve_name(f"dist_la.{self.function}")(settings)
+
+    def reference(self) -> Iterator[tuple[str, str, str]]:
+        """Each setting's key, default and help text."""
+        for key, field in fields(self.settings_class):
+            if key not in self.arguments.split():
+                default = "(required)" if field.is_required() else _spell(field.default)
+                yield key, default, " ".join((field.description or "").split())
+
+
+def _spell(value: object) -> str:
+    if isinstance(value, tuple):
+        return ",".join(map(_spell, value))
+    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+
+
+COMMANDS = [
+    Command("demo", "", "demo:demo", "Train and evaluate on real digits, with no download."),
+    Command("pack", "source out", "pack:pack", "Write images as shuffled webdataset shards."),
+    Command("train", "recipe", "train.job:train", "Learn an encoder; run it again to resume.", True),
+    Command("eval knn", "encoder", "evaluate.knn:evaluate_knn", "Weighted nearest neighbours.", True),
+]
+
+
+def find_command(words: Sequence[str]) -> tuple[Command, list[str]]:
+    """The command that the words begin with, and the words after its name."""
+    for command in COMMANDS:
+        if (name := command.name.split()) == list(words[: len(name)]):
+            return command, list(words[len(name) :])
+    names = [command.name for command in COMMANDS]
+    typed = " ".join(words[: 2 if any(name.startswith(f"{words[0]} ") for name in names) else 1])
+    similar = [name for name in names if name.startswith(f"{words[0]} ")] or difflib.get_close_matches(typed, names)
+    raise UsageError(f"there is no command {typed!r}. Try {', '.join(similar or names)}")

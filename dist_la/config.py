@@ -1,0 +1,156 @@
+"""Recipes and `key=value` overrides, read into frozen settings.
+
+Every value is read as text and typed by its setting. YAML's own guesses would make text of `1e-3`
+and a number of a folder named `007`.
+"""
+
+import difflib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
+
+import yaml
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from dist_la.errors import UsageError
+
+_PACKAGE = Path(__file__).parent
+# A wheel carries the recipes inside the package, a checkout beside it.
+RECIPES = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+
+class Settings(BaseModel):
+    """A section of settings. The docstring under a field is its help text."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
+
+
+def _split_list(value: Any) -> Any:
+    if isinstance(value, str):
+        return [item.strip() for item in value.strip("[]()").split(",") if item.strip()]
+    return value
+
+
+T = TypeVar("T")
+S = TypeVar("S", bound=Settings)
+Many = Annotated[tuple[T, ...], BeforeValidator(_split_list)]  # `[1, 2]` in a recipe, `1,2` on a command line
+Share = Annotated[float, Field(ge=0, le=1)]
+Location = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+
+
+class JobSettings(Settings):
+    """What every job that runs a network shares."""
+
+    seed: int = Field(0, ge=0, lt=2**31)
+    """Decides everything random."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`auto` takes a GPU where there is one."""
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    """Of the network. `auto` trains in bf16 where the hardware has it, and extracts features in fp32."""
+    hang_seconds: float = Field(1800, gt=0)
+    """End all ranks when one makes no progress for this long. Indexing and clustering may take longer."""
+
+
+class _TextLoader(yaml.SafeLoader):
+    yaml_implicit_resolvers: ClassVar[dict[str, list[Any]]] = {  # type: ignore[misc]
+        first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    """A YAML mapping whose scalars are text or None."""
+    try:
+        with path.expanduser().open("rb") as file:
+            tree = yaml.load(file, _TextLoader) or {}
+    except (OSError, yaml.YAMLError) as error:
+        raise UsageError(f"cannot read {path}: {error}") from None
+    if not isinstance(tree, dict):
+        raise UsageError(f"{path} must hold `key: value` lines")
+    return nest(tree.items())
+
+
+def recipe_names(folder: Path = RECIPES) -> list[str]:
+    return sorted(path.stem for path in folder.glob("*.yaml"))
+
+
+def read_recipe(name: str, folder: Path = RECIPES, children: tuple[Path, ...] = ()) -> dict[str, Any]:
+    """Read a YAML file, or the recipe of that name in `folder`, on top of the recipe that its `base` names."""
+    nearby = (children[-1].parent if children else Path()) / Path(name).expanduser()
+    path = next((path.resolve() for path in (nearby, folder / f"{name}.yaml") if path.is_file()), None)
+    if path is None:
+        raise UsageError(f"{name!r} is neither a file nor a recipe. Recipes: {', '.join(recipe_names(folder))}")
+    if path in children:
+        raise UsageError(f"the recipe {path} is its own base")
+    tree = read_yaml(path)
+    base = tree.pop("base", None)
+    return merge(read_recipe(str(base), folder, (*children, path)), tree) if base else tree
+
+
+def parse_overrides(words: Sequence[str]) -> dict[str, Any]:
+    pairs = [word.partition("=") for word in words]
+    if stray := [key for key, equals, _ in pairs if not equals]:
+        raise UsageError(f"expected key=value, not {stray[0]!r}. Put quotes around a pattern with braces or `*`.")
+    return nest((key, None if value in ("null", "") else value) for key, _, value in pairs)
+
+
+def nest(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """Turn dotted keys into a tree. Later pairs win."""
+    tree: dict[str, Any] = {}
+    for key, value in pairs:
+        for part in reversed(str(key).split(".")):
+            value = {part: value}
+        tree = merge(tree, value)
+    return tree
+
+
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Turn a tree into dotted keys."""
+    flat = {}
+    for key, value in tree.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+    return flat
+
+
+def merge(*trees: Mapping[str, Any]) -> dict[str, Any]:
+    """Lay each tree over those before it, section by section."""
+    merged: dict[str, Any] = {}
+    for tree in trees:
+        for key, value in tree.items():
+            both_sections = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping)
+            merged[key] = merge(merged[key], value) if both_sections else value
+    return merged
+
+
+def fields(kind: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each setting of `kind`, as its dotted key and its pydantic field."""
+    for name, field in kind.model_fields.items():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
+            yield from fields(field.annotation, f"{prefix}{name}.")
+        else:
+            yield prefix + name, field
+
+
+def build(kind: type[S], *trees: Mapping[str, Any]) -> S:
+    """Validate the merged trees, and report every mistake at once."""
+    # With every section present, a missing setting is named in full.
+    sections = nest((key.rpartition(".")[0], {}) for key, _ in fields(kind) if "." in key)
+    try:
+        return kind.model_validate(merge(sections, *trees))
+    except ValidationError as error:
+        known = [key for key, _ in fields(kind)]
+        lines = [_explain(problem, known) for problem in error.errors()]
+        raise UsageError("\n  ".join(["these settings need mending:", *lines])) from None
+
+
+def _explain(problem: Mapping[str, Any], known: list[str]) -> str:
+    key = ".".join(map(str, problem["loc"]))
+    if problem["type"] == "missing":
+        return f"{key}: required; add {key}=..."
+    if problem["type"] == "extra_forbidden":
+        key = next(iter(flatten({key: problem["input"]})), key)
+        nearest = [name for name in known if name.endswith(f".{key}")] or difflib.get_close_matches(key, known, n=1)
+        return f"{key}: no such setting" + (f"; did you mean {' or '.join(nearest)}?" if nearest else "")
+    if problem["type"] == "model_type":
+        return f"{key}: a section; set one of {', '.join(name for name in known if name.startswith(key + '.'))}"
+    return ": ".join(filter(None, [key, problem["msg"].removeprefix("Value error, ")]))

@@ -1,0 +1,41 @@
+"""Match the labels of two sets by class name."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+
+from dist_la.data.index import UNLABELLED
+from dist_la.errors import UsageError
+
+
+class Labelled(Protocol):
+    @property
+    def source(self) -> str: ...
+    @property
+    def classes(self) -> list[str]: ...
+    @property
+    def labels(self) -> np.ndarray: ...
+    def key(self, id: int) -> str: ...
+
+
+def require_labels(data: Labelled) -> None:
+    if not data.classes:
+        raise UsageError(f"{data.source} has no labels. Use a folder per class, a list of `path label`, or .cls files")
+    if len(missing := np.flatnonzero(data.labels == UNLABELLED)):
+        raise UsageError(f"{len(missing)} images of {data.source} have no label: {some(list(map(data.key, missing[:9])))}")
+
+
+def labels_like(data: Labelled, reference: Labelled) -> np.ndarray:
+    """[N] the labels of `data`, as positions in the classes of `reference`."""
+    position = {name: number for number, name in enumerate(reference.classes)}
+    if unknown := [name for name in data.classes if name not in position]:
+        raise UsageError(
+            f"{data.source} has {len(unknown)} classes that {reference.source} lacks: {some(unknown)}. "
+            f"The classes there are {some(reference.classes)}"
+        )
+    return np.array([*(position[name] for name in data.classes), UNLABELLED])[data.labels]
+
+
+def some(names: Sequence[str], most: int = 8) -> str:
+    return ", ".join([*names[:most], "..."] if len(names) > most else names)

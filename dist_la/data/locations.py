@@ -1,0 +1,50 @@
+"""Data sources as users write them, and as they may be stored and shown."""
+
+import re
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import AfterValidator
+
+from dist_la.errors import UsageError
+
+REDACTED = "<redacted>"
+LIST_ROOT = "::"  # `labels.csv::images/` is a list whose paths start in another folder
+
+
+def is_remote(source: str) -> bool:
+    return bool(re.match(r"pipe:|[a-z][a-z0-9+]*://", source))
+
+
+def is_http(source: str) -> bool:
+    return source.startswith(("http://", "https://"))
+
+
+def redact(source: str) -> str:
+    """Without commands, user names, passwords and query strings, any of which may hold a token."""
+    if source.startswith("pipe:"):
+        return f"pipe:{REDACTED}"
+    if is_remote(source):
+        return re.sub(r"\?.*", f"?{REDACTED}", re.sub(r"://.*@", f"://{REDACTED}@", source, flags=re.S), flags=re.S)
+    return source
+
+
+def for_storage(source: str) -> str:
+    """What a run folder may hold, and what may be used from one: paths, and plain HTTP addresses.
+
+    Every other scheme reaches a shell.
+    """
+    if is_remote(source) and not is_http(source) and not source.startswith("pipe:"):
+        return f"{source.partition(':')[0]}://{REDACTED}"
+    return redact(source)
+
+
+def _absolute(source: str) -> str:
+    if REDACTED in source:
+        raise UsageError(f"{source} is not stored, because it may hold a secret or a command. Give it again")
+    if is_remote(source := source.removeprefix("file://")):
+        return source
+    return LIST_ROOT.join(str(Path(part).expanduser().absolute()) for part in source.split(LIST_ROOT))
+
+
+Source = Annotated[str, AfterValidator(_absolute)]

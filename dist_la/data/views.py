@@ -1,0 +1,143 @@
+"""The geometry of a view, which loader workers cut with Pillow: random crops and the centre crop."""
+
+import math
+from dataclasses import dataclass
+from typing import Annotated, Literal, Protocol
+
+import numpy as np
+from PIL import Image
+from pydantic import Field
+
+from dist_la.config import Many, Settings, Share
+
+Positive = Annotated[float, Field(gt=0)]
+_CROP_TRIES = 10
+
+
+class ImageSettings(Settings):
+    """How an image becomes the encoder's input."""
+
+    size: int = Field(224, ge=8, le=4096)
+    """The side of the centre crop, in pixels."""
+    crop_fraction: float = Field(0.875, ge=0.1, le=1)
+    """The share of the shorter side that the centre crop keeps."""
+    interpolation: Literal["bilinear", "bicubic"] = "bilinear"
+    """For every resize."""
+    mean: Many[float] = Field((0.485, 0.456, 0.406), min_length=3, max_length=3)
+    """Subtracted from the red, green and blue values, which lie in [0, 1]."""
+    std: Many[Positive] = Field((0.229, 0.224, 0.225), min_length=3, max_length=3)
+    """Divides them afterwards."""
+
+    @property
+    def resample(self) -> Image.Resampling:
+        return Image.Resampling[self.interpolation.upper()]
+
+
+class AugmentSettings(Settings):
+    """The training views. The defaults are the paper's."""
+
+    size: int | None = Field(None, ge=8, le=4096)
+    """The side of a training view; by default `image.size`."""
+    min_area: float = Field(0.2, gt=0, le=1)
+    """The smallest share of the image that a crop covers."""
+    max_ratio: float = Field(4 / 3, ge=1)
+    """The most that a crop's longer side exceeds its shorter."""
+    flip: Share = 0.5
+    """The chance of a horizontal flip."""
+    grey: Share = 0.2
+    """The chance of losing all colour."""
+    jitter: Share = 1.0
+    """The chance of the four changes below, which come in a random order."""
+    brightness: Share = 0.4
+    """The factor lies within this distance of 1."""
+    contrast: Share = 0.4
+    """Likewise."""
+    saturation: Share = 0.4
+    """Likewise."""
+    hue: float = Field(0.4, ge=0, le=0.5)
+    """The largest shift, in turns of the colour wheel."""
+
+
+class Views(Protocol):
+    """Cuts `count` views of `size` pixels from an image, with `num_draws` uniform numbers for each."""
+
+    @property
+    def count(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+    @property
+    def num_draws(self) -> int: ...
+    @property
+    def min_side(self) -> int | None: ...
+    def __call__(self, image: Image.Image, draws: list[list[float]]) -> list[np.ndarray]: ...
+
+
+@dataclass(frozen=True)
+class RandomCrops:
+    """The distribution of torchvision's RandomResizedCrop and RandomHorizontalFlip."""
+
+    augment: AugmentSettings
+    image: ImageSettings
+    count: int = 1
+    num_draws = 2 * _CROP_TRIES + 3
+
+    @property
+    def size(self) -> int:
+        return self.augment.size or self.image.size
+
+    @property
+    def min_side(self) -> int:
+        """With this much left of a JPEG, even the smallest crop is not enlarged."""
+        return math.ceil(self.size * math.sqrt(self.augment.max_ratio / self.augment.min_area))
+
+    def __call__(self, image: Image.Image, draws: list[list[float]]) -> list[np.ndarray]:
+        views = []
+        for across, down, flip, *tries in draws:
+            width, height = self._crop_size(image.width, image.height, tries)
+            left, top = int(across * (image.width - width + 1)), int(down * (image.height - height + 1))
+            view = pixels(image.resize((self.size,) * 2, self.image.resample, (left, top, left + width, top + height)))
+            views.append(view[:, ::-1] if flip < self.augment.flip else view)
+        return views
+
+    def _crop_size(self, full_width: int, full_height: int, tries: list[float]) -> tuple[int, int]:
+        least, most_ratio = self.augment.min_area, self.augment.max_ratio
+        for a, b in zip(tries[::2], tries[1::2], strict=True):
+            area, ratio = full_width * full_height * (least + a * (1 - least)), most_ratio ** (2 * b - 1)
+            width, height = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
+            if 0 < width <= full_width and 0 < height <= full_height:
+                return width, height
+        return min(full_width, round(full_height * most_ratio)), min(full_height, round(full_width * most_ratio))
+
+
+@dataclass(frozen=True)
+class CentreCrop:
+    """torchvision's Resize and CenterCrop. With `count` 10: the corners and the centre, and their mirror images."""
+
+    image: ImageSettings
+    count: Literal[1, 10] = 1
+    num_draws = 0
+    min_side = None
+
+    @property
+    def size(self) -> int:
+        return self.image.size
+
+    def __call__(self, image: Image.Image, draws: list[list[float]]) -> list[np.ndarray]:
+        size, short = self.size, math.floor(self.size / self.image.crop_fraction + 1e-6)
+        width, height = (side * short // min(image.size) for side in image.size)
+        right, bottom = width - size, height - size
+        corners = [(round(right / 2), round(bottom / 2)), (0, 0), (right, 0), (0, bottom), (right, bottom)]
+        corners = corners[: self.count]
+        if width * height > 64 * short**2:  # resizing all of a thin strip could take gigabytes
+            x, y = image.width / width, image.height / height
+            boxes = [(a * x, b * y, min((a + size) * x, image.width), min((b + size) * y, image.height)) for a, b in corners]
+            views = [pixels(image.resize((size, size), self.image.resample, box)) for box in boxes]
+        else:
+            whole = pixels(image.resize((width, height), self.image.resample))
+            views = [whole[top : top + size, left : left + size] for left, top in corners]
+        return views if self.count == 1 else views + [view[:, ::-1] for view in views]
+
+
+def pixels(image: Image.Image) -> np.ndarray:
+    """[H, W, 3] of an RGB image, with less overhead than `np.asarray`."""
+    return np.frombuffer(image.tobytes(), np.uint8).reshape(image.height, image.width, 3)

@@ -1,0 +1,43 @@
+"""What every backbone offers: a pooled feature vector, and the feature maps on the way to it."""
+
+from collections.abc import Collection
+
+from torch import Tensor, nn
+
+POOLED = "pooled"
+
+
+class Backbone(nn.Module):
+    """Subclasses give `stages` and `pool`. `forward` maps images [B, 3, H, W] to [B, num_features]."""
+
+    num_features: int
+    starts_from_data = False
+
+    def stages(self) -> list[nn.Module]:
+        """The network up to its last feature map, in pieces whose outputs are conv1, conv2, ..."""
+        raise NotImplementedError
+
+    def pool(self, x: Tensor) -> Tensor:
+        return x.mean(dim=(2, 3))
+
+    def calibrate(self, images: Tensor) -> None:
+        """Set, before training, whatever `starts_from_data`."""
+
+    def map_names(self) -> list[str]:
+        return [f"conv{number}" for number in range(1, len(self.stages()) + 1)]
+
+    def forward(self, x: Tensor) -> Tensor:
+        for stage in self.stages():
+            x = stage(x)
+        return self.pool(x)
+
+    def outputs(self, x: Tensor, names: Collection[str]) -> dict[str, Tensor]:
+        """The named feature maps, and the pooled vector if named, from one pass that goes no further than needed."""
+        found = {}
+        for name, stage in zip(self.map_names(), self.stages(), strict=True):
+            x = stage(x)
+            if name in names:
+                found[name] = x
+            if len(found) == len(names):
+                return found
+        return {**found, POOLED: self.pool(x)}

@@ -1,0 +1,72 @@
+"""Any network of timm as a backbone."""
+
+from collections.abc import Collection
+from typing import Any
+
+from torch import Tensor, nn
+
+from dist_la.errors import UsageError
+from dist_la.models.backbone import POOLED, Backbone
+
+PREFIX = "timm:"
+
+
+def default_image_settings(name: str) -> dict[str, Any]:
+    """The preprocessing that the pretrained weights were evaluated with."""
+    config = _pretrained_config(name)
+    return {
+        "size": config.input_size[-1],
+        "crop_fraction": min(config.crop_pct, 1.0),
+        "interpolation": config.interpolation,
+        "mean": config.mean,
+        "std": config.std,
+    }
+
+
+def _pretrained_config(name: str) -> Any:
+    try:
+        import timm
+    except ImportError:
+        raise UsageError(f"{PREFIX}{name} needs timm: pip install timm") from None
+    # timm also takes `hf-hub:` and `local-dir:` names, through which a stored run could fetch anything.
+    if ":" in name or not timm.is_model(name):
+        similar = timm.list_models(f"{name.split('.')[0][:6]}*")[:8]
+        raise UsageError(f"timm has no model {name!r}" + (f". Some of its own: {', '.join(similar)}" if similar else ""))
+    try:
+        return timm.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
+    except RuntimeError:
+        tags = timm.list_pretrained(f"{name.split('.')[0]}.*")
+        raise UsageError(f"timm has no weights {name!r}. It has {', '.join(tags)}") from None
+
+
+class TimmBackbone(Backbone):
+    def __init__(self, name: str, image_size: int, pretrained: bool) -> None:
+        super().__init__()
+        options = {"img_size": image_size} if _pretrained_config(name).fixed_input_size else {}
+        import timm
+
+        try:
+            self.net: Any = timm.create_model(name, pretrained=pretrained, num_classes=0, **options)
+        except Exception as error:  # the hub's client has many kinds
+            raise UsageError(f"cannot load {PREFIX}{name}: {error}") from None
+        self.num_features = getattr(self.net, "head_hidden_size", self.net.num_features)
+
+    def stages(self) -> list[nn.Module]:
+        net = self.net
+        if not all(hasattr(net, part) for part in ("conv1", "bn1", "act1", "maxpool", "layer4")):
+            raise UsageError("of timm's networks, only its ResNets can be cut into stages for this job")
+        return [nn.Sequential(net.conv1, net.bn1, net.act1, net.maxpool), net.layer1, net.layer2, net.layer3, net.layer4]
+
+    def map_names(self) -> list[str]:
+        count = len(self.net.feature_info) if hasattr(self.net, "forward_intermediates") else 0
+        return [f"{'conv' if count == 5 else 'block'}{number}" for number in range(1, count + 1)]
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.net(x)
+
+    def outputs(self, x: Tensor, names: Collection[str]) -> dict[str, Tensor]:
+        if set(names) == {POOLED}:
+            return {POOLED: self(x)}
+        last, maps = self.net.forward_intermediates(x, indices=len(self.map_names()))
+        found = {**dict(zip(self.map_names(), maps, strict=True)), POOLED: self.net.forward_head(last)}
+        return {name: found[name] for name in names}

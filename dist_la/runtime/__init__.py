@@ -1,0 +1,1 @@
+"""Processes, signals and files: what any job needs in order to run."""

@@ -1,0 +1,87 @@
+"""The ranks of a job and their collectives. One process is a world of size one."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class World:
+    """Every rank must make each collective call, in the same order, with tensors on `device`."""
+
+    rank: int = 0
+    size: int = 1
+    device: torch.device = torch.device("cpu")  # noqa: RUF009 (a device is immutable)
+
+    @classmethod
+    def current(cls, device: torch.device | str | None = None) -> "World":
+        """The initialised process group, or this process alone. NCCL implies the current GPU."""
+        if not dist.is_initialized():
+            return cls(device=torch.device(device or "cpu"))
+        if device is None:
+            device = f"cuda:{torch.cuda.current_device()}" if "nccl" in dist.get_backend() else "cpu"
+        return cls(dist.get_rank(), dist.get_world_size(), torch.device(device))
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def reduce(self, tensor: Tensor, how: Literal["sum", "max"] = "sum") -> Tensor:
+        """Reduce over the ranks, in place."""
+        if self.size > 1:
+            dist.all_reduce(tensor, dist.ReduceOp.SUM if how == "sum" else dist.ReduceOp.MAX)
+        return tensor
+
+    def stack(self, tensor: Tensor) -> Tensor:
+        """[...] on each rank -> [size, ...] on all."""
+        if self.size == 1:
+            return tensor[None]
+        stacked = tensor.new_empty(self.size, *tensor.shape)
+        dist.all_gather(list(stacked.unbind()), tensor.contiguous())
+        return stacked
+
+    def concatenate(self, tensor: Tensor) -> tuple[Tensor, slice]:
+        """Join tensors of any lengths in rank order. Also says where this rank's part lies."""
+        if self.size == 1:
+            return tensor, slice(0, len(tensor))
+        lengths = self.stack(torch.tensor(len(tensor), device=tensor.device)).tolist()
+        padded = tensor.new_zeros(max(1, *lengths), *tensor.shape[1:])
+        padded[: len(tensor)] = tensor
+        parts = [part[:length] for part, length in zip(self.stack(padded), lengths, strict=True)]
+        start = sum(lengths[: self.rank])
+        return torch.cat(parts), slice(start, start + len(tensor))
+
+    def broadcast(self, tensor: Tensor, source: int = 0) -> Tensor:
+        """Copy the tensor of rank `source` into everyone's, in place."""
+        if self.size > 1:
+            dist.broadcast(tensor, source)
+        return tensor
+
+    def synchronise(self, tensors: Iterable[Tensor]) -> None:
+        """Give every rank the main rank's values, such as its BatchNorm statistics."""
+        if self.size > 1:
+            for tensor in tensors:
+                tensor.detach().copy_(self.broadcast(tensor.detach().contiguous()))
+
+    def gather_objects(self, value: Any) -> list[Any]:
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def share(self, value: Any) -> Any:
+        """The main rank's value."""
+        values = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(values)
+        return values[0]
+
+    def any(self, flag: bool) -> bool:
+        return bool(self.reduce(torch.tensor([int(flag)], device=self.device)))
+
+    def barrier(self) -> None:
+        self.any(False)

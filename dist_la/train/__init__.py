@@ -1,0 +1,1 @@
+"""`dist-la train`: Local Aggregation and instance recognition."""

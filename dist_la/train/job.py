@@ -1,0 +1,93 @@
+"""Start or resume a run, and export its encoder at the end."""
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+
+from dist_la.data.index import Index, open_index
+from dist_la.errors import UsageError
+from dist_la.runtime import files
+from dist_la.runtime.checkpoints import STATE, find_resumable, prune_checkpoints
+from dist_la.runtime.launch import join
+from dist_la.runtime.run_folder import RunFolder, refuse_changes
+from dist_la.runtime.stop import Stopped, catch_stop_signals
+from dist_la.runtime.watchdog import enter_phase
+from dist_la.runtime.world import World
+from dist_la.train.journal import Journal
+from dist_la.train.loop import Loop
+from dist_la.train.monitor import Monitor
+from dist_la.train.settings import FREE_TO_CHANGE, TrainSettings, check_fit
+from dist_la.train.state import State
+
+log = logging.getLogger(__name__)
+
+
+def train(settings: TrainSettings, after_saving: Callable[[], None] | None = None) -> None:
+    """Run as one rank of the job. Raises `Stopped`, after saving, on a stop signal.
+
+    The main rank calls `after_saving` when a checkpoint is whole.
+    """
+    run = RunFolder(settings.out)
+    with join(settings, run.error) as world, run.claimed(world):
+        index = open_index(settings.data.train, world)
+        check_fit(settings, len(index), world)
+        monitor = Monitor(settings.data, index, settings.monitor.images, world)
+        state, saved = _start_or_resume(settings, index, run, world)
+        steps_per_epoch, last_step = settings.steps_per_epoch(len(index)), settings.last_step(len(index))
+        if world.is_main:
+            data = {"fingerprint": index.fingerprint, "images": len(index), "classes": len(index.classes)}
+            run.start(settings.stored(), world, data=data, last_step=last_step)
+        log.info("%d images, %d steps per epoch, %d × %s", len(index), steps_per_epoch, world.size, world.device.type)
+
+        def save() -> None:
+            pinned = settings.evaluate.is_due(state.step, steps_per_epoch)
+            state.save(run.checkpoints, settings=settings.stored(), fingerprint=index.fingerprint, pinned=pinned)
+            if world.is_main:
+                prune_checkpoints(run.checkpoints, settings.checkpoint.keep)
+                if after_saving:
+                    after_saving()
+
+        journal = Journal(run.path, state.step, last_step, steps_per_epoch, settings.monitor.log_steps, world)
+        with catch_stop_signals(), journal:
+            if not saved:
+                save()
+            finished = Loop(settings, index, state, world, monitor, journal, save).run()
+            enter_phase("exporting")
+            if world.is_main:
+                if finished:
+                    state.encoder.step = state.step
+                    state.encoder.save(run.export)
+                run.update(state="done" if finished else "stopped")
+    if not finished:
+        log.info("stopped and saved at step %d. Run the same command to resume", state.step)
+        raise Stopped
+    log.info("done at step %d; the encoder is %s", state.step, run.export)
+
+
+def _start_or_resume(settings: TrainSettings, index: Index, run: RunFolder, world: World) -> tuple[State, bool]:
+    """The state, and whether a checkpoint holds it."""
+    checkpoint = find_resumable(run.checkpoints, world)
+    if checkpoint and files.read_json(checkpoint / STATE)["step"]:
+        check_resumable(checkpoint, settings, index)
+        log.info("resuming from %s", checkpoint)
+        return State.restore(checkpoint, settings, world), True
+    if not checkpoint and run.export.exists():
+        raise UsageError(f"{run.path} has an export but no checkpoint to resume from. Use init_from with another `out`")
+    state = State.start(settings, index, world)
+    # A run that never saved a step has nothing to lose, so it may start again with other settings.
+    if checkpoint and world.is_main:
+        files.remove(run.export)
+        files.remove(checkpoint.rename(checkpoint.with_name(".replaced.partial")))
+    return state, False
+
+
+def check_resumable(checkpoint: Path, settings: TrainSettings, index: Index) -> None:
+    saved = files.read_json(checkpoint / STATE)
+    if saved["fingerprint"] != index.fingerprint:
+        raise UsageError(
+            f"data.train has changed: {index.source} does not hold the images, in the order and with the labels, that "
+            f"{settings.out} was trained on ({saved['settings']['data']['train']}). "
+            "To carry its weights over to new data, use init_from with another `out`"
+        )
+    longer = ("epochs",) if settings.epochs > saved["settings"]["epochs"] else ()
+    refuse_changes(settings.out, saved["settings"], settings.stored(), FREE_TO_CHANGE + longer)

@@ -1,0 +1,199 @@
+"""The settings of `train`. The defaults are the paper's, for ResNet-50 on ImageNet."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+
+from dist_la.config import JobSettings, Location, Many, Settings, Share
+from dist_la.data.loader import LoaderSettings
+from dist_la.data.locations import Source, for_storage
+from dist_la.data.views import AugmentSettings, ImageSettings
+from dist_la.errors import UsageError
+from dist_la.losses.aggregation import MIN_TEMPERATURE
+from dist_la.models.build import ModelSettings
+from dist_la.runtime.world import World
+
+MIN_IMAGES_PER_RANK = 8
+Temperature = Annotated[float, Field(ge=MIN_TEMPERATURE)]
+
+# What may differ when a run resumes. The training images are compared by their fingerprint instead.
+FREE_TO_CHANGE = ("out", "max_steps", "device", "precision", "hang_seconds", "data", "checkpoint", "monitor", "evaluate")
+
+
+class DataSettings(LoaderSettings):
+    train: Source
+    """The images to learn from. Their labels, if any, only serve the kNN accuracy."""
+    val: Source | None = None
+    """Labelled images to measure kNN accuracy on."""
+    gallery: Source | None = None
+    """Labelled images that vote in kNN and train the probes, where `train` has no labels."""
+    shuffle_buffer: NonNegativeInt = 2048
+    """How many undecoded images of shards each loader process holds for mixing."""
+
+
+class BankSettings(Settings):
+    mix: Share = 0.5
+    """How far a row moves towards its new embedding: the paper's t."""
+
+
+class InstanceSettings(Settings):
+    loss: Literal["nce", "infonce"] = "nce"
+    """Of instance recognition against the bank."""
+    negatives: PositiveInt = 4096
+    """Rows drawn uniformly in each step."""
+    temperature: Temperature = 0.07
+    """τ."""
+
+
+class AggregationSettings(Settings):
+    k: PositiveInt = 4096
+    """Background neighbours."""
+    temperature: Temperature = 0.07
+    """τ."""
+    weight: PositiveFloat = 1.0
+    """Of the LA loss; it matters beside a second view's term."""
+
+
+class ClusteringSettings(Settings):
+    num_clusters: PositiveInt = 30_000
+    """m."""
+    repeats: PositiveInt = 10
+    """H."""
+    iterations: PositiveInt = 20
+    """Of k-means."""
+
+
+class SecondViewSettings(Settings):
+    enabled: bool = False
+    """Contrast two views of each image. This replaces instance recognition, and stays beside the LA loss."""
+    temperature: Temperature = 0.2
+    """τ."""
+
+
+class OptimizerSettings(Settings):
+    kind: Literal["sgd", "adamw"] = "sgd"
+    """The update rule."""
+    lr: PositiveFloat = 0.03
+    """The peak learning rate. It is not scaled with the batch size."""
+    momentum: float = Field(0.9, ge=0, lt=1)
+    """SGD's momentum, or AdamW's β1."""
+    weight_decay: float = Field(1e-4, ge=0)
+    """Not applied to normalisation layers and biases."""
+
+
+class ScheduleSettings(Settings):
+    kind: Literal["step", "cosine"] = "step"
+    """How the learning rate falls."""
+    milestones: Many[PositiveFloat] = (152, 189)
+    """The epochs after which `step` multiplies the rate by `factor`."""
+    factor: Share = 0.1
+    """See `milestones`."""
+    ramp_epochs: float = Field(0, ge=0)
+    """The rate rises linearly over this many epochs."""
+
+
+class CheckpointSettings(Settings):
+    every_steps: PositiveInt = 2000
+    """A checkpoint is also saved after each epoch, and on a stop signal."""
+    keep: PositiveInt = 2
+    """Older ones are deleted."""
+
+
+class MonitorSettings(Settings):
+    every_epochs: PositiveInt = 1
+    """How often kNN accuracy is measured during training."""
+    images: NonNegativeInt = 10_000
+    """The most queries, and gallery images to embed, for it. 0 turns it off."""
+    log_steps: PositiveInt = 20
+    """The loss is logged this often, and at least every five seconds."""
+
+
+class EvaluateSettings(Settings):
+    jobs: Many[str] = ("knn", "linear", "ncm")
+    """What `submit` runs after training: a kind of evaluation, and maybe settings, such as `linear recipe=paper`."""
+    every_epochs: PositiveInt | None = None
+    """Keep the checkpoint of every n-th epoch for good. Under `submit`, the jobs run on those too."""
+
+    def is_due(self, step: int, steps_per_epoch: int) -> bool:
+        return bool(self.every_epochs and step and step % (self.every_epochs * steps_per_epoch) == 0)
+
+
+class TrainSettings(JobSettings):
+    out: Location
+    """The run folder."""
+    method: Literal["la", "ir"] = "la"
+    """Local Aggregation, or the instance term alone."""
+    epochs: PositiveInt = 200
+    """In all. Raise it to continue a finished run."""
+    ir_epochs: NonNegativeInt = 10
+    """The epochs with which `la` starts that have the instance term alone."""
+    max_steps: NonNegativeInt | None = None
+    """Stop after this step, without changing the schedule."""
+    batch_size: PositiveInt = 128
+    """Over all ranks."""
+    sync_batchnorm: bool = False
+    """Take BatchNorm statistics over all ranks. GPUs only."""
+    init_from: str | None = None
+    """An encoder whose weights a new run starts from. The bank then starts from its embeddings."""
+    data: DataSettings
+    image: ImageSettings
+    augment: AugmentSettings
+    model: ModelSettings
+    bank: BankSettings
+    ir: InstanceSettings
+    la: AggregationSettings
+    clustering: ClusteringSettings
+    second_view: SecondViewSettings
+    optimizer: OptimizerSettings
+    schedule: ScheduleSettings
+    checkpoint: CheckpointSettings
+    monitor: MonitorSettings
+    evaluate: EvaluateSettings
+
+    def steps_per_epoch(self, num_images: int) -> int:
+        return -(-num_images // self.batch_size)
+
+    def last_step(self, num_images: int) -> int:
+        planned = self.epochs * self.steps_per_epoch(num_images)
+        return planned if self.max_steps is None else min(planned, self.max_steps)
+
+    def aggregates_in(self, epoch: int) -> bool:
+        return self.method == "la" and epoch >= self.ir_epochs
+
+    def stored(self) -> dict[str, Any]:
+        """As the run folder keeps them."""
+        tree = self.model_dump(mode="json")
+        for name in ("train", "val", "gallery"):
+            tree["data"][name] = tree["data"][name] and for_storage(tree["data"][name])
+        return tree
+
+
+def check_fit(settings: TrainSettings, num_images: int, world: World) -> None:
+    """Refuse settings that cannot work on this data or these ranks, with values that would."""
+    problems, batch_size = [], settings.batch_size
+    if settings.method == "la" and settings.clustering.num_clusters > num_images:
+        problems.append(
+            f"clustering.num_clusters={settings.clustering.num_clusters} is more than the {num_images} images; "
+            f"try clustering.num_clusters={max(1, num_images // 40)} la.k={max(2, min(settings.la.k, num_images // 10))}"
+        )
+    if settings.method == "la" and settings.ir_epochs >= settings.epochs:
+        problems.append(
+            f"ir_epochs={settings.ir_epochs} leaves none of epochs={settings.epochs} to Local Aggregation; "
+            f"try ir_epochs={settings.epochs * 2 // 3}, or method=ir"
+        )
+    if batch_size > num_images:
+        problems.append(f"batch_size={batch_size} is more than the {num_images} images; try batch_size={num_images}")
+    synchronised = settings.sync_batchnorm and world.size > 1
+    if synchronised and world.device.type != "cuda":
+        problems.append("sync_batchnorm needs GPUs; set sync_batchnorm=false")
+    if batch_size // world.size < (1 if synchronised else MIN_IMAGES_PER_RANK):
+        enough = 32 * world.size
+        problems.append(
+            f"batch_size={batch_size} leaves {batch_size // world.size} images per rank, and BatchNorm needs "
+            f"{MIN_IMAGES_PER_RANK}; try batch_size={enough} optimizer.lr={settings.optimizer.lr * enough / batch_size:g} "
+            "schedule.ramp_epochs=5, fewer ranks, or on GPUs sync_batchnorm=true"
+        )
+    if settings.model.head == "none":
+        problems.append("training needs model.head=linear or model.head=mlp")
+    if problems:
+        raise UsageError("\n  ".join(["these settings do not fit:", *problems]))

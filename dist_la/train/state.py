@@ -1,0 +1,109 @@
+"""Everything that a run needs in order to continue."""
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from dist_la.bank.memory import MemoryBank
+from dist_la.bank.storage import bank_parts, load_bank
+from dist_la.data.index import Index
+from dist_la.data.plan import Leg
+from dist_la.data.randomness import sample
+from dist_la.data.views import CentreCrop
+from dist_la.encoder import EMBEDDING, Encoder, load_encoder
+from dist_la.errors import UsageError
+from dist_la.features import Extractor
+from dist_la.runtime import files
+from dist_la.runtime.checkpoints import STATE, save_checkpoint
+from dist_la.runtime.optimizer_state import optimizer_tensors, restore_optimizer
+from dist_la.runtime.run_folder import MODEL
+from dist_la.runtime.world import World
+from dist_la.train.optimizer import build_optimizer
+from dist_la.train.settings import TrainSettings
+
+_OPTIMIZER = "optimizer.safetensors"
+_CALIBRATION_IMAGES = 512
+
+
+@dataclass
+class State:
+    encoder: Encoder
+    optimizer: torch.optim.Optimizer
+    bank: MemoryBank
+    step: int = 0
+    legs: list[Leg] = field(default_factory=list)  # of the current epoch
+    unreadable: int = 0  # in the current epoch
+    labels: Tensor | None = None  # [H, this rank's rows] of the current epoch's clustering
+    log_partition: float | None = None  # NCE's log Z, fixed by the first batch
+
+    @classmethod
+    def start(cls, settings: TrainSettings, index: Index, world: World) -> "State":
+        encoder = _build_encoder(settings, world)
+        bank = MemoryBank.random(len(index), settings.model.dim, world, settings.seed)
+        extractor = Extractor(encoder, world, settings.data)
+        if settings.init_from:
+            _copy_weights(load_encoder(settings.init_from), encoder, settings.init_from)
+            for ids, vectors in extractor.batches(index, [EMBEDDING]):
+                bank.update(ids, vectors[EMBEDDING], mix=1)
+        else:
+            _calibrate(extractor, index)
+        return cls(encoder, build_optimizer(encoder, settings.optimizer), bank)
+
+    @classmethod
+    def restore(cls, checkpoint: Path, settings: TrainSettings, world: World) -> "State":
+        encoder = _build_encoder(settings, world)
+        encoder.load_state_dict(files.read_tensors(checkpoint / MODEL)[0])
+        optimizer = build_optimizer(encoder, settings.optimizer)
+        restore_optimizer(optimizer, files.read_tensors(checkpoint / _OPTIMIZER)[0])
+        bank, labels = load_bank(checkpoint, world)
+        saved = files.read_json(checkpoint / STATE)
+        legs = [Leg(**leg) for leg in saved["legs"]]
+        return cls(encoder, optimizer, bank, saved["step"], legs, saved["unreadable"], labels, saved["log_partition"])
+
+    def save(self, folder: Path, **about: object) -> Path:
+        """Every rank calls this."""
+        world = self.bank.world
+        self.encoder.step = self.step
+        parts = bank_parts(self.bank, self.labels)
+        if world.is_main:
+            parts |= {MODEL: self.encoder.as_part(), _OPTIMIZER: (optimizer_tensors(self.optimizer), {})}
+        tensors = [tensor for tensors, _ in parts.values() for tensor in tensors.values()]
+        if world.any(not all(tensor.isfinite().all() for tensor in tensors)):
+            raise UsageError(f"training has diverged by step {self.step}, which is not saved. Lower optimizer.lr")
+        position = {"legs": [asdict(leg) for leg in self.legs], "unreadable": self.unreadable}
+        return save_checkpoint(folder, self.step, {**about, **position, "log_partition": self.log_partition}, parts, world)
+
+
+def _build_encoder(settings: TrainSettings, world: World) -> Encoder:
+    torch.manual_seed(settings.seed)
+    encoder = Encoder(settings.model, settings.image)
+    if settings.sync_batchnorm and world.size > 1:
+        nn.SyncBatchNorm.convert_sync_batchnorm(encoder)
+    encoder.place(world.device)
+    for size in {settings.image.size, settings.augment.size or settings.image.size}:
+        encoder.check_size(size)
+    return encoder
+
+
+def _calibrate(extractor: Extractor, index: Index) -> None:
+    """Show the backbone a sample of the images, if it starts from the data."""
+    encoder, world = extractor.encoder, extractor.world
+    if encoder.backbone.starts_from_data:
+        crops = extractor.crops(index, CentreCrop(encoder.image), sample(np.arange(len(index)), _CALIBRATION_IMAGES))
+        images = torch.cat([images[0][ids >= 0] for images, ids in crops])
+        encoder.backbone.calibrate(world.concatenate(images)[0])
+        world.synchronise(encoder.buffers())
+
+
+def _copy_weights(old: Encoder, new: Encoder, name: str) -> None:
+    """The backbone must fit. The head comes along if it does too."""
+    try:
+        new.backbone.load_state_dict(old.backbone.state_dict())
+    except RuntimeError:
+        advice = f"model.backbone={old.model.backbone} model.widths={','.join(map(str, old.model.widths))}"
+        raise UsageError(f"the weights of {name} do not fit this model; set {advice}") from None
+    if (old.model.head, old.model.hidden, old.model.dim) == (new.model.head, new.model.hidden, new.model.dim):
+        new.head.load_state_dict(old.head.state_dict())
