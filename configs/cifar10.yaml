@@ -1,6 +1,6 @@
 # The best recipe here for a short run on small images: two views, a whitened stem, AdamW.
-epochs: 16
-ir_epochs: 12
+epochs: 18
+ir_epochs: 14
 batch_size: 256
 image: {size: 32, crop_fraction: 1.0}
 augment: {size: 20, min_area: 0.3, jitter: 0.8, hue: 0.1}

@@ -12,6 +12,7 @@ from dist_la import __version__
 from dist_la.commands import COMMANDS, Command, find_command
 from dist_la.config import recipe_names
 from dist_la.errors import UsageError
+from dist_la.runtime.stop import Stopped
 
 log = logging.getLogger("dist_la")
 
@@ -32,6 +33,9 @@ def main(words: Sequence[str] | None = None) -> None:
             command.run(settings)
     except UsageError as error:
         sys.exit(f"error: {error}")
+    except Stopped:
+        log.info("stopped and saved. Run the same command to resume")
+        raise
     except KeyboardInterrupt:
         sys.exit(130)
 

@@ -1,6 +1,7 @@
 """The verbs. Each names its function, which is imported only when needed and takes one settings object."""
 
 import difflib
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pkgutil import resolve_name
@@ -34,7 +35,10 @@ class Command:
             raise UsageError(f"usage: dist-la {self.usage} [key=value ...]")
         if "..." in names[-1:]:
             return {**dict(zip(names[:-2], words, strict=False)), names[-2]: list(words[len(names) - 2 :])}
-        tree = merge(dict(zip(names, words, strict=False)), parse_overrides(words[len(names) :]))
+        overrides = words[len(names) :]
+        if "data.source" in dict(fields(self.settings_class)):
+            overrides = [re.sub("^data=", "data.source=", word) for word in overrides]
+        tree = merge(dict(zip(names, words, strict=False)), parse_overrides(overrides))
         if "recipe" in names:
             return merge(read_recipe(tree.pop("recipe")), tree)
         if self.name.startswith("eval ") and tree.get("recipe"):
@@ -66,6 +70,10 @@ COMMANDS = [
     Command("pack", "source out", "pack:pack", "Write images as shuffled webdataset shards."),
     Command("train", "recipe", "train.job:train", "Learn an encoder; run it again to resume.", True),
     Command("eval knn", "encoder", "evaluate.knn:evaluate_knn", "Weighted nearest neighbours.", True),
+    Command("eval linear", "encoder", "evaluate.linear:evaluate_linear", "Linear probes on frozen features.", True),
+    Command("eval detect", "encoder", "evaluate.detection.job:evaluate_detection", "Fine-tune Faster R-CNN.", True),
+    Command("embed", "encoder", "embed:embed", "Write the features of a source.", True),
+    Command("export", "encoder", "export:export", "Write weights for torchvision or timm."),
 ]
 
 

@@ -17,10 +17,12 @@ from dist_la.data.views import CentreCrop, ImageSettings
 from dist_la.errors import UsageError
 from dist_la.models.backbone import POOLED
 from dist_la.models.build import ModelSettings, build_backbone, build_head
+from dist_la.models.convert import import_weights
 from dist_la.models.from_timm import PREFIX, default_image_settings
 from dist_la.runtime import files
 from dist_la.runtime.checkpoints import Part, list_checkpoints
 from dist_la.runtime.run_folder import MODEL, RunFolder
+from dist_la.runtime.world import World
 
 EMBEDDING = "embedding"
 
@@ -33,7 +35,9 @@ class Transform:
 
     def __call__(self, picture: Image.Image) -> Tensor:
         (view,) = CentreCrop(self.image)(as_rgb(picture), [])
-        return ((torch.tensor(view) / 255 - torch.tensor(self.image.mean)) / torch.tensor(self.image.std)).permute(2, 0, 1)
+        return ((torch.tensor(view) / 255 - torch.tensor(self.image.mean)) / torch.tensor(self.image.std)).permute(
+            2, 0, 1
+        )
 
 
 class Encoder(nn.Module):
@@ -149,8 +153,19 @@ def load_encoder(name: str | Path, image: Mapping[str, Any] | None = None) -> En
     with torch.random.fork_rng(devices=[]):  # loading must not change what the caller draws next
         encoder = Encoder(build(ModelSettings, about["model"]), build(ImageSettings, about["image"], image or {}))
     try:
-        encoder.load_state_dict(tensors)
+        if "library" in about:
+            import_weights(encoder.backbone, about["library"], tensors)
+        else:
+            encoder.load_state_dict(tensors)
     except RuntimeError as error:
         raise UsageError(f"{weights} does not fit {encoder.model.backbone} at this image size: {error}") from None
     encoder.step = about["step"]
     return encoder.eval()
+
+
+def load_shared(name: str, image: Mapping[str, Any], world: World) -> tuple[Encoder, Origin]:
+    """The same weights on every rank's device, even from a run that is still saving. Every rank calls this."""
+    origin: Origin = world.share(locate(name) if world.is_main else None)
+    encoder = load_encoder(origin.weights or name, image).place(world.device)
+    encoder.check_size(encoder.image.size)
+    return encoder, origin

@@ -5,11 +5,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import torch
+from pydantic import PositiveInt
 from torch import Tensor
 
+from dist_la.config import JobSettings, Settings
 from dist_la.data.colour import to_float
 from dist_la.data.index import Index
 from dist_la.data.loader import LoaderSettings, load
+from dist_la.data.locations import Source
 from dist_la.data.plan import Leg, Plan
 from dist_la.data.views import CentreCrop
 from dist_la.encoder import Encoder
@@ -17,6 +20,30 @@ from dist_la.runtime.hardware import autocast
 from dist_la.runtime.progress import Progress
 from dist_la.runtime.watchdog import enter_phase
 from dist_la.runtime.world import World
+
+
+class ImageChanges(Settings):
+    size: int | None = None
+    """The side of the centre crop; by default the encoder's own."""
+    crop_fraction: float | None = None
+    """The share of the shorter side that it keeps; likewise."""
+    interpolation: str | None = None
+    """bilinear or bicubic; likewise."""
+
+
+class EncoderJobSettings(JobSettings):
+    """What the jobs that run a trained encoder share."""
+
+    encoder: str
+    """A run folder, one of its checkpoints, an export, or timm:<name>."""
+    batch_size: PositiveInt | None = None
+    """Over all ranks; by default what suits the device and the image size."""
+    image: ImageChanges
+
+
+class SourceSettings(LoaderSettings):
+    source: Source
+    """The images. `data=` is short for this."""
 
 
 def pooled(output: Tensor) -> Tensor:

@@ -3,12 +3,15 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dist_la.bank.memory import MemoryBank
 from dist_la.bank.search import coarse_copy, search
 from dist_la.bank.selection import keep_best
+from dist_la.runtime.progress import Progress
 from dist_la.runtime.watchdog import enter_phase
 from dist_la.runtime.world import World
 
@@ -24,14 +27,23 @@ class Points:
     labels: Tensor  # [n] negative where there is none
     ids: Tensor  # [n]
 
+    @classmethod
+    def of_bank(cls, bank: MemoryBank, labels: np.ndarray) -> "Points":
+        """`labels` are those of all N images."""
+        ids = np.arange(bank.world.rank, bank.size, bank.world.size)
+        return cls(bank.rows, *(torch.from_numpy(each).to(bank.rows.device, torch.long) for each in (labels[ids], ids)))
+
+    def where(self, mask: Tensor) -> "Points":
+        return Points(self.vectors[mask], self.labels[mask], self.ids[mask])
+
 
 def votes(
     gallery: Points,
     queries: Points,
     num_classes: int,
     world: World,
-    ks: Sequence[int] = (DEFAULT_K,),
-    temperature: float = DEFAULT_TEMPERATURE,
+    ks: Sequence[int],
+    temperature: float,
     same_set: bool = False,
 ) -> Iterator[tuple[Points, dict[int, Tensor]]]:
     """Chunks of all ranks' queries, with their votes [B, classes] for each K, from one search. Every rank calls this.
@@ -73,12 +85,21 @@ def percentages(hits: Tensor, count: int) -> dict[str, float]:
     return {"top1": top1, "top5": top5}
 
 
-def accuracy(chunks: Iterator[tuple[Points, dict[int, Tensor]]]) -> dict[int, dict[str, float]]:
-    """Top-1 and top-5 in percent, for each K of `votes`."""
-    hits: dict[int, Tensor] = {}
-    count = 0
-    for chunk, by_k in chunks:
-        count += len(chunk.ids)
-        for k, tally in by_k.items():
-            hits[k] = count_hits(tally.log(), chunk.labels) + hits.get(k, 0)
-    return {k: percentages(hits[k], count) for k in sorted(hits)}
+def accuracy(
+    gallery: Points,
+    queries: Points,
+    num_classes: int,
+    world: World,
+    ks: Sequence[int] = (DEFAULT_K,),
+    temperature: float = DEFAULT_TEMPERATURE,
+    same_set: bool = False,
+) -> dict[int, dict[str, float]]:
+    """Top-1 and top-5 of `votes` in percent, for each K. Every rank calls this."""
+    hits = {k: torch.zeros(2, dtype=torch.long, device=world.device) for k in ks}
+    count = int(world.reduce(torch.tensor([len(queries.ids)], device=world.device)))
+    with Progress("kNN", count, unit="image") as progress:
+        for chunk, by_k in votes(gallery, queries, num_classes, world, list(hits), temperature, same_set):
+            for k, tally in by_k.items():
+                hits[k] += count_hits(tally.log(), chunk.labels)
+            progress.advance(len(chunk.ids))
+    return {k: percentages(hits[k], count) for k in ks}

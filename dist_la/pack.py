@@ -57,7 +57,10 @@ def pack(settings: PackSettings) -> None:
     if out.resolve().is_relative_to(Path(settings.source).resolve()):
         raise UsageError(f"{out} lies inside the source. Put the shards elsewhere")
     index = open_index(settings.source)
-    recipe = {"fingerprint": index.fingerprint, **settings.model_dump(include={"shard_size", "max_side", "quality", "seed"})}
+    recipe = {
+        "fingerprint": index.fingerprint,
+        **settings.model_dump(include={"shard_size", "max_side", "quality", "seed"}),
+    }
     with files.locked(out):
         _claim(out, recipe)
         packer = _Packer(index, _shuffle(index, settings), settings)

@@ -3,7 +3,6 @@
 import argparse
 import ctypes
 import statistics
-
 import time
 from pathlib import Path
 
@@ -51,7 +50,7 @@ def working_memory(step, device):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    for name, default in dict(rows=1_281_167, dim=128, batch=128, k=4096, repeats=10, rounds=7).items():
+    for name, default in {"rows": 1_281_167, "dim": 128, "batch": 128, "k": 4096, "repeats": 10, "rounds": 7}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
     args = parser.parse_args()

@@ -114,7 +114,7 @@ def _index_files(source: str, found: Files) -> Index:
     arrays, classes = _tabulate(found.keys, found.names)
     # Absolute paths in a list change when the data moves, so only their last part counts.
     names = "\0".join(key.rpartition("/")[2] for key in found.keys)
-    fingerprint = _fingerprint([classes, checksums, names], arrays["labels"])
+    fingerprint = fingerprint_of([classes, checksums, names], arrays["labels"])
     return Index(source, classes, fingerprint, root=found.root, **arrays)  # type: ignore[arg-type]
 
 
@@ -137,27 +137,29 @@ def _index_shards(source: str, shards: list[Shard], world: World) -> tuple[Array
     arrays["offsets"] = np.concatenate([np.array(each.offsets, np.int64) for each in contents])
     arrays["sizes"] = np.concatenate([np.array(each.sizes, np.int64) for each in contents])
     identity = [arrays[name] for name in ("labels", "key_bytes", "shard_bounds", "sizes")]
-    fingerprint = _fingerprint([classes, [each.checksum for each in contents]], *identity)
+    fingerprint = fingerprint_of([classes, [each.checksum for each in contents]], *identity)
     return arrays, {"classes": classes, "fingerprint": fingerprint}
 
 
-def _tabulate(keys: Sequence[str], names: Sequence[str | None]) -> tuple[Arrays, list[str]]:
+def number_classes(names: Sequence[str | None]) -> tuple[np.ndarray, list[str]]:
+    """Each image's label, and the sorted class names that the labels count through."""
     # macOS spells accents another way, and the class must be the same.
     spelling = {name: unicodedata.normalize("NFC", name) for name in set(names) if name}
     classes = sorted(set(spelling.values()))
     if all(name.isdecimal() for name in classes):
         classes.sort(key=int)
     position = {name: number for number, name in enumerate(classes)}
+    return np.array([position[spelling[name]] if name else UNLABELLED for name in names], np.int32), classes
+
+
+def _tabulate(keys: Sequence[str], names: Sequence[str | None]) -> tuple[Arrays, list[str]]:
+    labels, classes = number_classes(names)
     encoded = [os.fsencode(key) for key in keys]
-    arrays = {
-        "labels": np.array([position[spelling[name]] if name else UNLABELLED for name in names], np.int32),
-        "key_bytes": np.frombuffer(b"".join(encoded), np.uint8),
-        "key_bounds": np.cumsum([0, *map(len, encoded)]),
-    }
-    return arrays, classes
+    key_bytes, key_bounds = np.frombuffer(b"".join(encoded), np.uint8), np.cumsum([0, *map(len, encoded)])
+    return {"labels": labels, "key_bytes": key_bytes, "key_bounds": key_bounds}, classes
 
 
-def _fingerprint(facts: list[Any], *arrays: np.ndarray) -> str:
+def fingerprint_of(facts: list[Any], *arrays: np.ndarray) -> str:
     digest = hashlib.sha256(json.dumps(facts).encode())
     for array in arrays:
         digest.update(array.tobytes())

@@ -23,7 +23,9 @@ def require_labels(data: Labelled) -> None:
     if not data.classes:
         raise UsageError(f"{data.source} has no labels. Use a folder per class, a list of `path label`, or .cls files")
     if len(missing := np.flatnonzero(data.labels == UNLABELLED)):
-        raise UsageError(f"{len(missing)} images of {data.source} have no label: {some(list(map(data.key, missing[:9])))}")
+        raise UsageError(
+            f"{len(missing)} images of {data.source} have no label: {some(list(map(data.key, missing[:9])))}"
+        )
 
 
 def labels_like(data: Labelled, reference: Labelled) -> np.ndarray:

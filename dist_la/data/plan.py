@@ -77,9 +77,11 @@ class Plan:
         self._bounds = np.cumsum([0, *lengths])
 
     @classmethod
-    def of_epoch(cls, index: Index, batch_size: int, legs: Sequence[Leg], key: tuple[int, ...]) -> "Plan":
+    def of_epoch(
+        cls, index: Index, ids: np.ndarray, batch_size: int, legs: Sequence[Leg], key: tuple[int, ...]
+    ) -> "Plan":
         """The plan of the last leg, over what the legs before it left unseen."""
-        plan = cls(index, np.arange(len(index)), batch_size, legs[0], key)
+        plan = cls(index, ids, batch_size, legs[0], key)
         for leg in legs[1:]:
             plan = cls(index, plan._unseen(), batch_size, leg, key)
         return plan

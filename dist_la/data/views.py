@@ -130,7 +130,9 @@ class CentreCrop:
         corners = corners[: self.count]
         if width * height > 64 * short**2:  # resizing all of a thin strip could take gigabytes
             x, y = image.width / width, image.height / height
-            boxes = [(a * x, b * y, min((a + size) * x, image.width), min((b + size) * y, image.height)) for a, b in corners]
+            boxes = [
+                (a * x, b * y, min((a + size) * x, image.width), min((b + size) * y, image.height)) for a, b in corners
+            ]
             views = [pixels(image.resize((size, size), self.image.resample, box)) for box in boxes]
         else:
             whole = pixels(image.resize((width, height), self.image.resample))

@@ -1,6 +1,6 @@
 """What every backbone offers: a pooled feature vector, and the feature maps on the way to it."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from torch import Tensor, nn
 
@@ -19,6 +19,11 @@ class Backbone(nn.Module):
 
     def pool(self, x: Tensor) -> Tensor:
         return x.mean(dim=(2, 3))
+
+    def split_for_detection(self) -> tuple[list[nn.Module], Callable[[Tensor], Tensor]]:
+        """The stages that see the whole image, and the rest of the network, which sees each region (C4)."""
+        *trunk, last = self.stages()
+        return trunk, lambda regions: self.pool(last(regions))
 
     def calibrate(self, images: Tensor) -> None:
         """Set, before training, whatever `starts_from_data`."""

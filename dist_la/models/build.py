@@ -55,6 +55,10 @@ def build_backbone(model: ModelSettings, image_size: int, pretrained: bool = Fal
 
 def build_head(model: ModelSettings, num_features: int) -> nn.Module:
     if model.head == "mlp":
-        hidden = [nn.Linear(num_features, model.hidden, bias=False), nn.BatchNorm1d(model.hidden), nn.ReLU(inplace=True)]
+        hidden = [
+            nn.Linear(num_features, model.hidden, bias=False),
+            nn.BatchNorm1d(model.hidden),
+            nn.ReLU(inplace=True),
+        ]
         return nn.Sequential(*hidden, nn.Linear(model.hidden, model.dim))
     return nn.Linear(num_features, model.dim) if model.head == "linear" else nn.Identity()

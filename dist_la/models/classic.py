@@ -1,5 +1,7 @@
 """AlexNet and VGG16 as the paper has them: BatchNorm before every ReLU, and no dropout."""
 
+from collections.abc import Callable
+
 import torch
 import torchvision
 from torch import Tensor, nn
@@ -29,6 +31,9 @@ class Classic(Backbone):
 
     def pool(self, x: Tensor) -> Tensor:
         return self.classifier(self.avgpool(self.features[-1](x)).flatten(1))
+
+    def split_for_detection(self) -> tuple[list[nn.Module], Callable[[Tensor], Tensor]]:
+        return self.stages(), lambda regions: self.classifier(self.avgpool(regions).flatten(1))
 
 
 def _with_batchnorm(template: nn.Sequential) -> nn.Sequential:

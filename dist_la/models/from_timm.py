@@ -31,7 +31,9 @@ def _pretrained_config(name: str) -> Any:
     # timm also takes `hf-hub:` and `local-dir:` names, through which a stored run could fetch anything.
     if ":" in name or not timm.is_model(name):
         similar = timm.list_models(f"{name.split('.')[0][:6]}*")[:8]
-        raise UsageError(f"timm has no model {name!r}" + (f". Some of its own: {', '.join(similar)}" if similar else ""))
+        raise UsageError(
+            f"timm has no model {name!r}" + (f". Some of its own: {', '.join(similar)}" if similar else "")
+        )
     try:
         return timm.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
     except RuntimeError:
@@ -55,7 +57,13 @@ class TimmBackbone(Backbone):
         net = self.net
         if not all(hasattr(net, part) for part in ("conv1", "bn1", "act1", "maxpool", "layer4")):
             raise UsageError("of timm's networks, only its ResNets can be cut into stages for this job")
-        return [nn.Sequential(net.conv1, net.bn1, net.act1, net.maxpool), net.layer1, net.layer2, net.layer3, net.layer4]
+        return [
+            nn.Sequential(net.conv1, net.bn1, net.act1, net.maxpool),
+            net.layer1,
+            net.layer2,
+            net.layer3,
+            net.layer4,
+        ]
 
     def map_names(self) -> list[str]:
         count = len(self.net.feature_info) if hasattr(self.net, "forward_intermediates") else 0

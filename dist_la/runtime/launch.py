@@ -15,6 +15,7 @@ import torch.distributed as dist
 from dist_la.config import JobSettings
 from dist_la.errors import UsageError
 from dist_la.runtime.hardware import cores_per_rank
+from dist_la.runtime.stop import Stopped
 from dist_la.runtime.watchdog import Watchdog
 from dist_la.runtime.world import World
 
@@ -54,9 +55,15 @@ def join(settings: JobSettings, error_file: Path | None = None) -> Iterator[Worl
             timeout=_COLLECTIVE_TIMEOUT,
             device_id=device if on_gpu else None,
         )
-        yield world
+        stopped = None
+        try:
+            yield world
+        except Stopped as stop:  # all ranks raise it at the same step, so they can still part in order
+            stopped = stop
         world.barrier()
     dist.destroy_process_group()
+    if stopped:
+        raise stopped
 
 
 def _choose_device(wanted: str) -> torch.device:

@@ -20,7 +20,14 @@ class Progress:
         self._note = ""
         shown = sys.stderr.isatty() and log.isEnabledFor(logging.INFO)
         self._bar = tqdm(
-            desc=title, total=total, initial=done, unit=unit, disable=not shown, dynamic_ncols=True, smoothing=0
+            desc=title,
+            total=total,
+            initial=done,
+            unit=unit,
+            disable=not shown,
+            dynamic_ncols=True,
+            leave=False,
+            smoothing=0,
         )
 
     def note(self, text: str) -> None:

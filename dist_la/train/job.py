@@ -33,7 +33,8 @@ def train(settings: TrainSettings, after_saving: Callable[[], None] | None = Non
         check_fit(settings, len(index), world)
         monitor = Monitor(settings.data, index, settings.monitor.images, world)
         state, saved = _start_or_resume(settings, index, run, world)
-        steps_per_epoch, last_step = settings.steps_per_epoch(len(index)), settings.last_step(len(index))
+        steps_per_epoch = state.cursor.steps_per_epoch
+        last_step = settings.last_step(steps_per_epoch)
         if world.is_main:
             data = {"fingerprint": index.fingerprint, "images": len(index), "classes": len(index.classes)}
             run.start(settings.stored(), world, data=data, last_step=last_step)
@@ -51,16 +52,15 @@ def train(settings: TrainSettings, after_saving: Callable[[], None] | None = Non
         with catch_stop_signals(), journal:
             if not saved:
                 save()
-            finished = Loop(settings, index, state, world, monitor, journal, save).run()
+            finished = Loop(settings, state, world, monitor, journal, save).run()
             enter_phase("exporting")
             if world.is_main:
                 if finished:
                     state.encoder.step = state.step
                     state.encoder.save(run.export)
                 run.update(state="done" if finished else "stopped")
-    if not finished:
-        log.info("stopped and saved at step %d. Run the same command to resume", state.step)
-        raise Stopped
+        if not finished:
+            raise Stopped
     log.info("done at step %d; the encoder is %s", state.step, run.export)
 
 
@@ -70,7 +70,7 @@ def _start_or_resume(settings: TrainSettings, index: Index, run: RunFolder, worl
     if checkpoint and files.read_json(checkpoint / STATE)["step"]:
         check_resumable(checkpoint, settings, index)
         log.info("resuming from %s", checkpoint)
-        return State.restore(checkpoint, settings, world), True
+        return State.restore(checkpoint, settings, index, world), True
     if not checkpoint and run.export.exists():
         raise UsageError(f"{run.path} has an export but no checkpoint to resume from. Use init_from with another `out`")
     state = State.start(settings, index, world)

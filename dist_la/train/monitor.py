@@ -45,14 +45,12 @@ class Monitor:
         world.synchronise(extractor.encoder.buffers())
         gallery = queries = self._embed(extractor, self._queries, self._query_labels)
         if self._gallery is self._train:
-            ids = torch.arange(len(bank.rows), device=world.device) * world.size + world.rank
-            labels = torch.tensor(self._train.labels[world.rank :: world.size], device=world.device)
-            gallery = knn.Points(bank.rows, labels.long(), ids)
+            gallery = knn.Points.of_bank(bank, self._train.labels)
         elif self._gallery is not self._queries:
             gallery = self._embed(extractor, self._gallery, self._gallery.labels)
         same_set = self._gallery.fingerprint == self._queries.fingerprint
-        scores = knn.accuracy(knn.votes(gallery, queries, len(self._gallery.classes), world, same_set=same_set))
-        return {f"knn/{name}": value for name, value in scores.get(knn.DEFAULT_K, {}).items()}
+        scores = knn.accuracy(gallery, queries, len(self._gallery.classes), world, same_set=same_set)
+        return {f"knn/{name}": value for name, value in scores[knn.DEFAULT_K].items()}
 
     def _embed(self, extractor: Extractor, index: Index, labels: np.ndarray) -> knn.Points:
         ids, vectors = extractor.extract(index, [EMBEDDING], sample(np.flatnonzero(labels >= 0), self._most_images))

@@ -5,30 +5,39 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from dist_la.config import JobSettings, Location, Many, Settings, Share
-from dist_la.data.loader import LoaderSettings
+from dist_la.data.cursor import StreamSettings
 from dist_la.data.locations import Source, for_storage
 from dist_la.data.views import AugmentSettings, ImageSettings
 from dist_la.errors import UsageError
 from dist_la.losses.aggregation import MIN_TEMPERATURE
 from dist_la.models.build import ModelSettings
+from dist_la.runtime.optimizer import OptimizerSettings, ScheduleSettings
 from dist_la.runtime.world import World
 
 MIN_IMAGES_PER_RANK = 8
 Temperature = Annotated[float, Field(ge=MIN_TEMPERATURE)]
 
 # What may differ when a run resumes. The training images are compared by their fingerprint instead.
-FREE_TO_CHANGE = ("out", "max_steps", "device", "precision", "hang_seconds", "data", "checkpoint", "monitor", "evaluate")
+FREE_TO_CHANGE = (
+    "out",
+    "max_steps",
+    "device",
+    "precision",
+    "hang_seconds",
+    "data",
+    "checkpoint",
+    "monitor",
+    "evaluate",
+)
 
 
-class DataSettings(LoaderSettings):
+class DataSettings(StreamSettings):
     train: Source
     """The images to learn from. Their labels, if any, only serve the kNN accuracy."""
     val: Source | None = None
     """Labelled images to measure kNN accuracy on."""
     gallery: Source | None = None
     """Labelled images that vote in kNN and train the probes, where `train` has no labels."""
-    shuffle_buffer: NonNegativeInt = 2048
-    """How many undecoded images of shards each loader process holds for mixing."""
 
 
 class BankSettings(Settings):
@@ -68,28 +77,6 @@ class SecondViewSettings(Settings):
     """Contrast two views of each image. This replaces instance recognition, and stays beside the LA loss."""
     temperature: Temperature = 0.2
     """τ."""
-
-
-class OptimizerSettings(Settings):
-    kind: Literal["sgd", "adamw"] = "sgd"
-    """The update rule."""
-    lr: PositiveFloat = 0.03
-    """The peak learning rate. It is not scaled with the batch size."""
-    momentum: float = Field(0.9, ge=0, lt=1)
-    """SGD's momentum, or AdamW's β1."""
-    weight_decay: float = Field(1e-4, ge=0)
-    """Not applied to normalisation layers and biases."""
-
-
-class ScheduleSettings(Settings):
-    kind: Literal["step", "cosine"] = "step"
-    """How the learning rate falls."""
-    milestones: Many[PositiveFloat] = (152, 189)
-    """The epochs after which `step` multiplies the rate by `factor`."""
-    factor: Share = 0.1
-    """See `milestones`."""
-    ramp_epochs: float = Field(0, ge=0)
-    """The rate rises linearly over this many epochs."""
 
 
 class CheckpointSettings(Settings):
@@ -150,11 +137,8 @@ class TrainSettings(JobSettings):
     monitor: MonitorSettings
     evaluate: EvaluateSettings
 
-    def steps_per_epoch(self, num_images: int) -> int:
-        return -(-num_images // self.batch_size)
-
-    def last_step(self, num_images: int) -> int:
-        planned = self.epochs * self.steps_per_epoch(num_images)
+    def last_step(self, steps_per_epoch: int) -> int:
+        planned = self.epochs * steps_per_epoch
         return planned if self.max_steps is None else min(planned, self.max_steps)
 
     def aggregates_in(self, epoch: int) -> bool:
@@ -174,7 +158,8 @@ def check_fit(settings: TrainSettings, num_images: int, world: World) -> None:
     if settings.method == "la" and settings.clustering.num_clusters > num_images:
         problems.append(
             f"clustering.num_clusters={settings.clustering.num_clusters} is more than the {num_images} images; "
-            f"try clustering.num_clusters={max(1, num_images // 40)} la.k={max(2, min(settings.la.k, num_images // 10))}"
+            f"try clustering.num_clusters={max(1, num_images // 40)} "
+            f"la.k={max(2, min(settings.la.k, num_images // 10))}"
         )
     if settings.method == "la" and settings.ir_epochs >= settings.epochs:
         problems.append(
@@ -188,9 +173,10 @@ def check_fit(settings: TrainSettings, num_images: int, world: World) -> None:
         problems.append("sync_batchnorm needs GPUs; set sync_batchnorm=false")
     if batch_size // world.size < (1 if synchronised else MIN_IMAGES_PER_RANK):
         enough = 32 * world.size
+        rate = settings.optimizer.lr * enough / batch_size
         problems.append(
             f"batch_size={batch_size} leaves {batch_size // world.size} images per rank, and BatchNorm needs "
-            f"{MIN_IMAGES_PER_RANK}; try batch_size={enough} optimizer.lr={settings.optimizer.lr * enough / batch_size:g} "
+            f"{MIN_IMAGES_PER_RANK}; try batch_size={enough} optimizer.lr={rate:g} "
             "schedule.ramp_epochs=5, fewer ranks, or on GPUs sync_batchnorm=true"
         )
     if settings.model.head == "none":

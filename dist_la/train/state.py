@@ -1,6 +1,6 @@
 """Everything that a run needs in order to continue."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from dist_la.bank.memory import MemoryBank
 from dist_la.bank.storage import bank_parts, load_bank
+from dist_la.data.cursor import Cursor
 from dist_la.data.index import Index
-from dist_la.data.plan import Leg
 from dist_la.data.randomness import sample
 from dist_la.data.views import CentreCrop
 from dist_la.encoder import EMBEDDING, Encoder, load_encoder
@@ -18,10 +18,9 @@ from dist_la.errors import UsageError
 from dist_la.features import Extractor
 from dist_la.runtime import files
 from dist_la.runtime.checkpoints import STATE, save_checkpoint
-from dist_la.runtime.optimizer_state import optimizer_tensors, restore_optimizer
+from dist_la.runtime.optimizer import build_optimizer, optimizer_tensors, restore_optimizer
 from dist_la.runtime.run_folder import MODEL
 from dist_la.runtime.world import World
-from dist_la.train.optimizer import build_optimizer
 from dist_la.train.settings import TrainSettings
 
 _OPTIMIZER = "optimizer.safetensors"
@@ -33,11 +32,13 @@ class State:
     encoder: Encoder
     optimizer: torch.optim.Optimizer
     bank: MemoryBank
-    step: int = 0
-    legs: list[Leg] = field(default_factory=list)  # of the current epoch
-    unreadable: int = 0  # in the current epoch
+    cursor: Cursor
     labels: Tensor | None = None  # [H, this rank's rows] of the current epoch's clustering
     log_partition: float | None = None  # NCE's log Z, fixed by the first batch
+
+    @property
+    def step(self) -> int:
+        return self.cursor.step
 
     @classmethod
     def start(cls, settings: TrainSettings, index: Index, world: World) -> "State":
@@ -50,18 +51,19 @@ class State:
                 bank.update(ids, vectors[EMBEDDING], mix=1)
         else:
             _calibrate(extractor, index)
-        return cls(encoder, build_optimizer(encoder, settings.optimizer), bank)
+        return cls(encoder, build_optimizer(encoder, settings.optimizer), bank, _build_cursor(settings, index, world))
 
     @classmethod
-    def restore(cls, checkpoint: Path, settings: TrainSettings, world: World) -> "State":
+    def restore(cls, checkpoint: Path, settings: TrainSettings, index: Index, world: World) -> "State":
         encoder = _build_encoder(settings, world)
         encoder.load_state_dict(files.read_tensors(checkpoint / MODEL)[0])
         optimizer = build_optimizer(encoder, settings.optimizer)
         restore_optimizer(optimizer, files.read_tensors(checkpoint / _OPTIMIZER)[0])
         bank, labels = load_bank(checkpoint, world)
         saved = files.read_json(checkpoint / STATE)
-        legs = [Leg(**leg) for leg in saved["legs"]]
-        return cls(encoder, optimizer, bank, saved["step"], legs, saved["unreadable"], labels, saved["log_partition"])
+        cursor = _build_cursor(settings, index, world)
+        cursor.restore(saved)
+        return cls(encoder, optimizer, bank, cursor, labels, saved["log_partition"])
 
     def save(self, folder: Path, **about: object) -> Path:
         """Every rank calls this."""
@@ -73,8 +75,12 @@ class State:
         tensors = [tensor for tensors, _ in parts.values() for tensor in tensors.values()]
         if world.any(not all(tensor.isfinite().all() for tensor in tensors)):
             raise UsageError(f"training has diverged by step {self.step}, which is not saved. Lower optimizer.lr")
-        position = {"legs": [asdict(leg) for leg in self.legs], "unreadable": self.unreadable}
-        return save_checkpoint(folder, self.step, {**about, **position, "log_partition": self.log_partition}, parts, world)
+        state = {**about, **self.cursor.saved(), "log_partition": self.log_partition}
+        return save_checkpoint(folder, self.step, state, parts, world)
+
+
+def _build_cursor(settings: TrainSettings, index: Index, world: World) -> Cursor:
+    return Cursor(index, settings.batch_size, settings.seed, settings.data, world)
 
 
 def _build_encoder(settings: TrainSettings, world: World) -> Encoder:

@@ -1,0 +1,6 @@
+# UNTRIED. 32 images on each of 64 GPUs, with the paper's rate scaled linearly and ramped.
+base: imagenet-resnet50
+batch_size: 2048
+optimizer: {lr: 0.48}
+schedule: {ramp_epochs: 5}
+checkpoint: {every_steps: 250}

@@ -1,0 +1,90 @@
+"""A training job's place in its stream of epochs."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from typing import Any
+
+import numpy as np
+import torch
+from pydantic import NonNegativeInt
+
+from dist_la.data.index import Index
+from dist_la.data.loader import Batch, LoaderSettings, load
+from dist_la.data.plan import Leg, Plan, block_size, continued
+from dist_la.data.views import Views
+from dist_la.runtime.stop import stop_requested
+from dist_la.runtime.world import World
+
+
+class StreamSettings(LoaderSettings):
+    shuffle_buffer: NonNegativeInt = 2048
+    """How many undecoded images of shards each loader process holds for mixing."""
+
+
+class Cursor:
+    """Each of `ids` (by default all) comes once per epoch, also across `saved` and `restore` on other ranks."""
+
+    def __init__(
+        self,
+        index: Index,
+        batch_size: int,
+        seed: int,
+        settings: StreamSettings,
+        world: World,
+        ids: np.ndarray | None = None,
+    ) -> None:
+        self._index, self._batch_size, self._seed, self._settings, self._world = (
+            index,
+            batch_size,
+            seed,
+            settings,
+            world,
+        )
+        self._ids = np.arange(len(index)) if ids is None else ids
+        self.steps_per_epoch = -(-len(self._ids) // batch_size)
+        self.step = 0
+        self.unreadable = 0  # in the epoch of the latest step
+        self._legs: list[Leg] = []
+
+    @property
+    def epoch(self) -> int:
+        return self.step // self.steps_per_epoch
+
+    @property
+    def between_epochs(self) -> bool:
+        return self.step % self.steps_per_epoch == 0
+
+    @property
+    def key(self) -> tuple[int, int]:
+        """Of everything random in this epoch."""
+        return self._seed, self.epoch
+
+    @contextmanager
+    def rest_of_epoch(self, views: Views) -> Iterator[Iterator[Batch]]:
+        """This rank's batches. Call `advance` after each."""
+        if self.between_epochs:
+            self._legs, self.unreadable = [], 0
+        workers = self._settings.num_workers(self._world.device)
+        leg = Leg(self._world.size, max(1, workers), block_size(self._index), self._settings.shuffle_buffer)
+        self._legs = continued(self._legs, leg)
+        plan = Plan.of_epoch(self._index, self._ids, self._batch_size, self._legs, self.key)
+        with load(plan, views, self._world, workers) as batches:
+            yield batches
+
+    def advance(self, batch: Batch) -> bool:
+        """Count a step, and say whether any rank has been told to stop. Every rank calls this."""
+        news = torch.tensor([stop_requested(), len(batch.unreadable)], device=self._world.device)
+        stopping, unreadable = self._world.reduce(news).tolist()
+        self.step += 1
+        self._legs[-1] = replace(self._legs[-1], steps=self._legs[-1].steps + 1)
+        self.unreadable += unreadable
+        self._settings.check_unreadable(self.unreadable, self._index)
+        return bool(stopping)
+
+    def saved(self) -> dict[str, Any]:
+        return {"step": self.step, "legs": [asdict(leg) for leg in self._legs], "unreadable": self.unreadable}
+
+    def restore(self, saved: Mapping[str, Any]) -> None:
+        self.step, self.unreadable = saved["step"], saved["unreadable"]
+        self._legs = [Leg(**leg) for leg in saved["legs"]]

@@ -1,0 +1,1 @@
+"""`dist-la eval`: one module per protocol."""

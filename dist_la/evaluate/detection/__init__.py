@@ -1,0 +1,1 @@
+"""`dist-la eval detect`: Faster R-CNN, fine-tuned on a PASCAL VOC tree."""

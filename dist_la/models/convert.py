@@ -1,0 +1,74 @@
+"""A backbone's weights as torchvision or timm names them, and back."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+import torchvision
+from torch import Tensor, nn
+
+from dist_la.errors import UsageError
+from dist_la.models.backbone import Backbone
+from dist_la.models.classic import Classic
+from dist_la.models.from_timm import PREFIX
+
+_IN_BOTH = ("resnet18", "resnet34", "resnet50", "resnet101", "resnet152", "resnext50_32x4d", "wide_resnet50_2")
+_TIMM_VGG = {"classifier.0": "pre_logits.fc1", "classifier.3": "pre_logits.fc2"}  # which are convolutions there
+
+
+def foreign_name(backbone: str, library: str) -> str:
+    """What `library` calls the network."""
+    name = backbone.removeprefix(PREFIX).split(".")[0]
+    if name in _IN_BOTH or backbone == "vgg16":
+        names = {"torchvision": name, "timm": name}
+    elif backbone.startswith(PREFIX):
+        names = {"timm": name}
+    elif backbone.endswith("-preact"):
+        names = {"timm": name.removesuffix("-preact").replace("resnet", "resnetv2_")}
+    else:
+        names = {"torchvision": name} if name == "alexnet" else {}
+    if library not in names:
+        raise UsageError(f"{library} has no network like {backbone}. Use format={next(iter(names), 'dist_la')}")
+    return names[library]
+
+
+@torch.no_grad()
+def export_weights(backbone: Backbone, library: str) -> dict[str, Tensor]:
+    """All of the library's keys but its classifier's. AlexNet and VGG get BatchNorm folded into the layer before."""
+    if not isinstance(backbone, Classic):
+        return {_foreign_key(key): tensor for key, tensor in backbone.state_dict().items()}
+    weights = {}
+    for key, layer, norm in _folded_layers(backbone, library):
+        scale = norm.weight / (norm.running_var + norm.eps).sqrt()
+        weight = layer.weight * scale.view(-1, *[1] * (layer.weight.ndim - 1))
+        if key in _TIMM_VGG.values():
+            weight = weight.view(len(weight), -1, *([7, 7] if key.endswith("fc1") else [1, 1]))
+        weights |= {f"{key}.weight": weight, f"{key}.bias": norm.bias - norm.running_mean * scale}
+    return weights
+
+
+@torch.no_grad()
+def import_weights(backbone: Backbone, library: str, weights: Mapping[str, Tensor]) -> None:
+    """Make a fresh backbone compute, in eval mode, what the exported one did."""
+    if not isinstance(backbone, Classic):
+        backbone.load_state_dict({key: weights[_foreign_key(key)] for key in backbone.state_dict()})
+        return
+    for key, layer, norm in _folded_layers(backbone, library):
+        layer.weight.copy_(weights[f"{key}.weight"].view_as(layer.weight))
+        norm.bias.copy_(weights[f"{key}.bias"])
+        norm.running_var.fill_(1 - norm.eps)
+
+
+def _foreign_key(key: str) -> str:
+    first, _, rest = key.partition(".")
+    return {"net": rest, "groups": f"stages.{rest}"}.get(first, key)
+
+
+def _folded_layers(backbone: Classic, library: str) -> Iterator[tuple[str, Any, Any]]:
+    """Each layer's foreign name, the layer, and its BatchNorm."""
+    with torch.device("meta"):
+        template = torchvision.models.get_model(backbone.name)
+    keys = [key for key, module in template.named_modules() if isinstance(module, nn.Conv2d | nn.Linear)][:-1]
+    ours = [module for module in (*backbone.features, *backbone.classifier) if hasattr(module, "weight")]
+    for key, layer, norm in zip(keys, ours[::2], ours[1::2], strict=True):
+        yield _TIMM_VGG.get(key, key) if library == "timm" else key, layer, norm
