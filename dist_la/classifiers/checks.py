@@ -1,0 +1,105 @@
+"""Checks of what users hand to an estimator."""
+
+import math
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.base import BaseEstimator
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_array, column_or_1d, validate_data
+
+from dist_la.classifiers.features import Features
+from dist_la.errors import UsageError
+
+
+@contextmanager
+def all_or_nothing(estimator: BaseEstimator) -> Iterator[None]:
+    """Undo a failed or interrupted call. A shallow copy is enough because fitted arrays are replaced, not edited."""
+    before = dict(vars(estimator))
+    try:
+        yield
+    except BaseException:
+        vars(estimator).clear()
+        vars(estimator).update(before)
+        raise
+
+
+@contextmanager
+def as_usage_error() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise UsageError(str(error)) from error
+
+
+def check_features(x: Any, estimator: BaseEstimator | None = None, reset: bool = False) -> Features:
+    """Check the shape of `x` [N, D], against `estimator` if given. Its values are checked as they are read."""
+    array = x.array if isinstance(x, Features) else _from_torch(x)
+    with as_usage_error():
+        if estimator is None:
+            array = check_array(array, ensure_all_finite=False)
+        else:
+            array = validate_data(estimator, array, reset=reset, ensure_all_finite=False)
+    if array.dtype.kind not in "biuf":
+        raise UsageError(f"The features must be numbers, not {array.dtype}.")
+    return x if isinstance(x, Features) else Features.of(array)
+
+
+def check_labels(y: Any, num_rows: int) -> np.ndarray:
+    if y is None:
+        raise UsageError("A classifier requires y to be passed, but the target y is None.")
+    with as_usage_error():
+        labels = column_or_1d(_from_torch(y), warn=True)
+        if len(labels) != num_rows:
+            raise ValueError(f"There are {num_rows} rows of features but {len(labels)} labels.")
+        if labels.dtype.kind == "f" and not np.isfinite(labels).all():
+            raise ValueError("The labels y contain NaN or infinity.")
+        if labels.dtype == object and len({isinstance(label, str) for label in labels}) > 1:
+            raise ValueError("The labels mix text with other values, such as None or numbers.")
+        with warnings.catch_warnings():
+            # One example per class is a normal use here, not a sign of a regression problem.
+            warnings.filterwarnings("ignore", "The number of unique classes")
+            check_classification_targets(labels)
+    return labels
+
+
+def check_same_kind(labels: np.ndarray, classes: np.ndarray) -> None:
+    """NumPy would turn numbers into text to merge the two, which renames classes."""
+    if isinstance(labels[0], str) != isinstance(classes[0], str):
+        new, known = labels[:1].tolist()[0], classes[:1].tolist()[0]
+        raise UsageError(f"Labels must be all text or all numbers: got {new!r}, but the classes are like {known!r}.")
+
+
+def check_integer(name: str, value: Any, minimum: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
+        raise UsageError(f"{name} must be an integer of at least {minimum}, not {value!r}.")
+
+
+def check_number(name: str, value: Any, above: float, up_to: float = math.inf) -> None:
+    if not isinstance(value, Real) or not math.isfinite(value) or not above < float(value) <= up_to:
+        limit = f" and at most {up_to}" if math.isfinite(up_to) else ""
+        raise UsageError(f"{name} must be a number above {above}{limit}, not {value!r}.")
+
+
+def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
+    if value not in choices:
+        raise UsageError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+def check_device(name: Any) -> torch.device:
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        raise UsageError(f"device={name!r} cannot be used: {str(error).splitlines()[0]}") from error
+
+
+def _from_torch(values: Any) -> Any:
+    if not isinstance(values, torch.Tensor):
+        return values
+    values = values.detach().cpu()
+    return (values.float() if values.dtype == torch.bfloat16 else values).numpy()

@@ -1,0 +1,64 @@
+"""A feature matrix that is read a few rows at a time, so that it may be memory-mapped and larger than RAM."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from dist_la.errors import UsageError
+
+CHUNK_VALUES = 1 << 21
+
+
+@dataclass(frozen=True)
+class Features:
+    """The `rows` of `array` [N, D]. Indexing selects rows without reading them."""
+
+    array: np.ndarray
+    rows: np.ndarray
+
+    @classmethod
+    def of(cls, array: np.ndarray) -> "Features":
+        return cls(array, np.arange(len(array)))
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: np.ndarray | slice) -> "Features":
+        return Features(self.array, self.rows[index])
+
+    @property
+    def width(self) -> int:
+        return self.array.shape[1]
+
+    @property
+    def dtype(self) -> type[np.floating]:
+        """The type of what is read: float32 where that loses nothing."""
+        return np.float32 if np.can_cast(self.array.dtype, np.float32) else np.float64
+
+    def read(self) -> np.ndarray:
+        """A copy [n, D] of the selected rows. Checking here spares a pass over the file."""
+        values = np.asarray(self.array[self.rows], dtype=self.dtype)
+        if not np.isfinite(values).all():
+            row, column = np.argwhere(~np.isfinite(values))[0]
+            kind = "NaN" if np.isnan(values[row, column]) else "infinity"
+            raise UsageError(f"The features contain {kind}, in row {self.rows[row]}, column {column}.")
+        return values
+
+    def chunks(self, row_cost: int = 0) -> Iterator[tuple[slice, np.ndarray]]:
+        """Positions and values [n, D] of all rows in order. `row_cost` is how many numbers a row will turn into."""
+        size = max(128, CHUNK_VALUES // max(self.width, row_cost))
+        for start in range(0, len(self), size):
+            span = slice(start, start + size)
+            yield span, self[span].read()
+
+
+def sample_rows(num_rows: int, limit: int, rng: np.random.Generator) -> np.ndarray:
+    """At most `limit` distinct positions, sorted so that a file is read forwards."""
+    return np.sort(rng.choice(num_rows, min(limit, num_rows), replace=False))
+
+
+def rows_by_class(codes: np.ndarray) -> list[np.ndarray]:
+    """The positions of each value that occurs in `codes` [N], in the order of the values."""
+    order = np.argsort(codes, kind="stable")
+    return np.split(order, np.flatnonzero(np.diff(codes[order])) + 1)

@@ -1,0 +1,132 @@
+"""Measurements of a classifier on arrays of features. Results are JSON-able, with accuracies in percent.
+
+Features [N, D] may be memory-mapped; no function copies them, or changes the estimator that it is given.
+"""
+
+import copy
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from sklearn.base import clone
+
+from dist_la.classifiers import checks
+from dist_la.classifiers.base import MeanClassifier
+from dist_la.classifiers.features import Features, rows_by_class
+from dist_la.errors import UsageError
+
+
+def accuracy(estimator: MeanClassifier, x: Any, y: Any) -> dict[str, float]:
+    """`top1` and `top5` of a fitted estimator. A label that it does not know counts as an error."""
+    top, _ = estimator.predict_top(x, 5)
+    labels = checks.check_labels(y, len(top))
+    checks.check_same_kind(labels, estimator.classes_)
+    hits = top == labels[:, None]
+    return {"top1": _percent(hits[:, 0]), "top5": _percent(hits.any(1))}
+
+
+def new_class_protocol(
+    estimator: MeanClassifier,
+    x_train: Any,
+    y_train: Any,
+    x_test: Any,
+    y_test: Any,
+    *,
+    shots: Sequence[int | None] = (1, 10, 100, None),
+    new_fraction: float = 0.2,
+    seed: int = 0,
+    seen: MeanClassifier | None = None,
+) -> dict[str, Any]:
+    """Fit on most classes, add the others from `shots` images each (None is all), and test among all classes.
+
+    `seen` is `estimator` already fitted on all the training data, to save that fit. Returns:
+        num_old_classes, num_new_classes, fit_seconds: of the fit on the old classes.
+        seen: top-1 on the `old` and `new` classes and on `all`, when the metric was learned on all of them.
+        added: for each entry of `shots`, the same three with `shots` (a number or "all") and `add_seconds`.
+    """
+    checks.check_number("new_fraction", new_fraction, 0, 1)
+    for count in shots:
+        if count is not None:
+            checks.check_integer("shots", count, 1)
+    (x_train, y_train), (x_test, y_test) = _labelled(x_train, y_train), _labelled(x_test, y_test)
+    checks.check_same_kind(y_test, y_train)
+    if x_test.width != x_train.width:
+        raise UsageError(f"The test features have width {x_test.width}, and the training features {x_train.width}.")
+    classes, codes = np.unique(y_train, return_inverse=True)
+    if len(classes) < 3:
+        raise UsageError(f"The new-class protocol needs at least 3 classes, not {len(classes)}.")
+    rng = np.random.default_rng(seed)
+    new = rng.permutation(len(classes))[: min(max(1, round(new_fraction * len(classes))), len(classes) - 2)]
+    is_old = ~np.isin(codes, new)
+    groups = {"old": np.isin(y_test, np.delete(classes, new)), "new": np.isin(y_test, classes[new])}
+    for name, members in groups.items():
+        if not members.any():
+            raise UsageError(f"The test set has no example of the {name} classes; try another seed or more data.")
+
+    def measure(fitted: MeanClassifier) -> dict[str, float]:
+        hits = fitted.predict(x_test) == y_test
+        return {name: _percent(hits[members]) for name, members in groups.items()} | {"all": _percent(hits)}
+
+    started = time.perf_counter()
+    base = clone(estimator).fit(x_train[is_old], y_train[is_old])
+    fit_seconds = time.perf_counter() - started
+    by_class = rows_by_class(codes)
+    shuffled = [rng.permutation(by_class[code]) for code in new]
+    added = []
+    for count in shots:
+        rows = np.sort(np.concatenate([members[:count] for members in shuffled]))
+        extended = copy.copy(base)  # partial_fit replaces arrays, so the copies can share them
+        started = time.perf_counter()
+        extended.partial_fit(x_train[rows], y_train[rows])
+        added.append({"shots": int(count) if count else "all", "add_seconds": time.perf_counter() - started})
+        added[-1] |= measure(extended)
+    return {
+        "num_old_classes": len(classes) - len(new),
+        "num_new_classes": len(new),
+        "fit_seconds": fit_seconds,
+        "seen": measure(clone(estimator).fit(x_train, y_train) if seen is None else seen),
+        "added": added,
+    }
+
+
+def cross_validate_per_class(
+    estimator: MeanClassifier, x: Any, y: Any, *, folds: int = 5, seed: int = 0
+) -> dict[str, Any]:
+    """Test every example once, by a fit that has not seen it.
+
+    The only example of a class stays in every fit, as a rival to the others, and cannot be tested. Returns:
+        top1, mean_per_class: over what was tested, or None if nothing was.
+        classes: for each class in sorted order its `label`, `count` and `top1` (None for a class of one).
+    """
+    checks.check_integer("folds", folds, 2)
+    x, y = _labelled(x, y)
+    classes, codes = np.unique(y, return_inverse=True)
+    by_class = rows_by_class(codes)
+    rng = np.random.default_rng(seed)
+    # Dealing class after class round the folds never puts a whole class into one fold.
+    dealt = np.concatenate([rng.permutation(rows) for rows in by_class])
+    dealt = dealt[np.bincount(codes)[codes[dealt]] > 1]
+    hits = np.zeros(len(y), bool)
+    for fold in range(min(folds, len(dealt))):
+        tested = np.zeros(len(y), bool)
+        tested[dealt[fold::folds]] = True
+        hits[tested] = clone(estimator).fit(x[~tested], y[~tested]).predict(x[tested]) == y[tested]
+    scores = [_percent(hits[rows]) if len(rows) > 1 else None for rows in by_class]
+    return {
+        "top1": _percent(hits[dealt]) if len(dealt) else None,
+        "mean_per_class": float(np.mean([score for score in scores if score is not None])) if len(dealt) else None,
+        "classes": [
+            {"label": label, "count": len(rows), "top1": score}
+            for label, rows, score in zip(classes.tolist(), by_class, scores, strict=True)
+        ],
+    }
+
+
+def _labelled(x: Any, y: Any) -> tuple[Features, np.ndarray]:
+    features = checks.check_features(x)
+    return features, checks.check_labels(y, len(features))
+
+
+def _percent(hits: np.ndarray) -> float:
+    return 100 * float(hits.mean())

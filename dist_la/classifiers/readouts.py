@@ -1,0 +1,79 @@
+"""Ways to turn projected examples into class logits.
+
+A read-out takes projected examples [n, d], measures their distances once, and returns their logits [n, C] as a
+function of the precision: the factor on squared distances that calibration searches for.
+"""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from dist_la.classifiers.objectives import squared_distances, sum_centroids
+
+Logits = Callable[[float], Tensor]
+Readout = Callable[[Tensor], Logits]
+
+GALLERY_TILE = 4096
+SHARED_VOTES = 1 / 3  # per neighbour
+
+
+def mean_readout(means: Tensor) -> Readout:
+    """By the projected class `means` [C, d]."""
+
+    def read(z: Tensor) -> Logits:
+        distances = squared_distances(z, means)
+        return lambda precision: -0.5 * precision * distances
+
+    return read
+
+
+def centroid_readout(centroids: Tensor, used: Tensor) -> Readout:
+    """By the projected `centroids` [C·k, d], of which `used` [C, k] count."""
+
+    def read(z: Tensor) -> Logits:
+        distances = squared_distances(z, centroids)
+        return lambda precision: sum_centroids(-0.5 * precision * distances, used)
+
+    return read
+
+
+def neighbour_readout(
+    gallery: Tensor, codes: Tensor, num_classes: int, num_neighbours: int, sharpness: float = 1.0
+) -> Readout:
+    """By a vote of the nearest rows of `gallery` [N, d], of classes `codes` [N], with weights exp(-½ distance²).
+
+    A class's logit is `sharpness` times the log of its votes.
+    """
+    # A class that cannot fill all the places votes more heavily, or a class of one example could never win.
+    places = torch.bincount(codes, minlength=num_classes).clamp(max=num_neighbours)
+
+    def read(z: Tensor) -> Logits:
+        distances, rows = nearest_rows(z, gallery, num_neighbours)
+        voters = codes[rows]
+        # Votes are summed by a product with this [n, k, k], because scatter_add is not repeatable on a GPU.
+        same_class = (voters[:, :, None] == voters[:, None]).to(z.dtype) * places.max() / places[voters][:, None]
+
+        def logits(precision: float) -> Tensor:
+            log_weights = -0.5 * precision * (distances - distances[:, :1])
+            votes = (same_class @ log_weights.exp()[:, :, None]).squeeze(2)
+            # The examples beyond the k-th, as further votes of its weight shared by all: no class is impossible.
+            shared = log_weights[:, -1:] + math.log(SHARED_VOTES * num_neighbours / num_classes)
+            return sharpness * shared.repeat(1, num_classes).scatter_(1, voters, torch.logaddexp(votes.log(), shared))
+
+        return logits
+
+    return read
+
+
+def nearest_rows(z: Tensor, gallery: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """Squared distances and positions [n, min(k, N)] of the nearest rows of `gallery` [N, d], nearest first."""
+    distances, rows = z.new_empty(len(z), 0), z.new_empty(len(z), 0, dtype=torch.long)
+    for start in range(0, len(gallery), GALLERY_TILE):
+        tile = gallery[start : start + GALLERY_TILE].to(z.dtype)
+        found = squared_distances(z, tile).topk(min(k, len(tile)), largest=False)
+        distances, rows = torch.cat([distances, found.values], 1), torch.cat([rows, found.indices + start], 1)
+        distances, order = distances.topk(min(k, distances.shape[1]), largest=False)
+        rows = rows.gather(1, order)
+    return distances, rows

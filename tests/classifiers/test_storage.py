@@ -1,0 +1,59 @@
+import json
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+from safetensors import safe_open
+from safetensors.numpy import load_file, save_file
+
+from dist_la.classifiers import NCM, load_estimator, save_estimator
+from dist_la.classifiers.storage import METADATA_KEY
+from dist_la.errors import UsageError
+
+
+def test_loaded_estimator_goes_on_like_the_original(estimator, blobs, tmp_path):
+    x, y = blobs()
+    save_estimator(estimator.fit(x[y < 4], y[y < 4]), tmp_path / "model")
+    loaded = load_estimator(tmp_path / "model", estimator.device)
+    assert loaded.get_params() == estimator.get_params()
+    assert vars(loaded).keys() == vars(estimator).keys()
+    for model in (estimator, loaded):
+        model.partial_fit(x[y > 2], y[y > 2]).remove_classes([1])
+    assert_array_equal(loaded.predict_proba(x), estimator.predict_proba(x))
+    assert_array_equal(loaded.nearest_mean_distance(x), estimator.nearest_mean_distance(x))
+
+
+@pytest.mark.parametrize(
+    "labels", [np.array(["007", "čáp"]), np.array(["a", "b"], object), np.array([False, True]), np.uint8([3, 200])]
+)
+def test_labels_keep_their_type(labels, tmp_path):
+    save_estimator(NCM().fit(np.eye(2), labels), tmp_path / "model")
+    assert_array_equal(load_estimator(tmp_path / "model").predict(np.eye(2)), labels, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"version": 2}, "version is 2"),
+        ({"estimator": "Pipeline"}, "'Pipeline' is none of"),
+        ({"classes": [0, 1, 2]}, "shape"),
+        ({"settings": {"colour": 1}}, "colour"),
+        ({"numbers": {}}, "lacks 'radius_'"),
+    ],
+)
+def test_altered_header_is_refused(change, message, tmp_path):
+    path = tmp_path / "model"
+    save_estimator(NCM().fit(np.eye(2), [0, 1]), path)
+    with safe_open(path, "numpy") as file:
+        header = json.loads(file.metadata()[METADATA_KEY])
+    save_file(load_file(path), tmp_path / "altered", {METADATA_KEY: json.dumps(header | change)})
+    with pytest.raises(UsageError, match=message):
+        load_estimator(tmp_path / "altered")
+
+
+def test_other_files_are_refused(tmp_path):
+    save_file({"weight": np.eye(2)}, tmp_path / "network")
+    (tmp_path / "text").write_text("not tensors")
+    for name, message in [("network", "other tensors"), ("text", "Cannot load"), ("missing", "no classifier file")]:
+        with pytest.raises(UsageError, match=message):
+            load_estimator(tmp_path / name)
