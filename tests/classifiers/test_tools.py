@@ -1,0 +1,28 @@
+import numpy as np
+
+from tools import benchmark_classifiers, compare_classifiers
+
+
+def table(text):
+    rows = [[cell.strip() for cell in line.strip("|").split("|")] for line in text.splitlines() if line[:2] == "| "]
+    return {row[0]: row[1:] for row in reversed(rows)}
+
+
+def test_comparison(blobs, tmp_path, capsys):
+    for seed, name in enumerate(("train", "test")):
+        x, y = blobs(seed=seed)
+        (tmp_path / name).mkdir()
+        np.save(tmp_path / name / "features.npy", x.astype(np.float32))
+        (tmp_path / name / "items.csv").write_text("key,label\n" + "".join(f"{i},c{c}\n" for i, c in enumerate(y)))
+    compare_classifiers.main([str(tmp_path / "train"), str(tmp_path / "test")])
+    rows = table(capsys.readouterr().out)
+    assert rows["`NCM()`"][:2] == rows["scikit-learn `NearestCentroid`"][:2]
+    assert float(rows["`NCMML()`"][0]) > float(rows["`NCM()`"][0])
+
+
+def test_benchmark(tmp_path, capsys):
+    benchmark_classifiers.main(["--classes=20", "--examples=1000", "--width=16", "--steps=7", f"--scratch={tmp_path}"])
+    rows = table(capsys.readouterr().out)
+    assert rows["NCMML, full objective"][0] == "7"
+    assert float(rows["NCMML, full objective"][-1]) > float(rows["NCM"][-1])
+    assert not list(tmp_path.iterdir())
