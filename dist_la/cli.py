@@ -2,7 +2,6 @@
 
 import logging
 import os
-import shlex
 import sys
 from collections.abc import Sequence
 
@@ -72,10 +71,9 @@ def _describe(command: Command) -> str:
 def _suggest_torchrun(words: Sequence[str]) -> None:
     import torch
 
-    from dist_la.data.locations import redact
+    from dist_la.data.locations import redact_line
 
     alone = "RANK" not in os.environ and "SLURM_PROCID" not in os.environ
     if alone and "device=cpu" not in words and (count := torch.cuda.device_count()) > 1:
-        shown = [key + equals + redact(value) for key, equals, value in (word.partition("=") for word in words)]
-        line = shlex.join(["torchrun", "--nproc-per-node", str(count), "-m", "dist_la", *shown])
+        line = redact_line(["torchrun", "--nproc-per-node", str(count), "-m", "dist_la", *words])
         log.warning("this uses one of %d GPUs. To use them all:\n  %s", count, line)

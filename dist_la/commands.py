@@ -71,9 +71,16 @@ COMMANDS = [
     Command("train", "recipe", "train.job:train", "Learn an encoder; run it again to resume.", True),
     Command("eval knn", "encoder", "evaluate.knn:evaluate_knn", "Weighted nearest neighbours.", True),
     Command("eval linear", "encoder", "evaluate.linear:evaluate_linear", "Linear probes on frozen features.", True),
+    Command("eval ncm", "encoder", "evaluate.ncm:evaluate_ncm", "Class means, and adding classes by them.", True),
     Command("eval detect", "encoder", "evaluate.detection.job:evaluate_detection", "Fine-tune Faster R-CNN.", True),
     Command("embed", "encoder", "embed:embed", "Write the features of a source.", True),
     Command("export", "encoder", "export:export", "Write weights for torchvision or timm."),
+    Command("classifier fit", "encoder", "classifier:fit", "Make a classifier from labelled images."),
+    Command("classifier add", "folder", "classifier:add", "Add classes or examples, without training."),
+    Command("classifier remove", "folder", "classifier:remove", "Forget classes."),
+    Command("classifier predict", "folder", "classifier:predict", "Write each image's likeliest classes to a CSV."),
+    Command("submit", "profile job ...", "submit.command:submit", "Run a job on SLURM; --dry-run shows the script."),
+    Command("status", "run", "submit.status:status", "Show a run's state, progress and results."),
 ]
 
 

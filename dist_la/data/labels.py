@@ -39,5 +39,12 @@ def labels_like(data: Labelled, reference: Labelled) -> np.ndarray:
     return np.array([*(position[name] for name in data.classes), UNLABELLED])[data.labels]
 
 
+def match_labels(train: Labelled, val: Labelled) -> np.ndarray:
+    """`labels_like`, for two sets that must both be fully labelled."""
+    require_labels(train)
+    require_labels(val)
+    return labels_like(val, train)
+
+
 def some(names: Sequence[str], most: int = 8) -> str:
     return ", ".join([*names[:most], "..."] if len(names) > most else names)

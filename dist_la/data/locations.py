@@ -1,6 +1,8 @@
 """Data sources as users write them, and as they may be stored and shown."""
 
 import re
+import shlex
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated
 
@@ -27,6 +29,12 @@ def redact(source: str) -> str:
     if is_remote(source):
         return re.sub(r"\?.*", f"?{REDACTED}", re.sub(r"://.*@", f"://{REDACTED}@", source, flags=re.S), flags=re.S)
     return source
+
+
+def redact_line(words: Iterable[str]) -> str:
+    """A command line, quoted for a shell, without the secrets in its arguments and `key=value` settings."""
+    settings = (re.fullmatch(r"([\w.]+=)?(.*)", word, re.S) for word in words)
+    return shlex.join((match[1] or "") + redact(match[2]) for match in settings if match)
 
 
 def for_storage(source: str) -> str:

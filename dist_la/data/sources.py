@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from dist_la.data.images import is_clutter, is_image_name
 from dist_la.data.lists import read_list
@@ -80,7 +80,7 @@ def _walk(folder: Path, prefix: str = "", above: frozenset[Path] = frozenset()) 
 def _expand_braces(pattern: str) -> list[str]:
     try:
         names = list(itertools.islice(braceexpand(pattern, escape=False), MAX_SHARDS + 1))
-    except UnbalancedBracesError:
+    except ValueError:
         raise UsageError(f"the braces in {redact(pattern)} do not pair up") from None
     if len(names) > MAX_SHARDS:
         raise UsageError(f"{redact(pattern)} names more than {MAX_SHARDS:,} shards")

@@ -12,7 +12,7 @@ from pydantic import TypeAdapter, ValidationError
 from dist_la.config import read_yaml
 from dist_la.data.cursor import StreamSettings
 from dist_la.data.index import Index, open_index
-from dist_la.data.labels import labels_like, require_labels
+from dist_la.data.labels import match_labels
 from dist_la.data.locations import Source, for_storage
 from dist_la.encoder import Origin, load_shared, locate
 from dist_la.errors import UsageError
@@ -54,9 +54,7 @@ class Task:
         run_of(settings, origin)
         sources, data_name = choose_sources(settings.data, origin)
         train, val = (open_data(source, world) for source in sources)
-        for data in (train, val):
-            require_labels(data)
-        val_labels = labels_like(val, train)
+        val_labels = match_labels(train, val)
 
         stored = [data for data in (train, val) if isinstance(data, StoredFeatures)]
         image = (stored[0].about["image"] if stored else {}) | settings.image.model_dump(exclude_none=True)

@@ -23,6 +23,7 @@ from dist_la.runtime.world import World
 log = logging.getLogger(__name__)
 
 RESULTS, _IDENTITY = "results.json", "identity.json"
+SCRATCH = "checkpoints"  # what lets an evaluation resume; deleted with the result
 _NOT_PROTOCOL = {
     **dict.fromkeys(["encoder", "out", "recipe", "device", "hang_seconds", "checkpoint_steps"], True),
     "data": {"train", "val", "source", "workers", "max_unreadable", "shuffle_buffer"},
@@ -73,7 +74,7 @@ class ResultFolder:
             self.path.parents[1] / "tensorboard" / "eval", step or 0, {f"{curve}/{k}": v for k, v in figures.items()}
         )
         files.write_json(self.path / RESULTS, {**results, **self.header})
-        files.remove(self.path / "checkpoints")
+        files.remove(self.path / SCRATCH)
         _show(self.path, results)
 
 
@@ -128,7 +129,8 @@ def _name(kind: str, settings: EvalSettings, subject: Subject) -> str:
     defaults = flatten(build(type(settings), recipe, nest(required.items())).protocol())
     changes = [f"{key}-{value}" for key, value in flatten(settings.protocol()).items() if value != defaults.get(key)]
     origin, parts = subject.origin, [kind, settings.recipe and Path(settings.recipe).stem]
-    if origin.checkpoint and origin.run and Path(settings.encoder).expanduser().absolute() != origin.run.path:
+    chosen = origin.run and origin.checkpoint and Path(settings.encoder).expanduser().absolute() != origin.run.path
+    if origin.run and chosen and subject.encoder.step != origin.run.read_record().get("last_step"):
         parts.append(f"step-{subject.encoder.step}")
     parts += [subject.data_name, *(changes if len("".join(changes)) < 60 else [_digest(changes)])]
     return re.sub(r"[^\w.]+", "-", "-".join(filter(None, parts))).strip("-")

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from dist_la.errors import UsageError
+from dist_la.evaluate.results import SCRATCH
 from dist_la.runtime import files
 from dist_la.runtime.checkpoints import STATE, find_resumable, prune_checkpoints, save_checkpoint
 from dist_la.runtime.optimizer import optimizer_tensors, restore_optimizer
@@ -30,7 +31,7 @@ class Saver:
 
     def restore(self) -> dict[str, Any] | None:
         """Load the newest checkpoint, if there is one, and return its state."""
-        if not (checkpoint := find_resumable(self.folder / "checkpoints", self.world)):
+        if not (checkpoint := find_resumable(self.folder / SCRATCH, self.world)):
             return None
         log.info("resuming from %s", checkpoint)
         self.module.load_state_dict(files.read_tensors(checkpoint / _WEIGHTS)[0])
@@ -43,8 +44,6 @@ class Saver:
         if not all(tensor.isfinite().all() for tensor in weights.values()):
             raise UsageError(f"training has diverged by step {state['step']}. Lower the learning rate")
         parts = {_WEIGHTS: (weights, state), _OPTIMIZER: (optimizer_tensors(self.optimizer), state)}
-        save_checkpoint(
-            self.folder / "checkpoints", state["step"], state, parts if self.world.is_main else {}, self.world
-        )
+        save_checkpoint(self.folder / SCRATCH, state["step"], state, parts if self.world.is_main else {}, self.world)
         if self.world.is_main:
-            prune_checkpoints(self.folder / "checkpoints", keep=2)
+            prune_checkpoints(self.folder / SCRATCH, keep=2)

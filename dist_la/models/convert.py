@@ -37,7 +37,7 @@ def export_weights(backbone: Backbone, library: str) -> dict[str, Tensor]:
     """All of the library's keys but its classifier's. AlexNet and VGG get BatchNorm folded into the layer before."""
     if not isinstance(backbone, Classic):
         return {_foreign_key(key): tensor for key, tensor in backbone.state_dict().items()}
-    weights = {}
+    weights: dict[str, Tensor] = {}
     for key, layer, norm in _folded_layers(backbone, library):
         scale = norm.weight / (norm.running_var + norm.eps).sqrt()
         weight = layer.weight * scale.view(-1, *[1] * (layer.weight.ndim - 1))

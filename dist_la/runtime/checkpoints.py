@@ -15,7 +15,7 @@ from dist_la.runtime.world import World
 
 log = logging.getLogger(__name__)
 
-STATE = "state.json"
+STATE, KEEP = "state.json", "keep"
 Part = tuple[Mapping[str, Tensor], Mapping[str, Any]]  # a file's tensors, and what to say about them
 
 
@@ -24,7 +24,9 @@ def list_checkpoints(folder: Path) -> list[Path]:
     return sorted(folder.glob("step-" + "[0-9]" * 9))
 
 
-def save_checkpoint(folder: Path, step: int, state: Mapping[str, Any], parts: Mapping[str, Part], world: World) -> Path:
+def save_checkpoint(
+    folder: Path, step: int, state: Mapping[str, Any], parts: Mapping[str, Part], world: World, keep: bool = False
+) -> Path:
     """Write this rank's `parts`, by file name, and the main rank's `state`. Every rank calls this."""
     enter_phase("saving")
     path = folder / f"step-{step:09d}"
@@ -36,6 +38,8 @@ def save_checkpoint(folder: Path, step: int, state: Mapping[str, Any], parts: Ma
     checksums = {name: value for each in world.gather_objects(checksums) for name, value in each.items()}
     if world.is_main:
         files.write_json(aside / STATE, {**state, "step": step, "checksums": checksums})
+        if keep:
+            files.write_text(aside / KEEP, "")
         aside.rename(path)
         files.flush(folder)
     world.barrier()
@@ -43,9 +47,9 @@ def save_checkpoint(folder: Path, step: int, state: Mapping[str, Any], parts: Ma
 
 
 def prune_checkpoints(folder: Path, keep: int) -> None:
-    """Delete all but the newest `keep`, and those that are pinned."""
+    """Delete all but the newest `keep`, and those that hold a file named KEEP."""
     for path in list_checkpoints(folder)[:-keep]:
-        if not _is_pinned(path):
+        if not (path / KEEP).exists():
             files.remove(path.rename(folder / f".{path.name}.old.partial"))
 
 
@@ -83,16 +87,13 @@ def _find_fault(path: Path, world: World) -> str | None:
     return None
 
 
-def _is_pinned(path: Path) -> bool:
-    try:
-        return bool(files.read_json(path / STATE).get("pinned"))
-    except UsageError:
-        return False
-
-
 def _checksum(path: Path) -> int:
     checksum = 0
     with path.open("rb") as file:
         while chunk := file.read(1 << 22):
             checksum = zlib.crc32(chunk, checksum)
     return checksum
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("step-"))

@@ -126,3 +126,13 @@ def locked(folder: Path) -> Iterator[None]:
                 raise FolderInUse(f"another job is writing {folder}. Stop it, or choose another `out`") from None
             raise UsageError(f"cannot lock {folder}: {error}. On Lustre, mount with `flock`") from None
         yield
+
+
+def is_locked(folder: Path) -> bool:
+    """Whether another process holds the folder. Asking takes no lock, so it cannot turn a starting job away."""
+    try:
+        with (folder / ".lock").open("rb") as file:
+            os.lockf(file.fileno(), os.F_TEST, 0)
+    except OSError as error:
+        return error.errno in (errno.EACCES, errno.EAGAIN)
+    return False

@@ -30,15 +30,12 @@ def join(settings: JobSettings, error_file: Path | None = None) -> Iterator[Worl
     The first error is also written to `error_file`.
     """
     _adopt_slurm_step()
-    device = _choose_device(settings.device)
-    torch.manual_seed(settings.seed)
-    if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(min(torch.get_num_threads(), cores_per_rank()))
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
-        with Watchdog(None, World(), settings.hang_seconds, error_file):
-            yield World(device=device)
+        with alone(settings, error_file) as world:
+            yield world
         return
 
+    device = _set_up(settings)
     store, rank, size = next(dist.rendezvous("env://", timeout=timedelta(seconds=max(settings.hang_seconds, 300))))
     # torchrun keeps one store across restarts, with the addresses and the errors of dead ranks in it.
     store = dist.PrefixStore(f"dist_la/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
@@ -64,6 +61,20 @@ def join(settings: JobSettings, error_file: Path | None = None) -> Iterator[Worl
     dist.destroy_process_group()
     if stopped:
         raise stopped
+
+
+@contextmanager
+def alone(settings: JobSettings, error_file: Path | None = None) -> Iterator[World]:
+    """`join`, for a job that is one process."""
+    with Watchdog(None, World(), settings.hang_seconds, error_file):
+        yield World(device=_set_up(settings))
+
+
+def _set_up(settings: JobSettings) -> torch.device:
+    torch.manual_seed(settings.seed)
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(min(torch.get_num_threads(), cores_per_rank()))
+    return _choose_device(settings.device)
 
 
 def _choose_device(wanted: str) -> torch.device:

@@ -7,7 +7,7 @@ from pathlib import Path
 from dist_la.data.index import Index, open_index
 from dist_la.errors import UsageError
 from dist_la.runtime import files
-from dist_la.runtime.checkpoints import STATE, find_resumable, prune_checkpoints
+from dist_la.runtime.checkpoints import STATE, find_resumable, prune_checkpoints, step_of
 from dist_la.runtime.launch import join
 from dist_la.runtime.run_folder import RunFolder, refuse_changes
 from dist_la.runtime.stop import Stopped, catch_stop_signals
@@ -41,8 +41,8 @@ def train(settings: TrainSettings, after_saving: Callable[[], None] | None = Non
         log.info("%d images, %d steps per epoch, %d × %s", len(index), steps_per_epoch, world.size, world.device.type)
 
         def save() -> None:
-            pinned = settings.evaluate.is_due(state.step, steps_per_epoch)
-            state.save(run.checkpoints, settings=settings.stored(), fingerprint=index.fingerprint, pinned=pinned)
+            keep = settings.evaluate.is_due(state.step, steps_per_epoch)
+            state.save(run.checkpoints, keep, settings=settings.stored(), fingerprint=index.fingerprint)
             if world.is_main:
                 prune_checkpoints(run.checkpoints, settings.checkpoint.keep)
                 if after_saving:
@@ -67,7 +67,7 @@ def train(settings: TrainSettings, after_saving: Callable[[], None] | None = Non
 def _start_or_resume(settings: TrainSettings, index: Index, run: RunFolder, world: World) -> tuple[State, bool]:
     """The state, and whether a checkpoint holds it."""
     checkpoint = find_resumable(run.checkpoints, world)
-    if checkpoint and files.read_json(checkpoint / STATE)["step"]:
+    if checkpoint and step_of(checkpoint):
         check_resumable(checkpoint, settings, index)
         log.info("resuming from %s", checkpoint)
         return State.restore(checkpoint, settings, index, world), True

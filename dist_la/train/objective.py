@@ -35,7 +35,7 @@ def compute_loss(embeddings: Tensor, batch: Batch, state: State, settings: Train
     if not len(first.ids):  # every image of the step was unreadable
         return Outcome(embeddings.sum() * 0, rows, {})
     parts: list[tuple[str, float, int, Terms]] = []  # name, weight, view, terms
-    figures = {}
+    figures: dict[str, Tensor] = {}
 
     if settings.second_view.enabled:
         pair = view_contrast(first, views[1], settings.second_view.temperature, bank.world)

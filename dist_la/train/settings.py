@@ -1,12 +1,13 @@
 """The settings of `train`. The defaults are the paper's, for ResNet-50 on ImageNet."""
 
+import shlex
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from dist_la.config import JobSettings, Location, Many, Settings, Share
 from dist_la.data.cursor import StreamSettings
-from dist_la.data.locations import Source, for_storage
+from dist_la.data.locations import Source, for_storage, redact_line
 from dist_la.data.views import AugmentSettings, ImageSettings
 from dist_la.errors import UsageError
 from dist_la.losses.aggregation import MIN_TEMPERATURE
@@ -96,7 +97,7 @@ class MonitorSettings(Settings):
 
 
 class EvaluateSettings(Settings):
-    jobs: Many[str] = ("knn", "linear", "ncm")
+    jobs: Many[Annotated[str, AfterValidator(lambda job: shlex.join(shlex.split(job)))]] = ("knn", "linear", "ncm")
     """What `submit` runs after training: a kind of evaluation, and maybe settings, such as `linear recipe=paper`."""
     every_epochs: PositiveInt | None = None
     """Keep the checkpoint of every n-th epoch for good. Under `submit`, the jobs run on those too."""
@@ -149,6 +150,7 @@ class TrainSettings(JobSettings):
         tree = self.model_dump(mode="json")
         for name in ("train", "val", "gallery"):
             tree["data"][name] = tree["data"][name] and for_storage(tree["data"][name])
+        tree["evaluate"]["jobs"] = [redact_line(shlex.split(job)) for job in self.evaluate.jobs]
         return tree
 
 

@@ -42,11 +42,11 @@ class State:
 
     @classmethod
     def start(cls, settings: TrainSettings, index: Index, world: World) -> "State":
-        encoder = _build_encoder(settings, world)
+        encoder = build_encoder(settings, world)
         bank = MemoryBank.random(len(index), settings.model.dim, world, settings.seed)
         extractor = Extractor(encoder, world, settings.data)
         if settings.init_from:
-            _copy_weights(load_encoder(settings.init_from), encoder, settings.init_from)
+            copy_weights(settings.init_from, encoder)
             for ids, vectors in extractor.batches(index, [EMBEDDING]):
                 bank.update(ids, vectors[EMBEDDING], mix=1)
         else:
@@ -55,7 +55,7 @@ class State:
 
     @classmethod
     def restore(cls, checkpoint: Path, settings: TrainSettings, index: Index, world: World) -> "State":
-        encoder = _build_encoder(settings, world)
+        encoder = build_encoder(settings, world)
         encoder.load_state_dict(files.read_tensors(checkpoint / MODEL)[0])
         optimizer = build_optimizer(encoder, settings.optimizer)
         restore_optimizer(optimizer, files.read_tensors(checkpoint / _OPTIMIZER)[0])
@@ -65,7 +65,7 @@ class State:
         cursor.restore(saved)
         return cls(encoder, optimizer, bank, cursor, labels, saved["log_partition"])
 
-    def save(self, folder: Path, **about: object) -> Path:
+    def save(self, folder: Path, keep: bool, **about: object) -> Path:
         """Every rank calls this."""
         world = self.bank.world
         self.encoder.step = self.step
@@ -76,14 +76,14 @@ class State:
         if world.any(not all(tensor.isfinite().all() for tensor in tensors)):
             raise UsageError(f"training has diverged by step {self.step}, which is not saved. Lower optimizer.lr")
         state = {**about, **self.cursor.saved(), "log_partition": self.log_partition}
-        return save_checkpoint(folder, self.step, state, parts, world)
+        return save_checkpoint(folder, self.step, state, parts, world, keep)
 
 
 def _build_cursor(settings: TrainSettings, index: Index, world: World) -> Cursor:
     return Cursor(index, settings.batch_size, settings.seed, settings.data, world)
 
 
-def _build_encoder(settings: TrainSettings, world: World) -> Encoder:
+def build_encoder(settings: TrainSettings, world: World) -> Encoder:
     torch.manual_seed(settings.seed)
     encoder = Encoder(settings.model, settings.image)
     if settings.sync_batchnorm and world.size > 1:
@@ -104,8 +104,9 @@ def _calibrate(extractor: Extractor, index: Index) -> None:
         world.synchronise(encoder.buffers())
 
 
-def _copy_weights(old: Encoder, new: Encoder, name: str) -> None:
+def copy_weights(name: str, new: Encoder) -> None:
     """The backbone must fit. The head comes along if it does too."""
+    old = load_encoder(name)
     try:
         new.backbone.load_state_dict(old.backbone.state_dict())
     except RuntimeError:

@@ -78,10 +78,7 @@ class DetectionSettings(EvalSettings):
 def evaluate_detection(settings: DetectionSettings) -> None:
     with join(settings) as world:
         data = settings.data
-        train, val = read_split(data.source, data.train_split), read_split(data.source, data.val_split)
-        classes = sorted({thing.name for scene in train for thing in scene.things})
-        if unknown := sorted({thing.name for scene in val for thing in scene.things} - set(classes)):
-            raise UsageError(f"{data.val_split} has classes that {data.train_split} lacks: {some(unknown)}")
+        train, val, classes = read_scenes(data)
         if settings.batch_size < world.size:
             raise UsageError(f"batch_size={settings.batch_size} is less than the {world.size} ranks")
         encoder, origin = load_shared(settings.encoder, {}, world)
@@ -94,6 +91,15 @@ def evaluate_detection(settings: DetectionSettings) -> None:
                 _fine_tune(detector, train, classes, settings, folder.path, world)
             by_class = _test(detector, val, classes, world)
             folder.write({"ap50": round(fmean(by_class.values()), 3), "by_class": by_class})
+
+
+def read_scenes(data: VocData) -> tuple[list[Scene], list[Scene], list[str]]:
+    """Both splits, and the class names."""
+    train, val = read_split(data.source, data.train_split), read_split(data.source, data.val_split)
+    classes = sorted({thing.name for scene in train for thing in scene.things})
+    if unknown := sorted({thing.name for scene in val for thing in scene.things} - set(classes)):
+        raise UsageError(f"{data.val_split} has classes that {data.train_split} lacks: {some(unknown)}")
+    return train, val, classes
 
 
 def _describe(scenes: Sequence[Scene], source: Path) -> dict[str, Any]:

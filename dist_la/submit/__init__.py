@@ -1,0 +1,1 @@
+"""`dist-la submit` and `dist-la status`."""

@@ -1,0 +1,35 @@
+"""The batch script's last line: requeue a job that was stopped or crashed, unless it is getting nowhere."""
+
+import os
+import subprocess
+import sys
+
+from dist_la.runtime.checkpoints import list_checkpoints, step_of
+from dist_la.runtime.run_folder import RunFolder
+from dist_la.submit.job import JobFolder, Order, slurm_state
+
+
+def conclude(order: Order, job_id: str, exit_status: int) -> int:
+    """The script's own exit status."""
+    folder = JobFolder(order.folder)
+    outcome = folder.outcome()
+    if outcome.get("state") == "done":
+        return 0
+    if slurm_state(job_id) != "RUNNING":  # cancelled, or preempted and already requeued by SLURM
+        return exit_status
+
+    if order.command == "train":
+        step = max(map(step_of, list_checkpoints(RunFolder(order.folder.parents[1]).checkpoints)), default=0)
+        advanced = step > outcome.get("step", 0)
+    else:  # these stop only after a step
+        step, advanced = 0, outcome.get("state") == "stopped"
+    failures = 0 if advanced else outcome.get("failures", 0) + 1
+    giving_up = failures >= order.profile.max_failures
+    folder.note_outcome(state="failed" if giving_up else "requeued", failures=failures, step=step)
+    if giving_up:
+        return exit_status or 1
+    return subprocess.run(["scontrol", "requeue", job_id]).returncode
+
+
+if __name__ == "__main__":
+    sys.exit(conclude(Order.of_this_job(), os.environ["SLURM_JOB_ID"], int(sys.argv[1])))

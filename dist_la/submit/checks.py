@@ -1,0 +1,90 @@
+"""Find a job's mistakes, and fetch its pretrained weights, before it waits in a queue."""
+
+import logging
+import re
+import shlex
+from typing import Any
+
+import torch
+
+from dist_la.commands import find_command
+from dist_la.config import Settings, build, merge
+from dist_la.data.index import open_index
+from dist_la.data.labels import match_labels
+from dist_la.data.locations import for_storage, redact_line
+from dist_la.encoder import Encoder, load_encoder
+from dist_la.errors import UsageError
+from dist_la.evaluate.detection.job import DetectionSettings, read_scenes
+from dist_la.evaluate.labelled import LabelledSettings, Task
+from dist_la.runtime.checkpoints import list_checkpoints, step_of
+from dist_la.runtime.run_folder import RunFolder
+from dist_la.runtime.world import World
+from dist_la.submit.profile import Profile
+from dist_la.train.job import check_resumable
+from dist_la.train.monitor import Monitor
+from dist_la.train.settings import TrainSettings, check_fit
+from dist_la.train.state import build_encoder, copy_weights
+
+log = logging.getLogger(__name__)
+
+
+def check_job(settings: Any, profile: Profile) -> None:
+    if isinstance(settings, TrainSettings):
+        _check_training(settings, profile)
+    elif isinstance(settings, LabelledSettings):
+        Task.open(settings, _layers(settings), World())
+    else:
+        if isinstance(settings, DetectionSettings):
+            read_scenes(settings.data)
+        elif source := getattr(getattr(settings, "data", settings), "source", None):
+            open_index(source)
+        if hasattr(settings, "encoder"):
+            load_encoder(settings.encoder).check_layers(_layers(settings))
+
+
+def _layers(settings: Settings) -> list[str]:
+    return list(getattr(settings, "layers", [getattr(settings, "layer", "pooled")]))
+
+
+def _check_training(settings: TrainSettings, profile: Profile) -> None:
+    index = open_index(settings.data.train)
+    on_gpus = profile.gpus_per_node and settings.device != "cpu"
+    check_fit(settings, len(index), World(0, profile.num_ranks, torch.device("cuda" if on_gpus else "cpu")))
+    Monitor(settings.data, index, settings.monitor.images, World())
+    if checkpoints := [path for path in list_checkpoints(RunFolder(settings.out).checkpoints) if step_of(path)]:
+        check_resumable(checkpoints[0], settings, index)  # the newest could be damaged, which the job survives
+    encoder = build_encoder(settings, World())
+    if settings.init_from and not checkpoints:
+        copy_weights(settings.init_from, encoder)
+
+
+def plan_evaluations(settings: TrainSettings) -> dict[str, tuple[str, dict[str, Any]]]:
+    """The command and the checked settings of each evaluation that is to follow training, by the name of its job."""
+    data = settings.data
+    planned: dict[str, tuple[str, dict[str, Any]]] = {}
+    sources = {"train": data.gallery or data.train, "val": data.val}
+    if "jobs" not in settings.evaluate.model_fields_set and not (
+        data.val and open_index(str(sources["train"])).classes
+    ):
+        log.info("no evaluations will follow: they need data.val, and labels in data.train or data.gallery")
+        return {}
+    encoder = Encoder(settings.model, settings.image) if settings.evaluate.jobs else None
+    for job in settings.evaluate.jobs:
+        command, rest = find_command(["eval", *shlex.split(job)])
+        tree = command.read([str(settings.out), *rest])
+        if issubclass(command.settings_class, LabelledSettings):
+            # The run folder cannot tell the evaluation a source that holds a secret.
+            private = {key: source for key, source in sources.items() if source and for_storage(source) != source}
+            tree = merge({"data": private}, tree)
+        wanted = build(command.settings_class, tree)
+        if isinstance(wanted, DetectionSettings):
+            read_scenes(wanted.data)
+        elif isinstance(wanted, LabelledSettings) and encoder:
+            encoder.check_layers(_layers(wanted))
+            train, val = (getattr(wanted.data, key) or source for key, source in sources.items())
+            if not val:
+                raise UsageError(f"the evaluation {command.name!r} needs data.val")
+            match_labels(open_index(str(train)), open_index(val))
+        name = re.sub(r"[^\w.]+", "-", redact_line(shlex.split(job)))[:60].strip("-")
+        planned[name if name not in planned else f"{name}-{len(planned)}"] = command.name, tree
+    return planned

@@ -1,0 +1,3 @@
+#!/bin/sh
+# Any job on all GPUs of this machine, restarted after a crash: launch/torchrun.sh train RECIPE key=value ...
+exec torchrun --standalone --nproc-per-node "${RANKS:-gpu}" --max-restarts 3 -m dist_la "$@"
