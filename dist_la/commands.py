@@ -52,16 +52,19 @@ class Command:
         resolve_name(f"dist_la.{self.function}")(settings)
 
     def reference(self) -> Iterator[tuple[str, str, str]]:
-        """Each setting's key, default and help text."""
-        for key, field in fields(self.settings_class):
-            if key not in self.arguments.split():
-                default = "(required)" if field.is_required() else _spell(field.default)
-                yield key, default, " ".join((field.description or "").split())
+        return (row for row in describe_settings(self.settings_class) if row[0] not in self.arguments.split())
+
+
+def describe_settings(kind: type[Settings]) -> Iterator[tuple[str, str, str]]:
+    """Each setting's key, default and help text."""
+    for key, field in fields(kind):
+        default = "(required)" if field.is_required() else _spell(field.get_default(call_default_factory=True))
+        yield key, default, " ".join((field.description or "").split())
 
 
 def _spell(value: object) -> str:
     if isinstance(value, tuple):
-        return ",".join(map(_spell, value))
+        return ",".join(map(_spell, value)) or "[]"
     return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
 
 

@@ -1,12 +1,12 @@
 """Turn a plan into this rank's batches, in worker processes or in this one."""
 
 import logging
-import multiprocessing
 import warnings
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
+from functools import cache
 from itertools import chain, islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -103,7 +103,6 @@ class _Batches(IterableDataset[object]):
 def load(plan: Plan, views: Views, world: World, num_workers: int) -> Iterator[Iterator[Batch]]:
     """This rank's batches for the steps that are left. `plan` must be for `max(1, num_workers)` workers."""
     dataset = _Batches(plan, views, world.rank)
-    others = set(multiprocessing.active_children())
     with hold_stop_signals(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "This DataLoader will create")  # more workers than cores hide latency
         loader = DataLoader(
@@ -116,24 +115,28 @@ def load(plan: Plan, views: Views, world: World, num_workers: int) -> Iterator[I
             multiprocessing_context="fork" if num_workers else None,  # shares the index and the plan
             generator=torch.Generator(),  # or each start would advance the global one
         )
-        batches = _unpack(iter(loader))
+        items: Any = iter(loader)
     try:
-        yield batches
+        yield map(_unpack, items)
     finally:
-        batches.close()
-        for worker in set(multiprocessing.active_children()) - others:
-            worker.kill()  # one that is stuck in a read; it does not hear DataLoader's SIGTERM
+        if num_workers:
+            items._shutdown_workers()  # now, and not when a traceback lets go of the iterator
+            for worker in items._workers:
+                worker.kill()  # one that is stuck in a read does not hear DataLoader's SIGTERM
 
 
-def _unpack(items: Iterator[object]) -> Generator[Batch, None, None]:
-    for item in items:
-        if isinstance(item, UsageError):
-            raise item
-        assert isinstance(item, tuple | list)
-        images, ids, weights, unreadable = item
-        for message in unreadable:
-            log.warning("skipping an unreadable image, %s", message)
-        yield Batch(images, torch.from_numpy(ids), torch.from_numpy(weights), unreadable)
+def _unpack(item: Any) -> Batch:
+    if isinstance(item, UsageError):
+        raise item
+    images, ids, weights, unreadable = item
+    for message in unreadable:
+        _warn_once(message)
+    return Batch(images, torch.from_numpy(ids), torch.from_numpy(weights), unreadable)
+
+
+@cache
+def _warn_once(message: str) -> None:
+    log.warning("skipping an unreadable image, %s", message)
 
 
 def _unchanged(item: object) -> object:

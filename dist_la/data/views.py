@@ -93,20 +93,26 @@ class RandomCrops:
     def __call__(self, image: Image.Image, draws: list[list[float]]) -> list[np.ndarray]:
         views = []
         for across, down, flip, *tries in draws:
-            width, height = self._crop_size(image.width, image.height, tries)
-            left, top = int(across * (image.width - width + 1)), int(down * (image.height - height + 1))
+            left, top, width, height = self._crop(image.width, image.height, across, down, tries)
             view = pixels(image.resize((self.size,) * 2, self.image.resample, (left, top, left + width, top + height)))
             views.append(view[:, ::-1] if flip < self.augment.flip else view)
         return views
 
-    def _crop_size(self, full_width: int, full_height: int, tries: list[float]) -> tuple[int, int]:
+    def _crop(
+        self, full_width: int, full_height: int, across: float, down: float, tries: list[float]
+    ) -> tuple[int, ...]:
+        """Left, top, width and height. If no try fits into the image, the largest central crop."""
         least, most_ratio = self.augment.min_area, self.augment.max_ratio
         for a, b in zip(tries[::2], tries[1::2], strict=True):
             area, ratio = full_width * full_height * (least + a * (1 - least)), most_ratio ** (2 * b - 1)
             width, height = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
             if 0 < width <= full_width and 0 < height <= full_height:
-                return width, height
-        return min(full_width, round(full_height * most_ratio)), min(full_height, round(full_width * most_ratio))
+                return int(across * (full_width - width + 1)), int(down * (full_height - height + 1)), width, height
+        width, height = (
+            min(full_width, round(full_height * most_ratio)),
+            min(full_height, round(full_width * most_ratio)),
+        )
+        return (full_width - width) // 2, (full_height - height) // 2, width, height
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import socket
 import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -106,3 +107,9 @@ def _adopt_slurm_step() -> None:
 
 def _scontrol(*words: str) -> str:
     return subprocess.run(["scontrol", "show", *words], check=True, capture_output=True, text=True).stdout
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])

@@ -6,7 +6,6 @@ import re
 import runpy
 import shlex
 import shutil
-import socket
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -21,6 +20,7 @@ import dist_la
 from dist_la.config import RECIPES
 from dist_la.errors import UsageError
 from dist_la.runtime import files
+from dist_la.runtime.launch import free_port
 from dist_la.submit.job import ORDER_VARIABLE, JobFolder, Order
 
 # What a job that submits another must not pass on.
@@ -70,7 +70,7 @@ def enqueue(order: Order, environment: Mapping[str, str]) -> str:
         wanted = {"tasks_per_node", "gpus_per_node", "timeout_min", "signal_delay_s", "setup"}
         visible = [int(gpu) for gpu in variables.get("CUDA_VISIBLE_DEVICES", "").split(",") if gpu.isdecimal()]
         executor.update_parameters(**profile.model_dump(include=wanted), visible_gpus=tuple(visible))
-        variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(_free_port())}
+        variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     folder.forget()
     try:
         with _environment(variables):
@@ -121,9 +121,3 @@ def _environment(variables: Mapping[str, str]) -> Iterator[None]:
     finally:
         os.environ.clear()
         os.environ.update(before)
-
-
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])

@@ -1,0 +1,86 @@
+import contextlib
+import os
+import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import pytest
+import torch
+from hypothesis import settings
+
+from tests.support import run, train_words, write_tree
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+os.environ["OMP_NUM_THREADS"] = "1"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    os.environ["DIST_LA_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(params=["cpu", *(["cuda"] if torch.cuda.is_available() else [])])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory, own_cache):
+    """101 training images in a tree and in three shards, and 23 others. Nothing divides these sizes."""
+    folder = tmp_path_factory.mktemp("data")
+    write_tree(folder / "train", {"blue": 37, "green": 31, "red": 33})
+    write_tree(folder / "val", {"blue": 7, "green": 7, "red": 9}, seed=1)
+    run("pack", folder / "train", folder / "shards", "shard_size=41")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def finished_run(data, tmp_path_factory):
+    out = tmp_path_factory.mktemp("runs") / "run"
+    run(*train_words(data / "shards", out, f"data.val={data / 'val'}"))
+    return out
+
+
+@pytest.fixture
+def own_run(finished_run, tmp_path):
+    """A copy that a test may change."""
+    return Path(shutil.copytree(finished_run, tmp_path / "run"))
+
+
+class _Files(BaseHTTPRequestHandler):
+    def do_GET(self):
+        server, path = self.server, self.server.root / urlsplit(self.path).path.lstrip("/")
+        server.requests.append(self.path)
+        fault = server.fault(len(server.requests))
+        if fault == "busy" or not path.is_file():
+            self.send_error(503 if fault == "busy" else 404)
+            return
+        content = whole = path.read_bytes()
+        if ranged := server.ranges and self.headers["Range"]:
+            first, last = ranged.removeprefix("bytes=").split("-")
+            content = whole[int(first) : int(last) + 1 if last else None]
+        self.send_response(206 if ranged else 200)
+        if ranged:
+            self.send_header("Content-Range", f"bytes {first}-{int(first) + len(content) - 1}/{len(whole)}")
+        self.send_header("Content-Length", str(len(content)))
+        self.end_headers()
+        with contextlib.suppress(ConnectionError):
+            self.wfile.write(content[: len(content) // 2] if fault == "drop" else content)
+
+    def log_message(self, *args):
+        pass
+
+
+@pytest.fixture
+def server(data):
+    """Serves the data on loopback. `fault(n)` may make the n-th request "busy" or "drop" its connection."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), _Files) as server:
+        server.root, server.ranges, server.requests, server.fault = data, True, [], lambda number: None
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+        yield server
+        server.shutdown()

@@ -1,0 +1,88 @@
+"""Decoding, cropping and colour, against Pillow's and torchvision's plain ways."""
+
+import numpy as np
+import pytest
+import torch
+import torchvision.transforms.functional as TF
+from PIL import Image
+from scipy.stats import ks_2samp
+from torchvision import transforms
+
+from dist_la.data import colour, images
+from dist_la.data.randomness import uniform
+from dist_la.data.views import AugmentSettings, CentreCrop, ImageSettings, RandomCrops
+from tests.support import encoded, picture
+
+CLEAN = picture(0, noise=60)
+GREY = CLEAN.convert("L")
+
+
+def rotated(format):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    return encoded(CLEAN.transpose(Image.Transpose.ROTATE_90), format, exif=exif, lossless=True)
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        *[(rotated(format), CLEAN) for format in ("PNG", "WEBP", "TIFF")],
+        (encoded(CLEAN.convert("CMYK"), "TIFF"), CLEAN),
+        (encoded(Image.fromarray(np.asarray(GREY).astype(np.uint16) * 257), "PNG"), GREY),
+        (encoded(CLEAN.quantize(), "GIF"), CLEAN.quantize()),
+        (encoded(CLEAN.convert("RGBA"), "PNG"), CLEAN),
+        (encoded(Image.new("RGBA", (1, 1)), "PNG"), Image.new("RGB", (1, 1), "white")),
+    ],
+    ids=["rotated png", "rotated webp", "rotated tiff", "cmyk", "16-bit", "palette", "opaque", "transparent"],
+)
+def test_ordinary_files_give_the_clean_picture(content, expected):
+    np.testing.assert_array_equal(images.decode(content), expected.convert("RGB"))
+
+
+def test_a_rotated_jpeg_stands_upright_also_when_decoded_small():
+    assert images.decode(rotated("JPEG")).size == (24, 20) and images.decode(rotated("JPEG"), min_side=9).size == (
+        12,
+        10,
+    )
+
+
+@pytest.mark.parametrize("content", [b"", b"text", encoded(CLEAN)[:-90], b"P5 13000 13000 255 "])
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+def test_broken_and_huge_files_are_unreadable(content):
+    with pytest.raises(images.Unreadable, match="limit" if content.startswith(b"P5") else None):
+        images.decode(content)
+
+
+@pytest.mark.parametrize("size", [(50, 37), (37, 91), (5, 3), (3000, 20)])
+def test_centre_and_ten_crops_are_torchvisions(size):
+    image, settings = picture(1, size=size), ImageSettings(size=28)
+    resized = transforms.Resize(32)(image)
+    crops = CentreCrop(settings, 10)(image, [])
+    np.testing.assert_allclose(crops[0], transforms.CenterCrop(28)(resized), atol=size[0] > 1000)
+    for corner in transforms.FiveCrop(28)(resized):
+        for expected in (np.asarray(corner, int), np.asarray(corner, int)[:, ::-1]):
+            assert any(abs(crop - expected).max() <= 1 for crop in crops)
+
+
+@pytest.mark.parametrize("size", [(500, 375), (100, 900)])
+def test_random_crops_have_torchvisions_distribution(size):
+    boxes, image = [], Image.new("RGB", size)
+    image.resize = lambda _, __, box: boxes.append(box) or Image.new("RGB", (8, 8))
+    crops = RandomCrops(AugmentSettings(), ImageSettings(size=8))
+    crops(image, uniform((0,), np.arange(1500), crops.num_draws).tolist())
+    torch.manual_seed(0)
+    theirs = [transforms.RandomResizedCrop.get_params(image, (0.2, 1), (3 / 4, 4 / 3)) for _ in range(1500)]
+    ours = [(top, left, bottom - top, right - left) for left, top, right, bottom in boxes]
+    assert ks_2samp(ours, theirs).pvalue.min() > 0.001
+
+
+def test_batched_colour_is_torchvisions_image_by_image(device):
+    torch.manual_seed(0)
+    batch, draws = torch.rand(60, 3, 6, 5), uniform((0,), np.arange(60), colour.NUM_DRAWS)
+    changes = [TF.adjust_brightness, TF.adjust_contrast, TF.adjust_saturation, TF.adjust_hue]
+    ours = colour.recolour(batch.clone().to(device), draws, AugmentSettings(jitter=0.8)).cpu()
+    for image, draw, got in zip(batch, draws, ours, strict=True):
+        image = TF.rgb_to_grayscale(image, 3) if draw[0] < 0.2 else image
+        for change in draw[6:].argsort() if draw[1] < 0.8 else []:
+            image = changes[change](image, (change < 3) + 0.4 * (2 * draw[2 + change] - 1))
+        torch.testing.assert_close(got, image, rtol=0, atol=1e-3)

@@ -1,0 +1,64 @@
+"""Invariant 2, on ids alone."""
+
+from dataclasses import replace
+
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dist_la.data.index import Index
+from dist_la.data.plan import WHOLE_SHARDS, Leg, Plan
+
+
+def make_index(shard_sizes):
+    bounds, empty = np.cumsum([0, *shard_sizes]), np.zeros(0)
+    return Index("", [], "", np.zeros(bounds[-1]), empty, empty, shard_bounds=bounds)
+
+
+def steps_of(plan):
+    """The real ids of each step that is left."""
+    leg, steps = plan.leg, []
+    routes = {reader: plan.route(*reader) for reader in np.ndindex(leg.ranks, leg.workers)}
+    queues = {reader: route.ids[route.handed].tolist() for reader, route in routes.items()}
+    for step in range(leg.steps, plan.num_steps):
+        takes = [(queues[rank, step % leg.workers], plan.num_real(rank, step)) for rank in range(leg.ranks)]
+        steps.append([queue.pop(0) for queue, count in takes for _ in range(count)])
+    assert not any(queues.values())
+    return steps
+
+
+legs = st.builds(Leg, st.integers(1, 5), st.integers(1, 4), st.sampled_from([WHOLE_SHARDS, 1, 7]), st.integers(0, 40))
+
+
+@given(
+    st.lists(st.integers(0, 60), min_size=1, max_size=6).filter(sum),
+    st.integers(5, 31),
+    st.lists(st.tuples(legs, st.integers(0, 3)), min_size=1, max_size=4),
+)
+def test_each_image_comes_once_however_the_epoch_is_cut(shard_sizes, batch_size, cuts):
+    index, done, seen = make_index(shard_sizes), [], []
+    ids = np.arange(len(index))
+    for leg, taken in cuts:
+        steps = steps_of(Plan.of_epoch(index, ids, batch_size, [*done, leg], (1, 2)))
+        assert all(len(step) == batch_size for step in steps[:-1])
+        assert sorted(seen + [id for step in steps for id in step]) == ids.tolist()
+        done.append(replace(leg, steps=(taken := min(taken, len(steps) - 1))))
+        assert steps_of(Plan.of_epoch(index, ids, batch_size, done, (1, 2))) == steps[taken:]
+        seen += [id for step in steps[:taken] for id in step]
+
+
+@given(legs)
+def test_blocks_are_read_forwards_a_few_at_a_time_within_the_buffer(leg):
+    route = Plan(make_index([37] * 40), np.arange(1480), 30, leg, (0, 0)).route(0, 0)
+    places = [np.flatnonzero(route.blocks == block) for block in set(route.blocks)]
+    assert all((np.diff(route.ids[each]) > 0).all() for each in places)
+    assert max(sum(each[0] <= now <= each[-1] for each in places) for now in range(0, len(route.ids), 9)) <= 16
+    assert (route.handed - np.arange(len(route.ids))).max() <= leg.buffer
+
+
+def test_shards_of_one_class_each_mix_and_epochs_differ():
+    index = make_index([1300] * 100)
+    for block, least in [(32, 30), (WHOLE_SHARDS, 14)]:
+        plans = [Plan(index, np.arange(len(index)), 128, Leg(1, 1, block, 2048), (0, epoch)) for epoch in (0, 1)]
+        first, second = (route.ids[route.handed][5000:5128] for route in (plan.route(0, 0) for plan in plans))
+        assert len(set(index.shard_of(first))) >= least and len(set(first) & set(second)) < 20

@@ -1,0 +1,109 @@
+"""Small data sets, and ways to run commands and collectives in real processes."""
+
+import io
+import json
+import tarfile
+import time
+
+import numpy as np
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+
+from dist_la.commands import find_command
+from dist_la.config import JobSettings
+from dist_la.runtime.checkpoints import list_checkpoints
+from dist_la.runtime.launch import join
+from tools.ranks import Ranks
+
+COLOURS = {"blue": (40, 60, 200), "green": (50, 190, 60), "red": (200, 50, 40), "yellow": (210, 200, 40)}
+TINY = [
+    *("image.size=16", "augment.size=16", "model.widths=8,16", "model.hidden=16", "model.dim=16", "batch_size=25"),
+    *("epochs=3", "ir_epochs=1", "la.k=16", "clustering.num_clusters=6", "clustering.repeats=2", "ir.negatives=64"),
+    *("monitor.log_steps=1", "device=cpu"),
+]
+
+
+def picture(seed, colour=(128, 128, 128), size=(24, 20), noise=25):
+    values = np.random.default_rng(seed).normal(colour, noise, (size[1], size[0], 3))
+    return Image.fromarray(values.clip(0, 255).astype(np.uint8))
+
+
+def encoded(image, format="JPEG", **options):
+    buffer = io.BytesIO()
+    image.save(buffer, format, **options)
+    return buffer.getvalue()
+
+
+def write_tree(folder, counts, seed=0):
+    """A folder per class, whose images have its colour."""
+    for name, count in counts.items():
+        (folder / name).mkdir(parents=True, exist_ok=True)
+        for number in range(count):
+            picture([seed, number, len(name)], COLOURS[name]).save(folder / name / f"{number:03d}.jpg")
+    return folder
+
+
+def write_tar(path, members, mode="w"):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tarfile.open(path, mode) as tar:
+        for name, content in members.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            tar.addfile(member, io.BytesIO(content))
+    return path
+
+
+def run(*words):
+    """A command in this process. Its UsageError comes through."""
+    command, rest = find_command([str(word) for word in words])
+    command.run(command.parse(rest))
+
+
+def train_words(source, out, *changes, recipe="cifar10-paper"):
+    return ["train", recipe, f"data.train={source}", f"out={out}", *TINY, *changes]
+
+
+def as_command_line(*words):
+    from dist_la.cli import main
+
+    main([str(word) for word in words])
+
+
+def run_on_ranks(size, *words):
+    """A command on real ranks. Returns what they printed."""
+    with Ranks(size, as_command_line, *words) as ranks:
+        ranks.results()
+        return ranks.output
+
+
+def _joined(function, device, args):
+    with join(JobSettings(device=device)) as world:
+        return function(world, *args)
+
+
+def collectively(size, function, *args, device="cpu"):
+    """Each rank's result of `function(world, *args)`."""
+    with Ranks(size, _joined, function, device, args) as ranks:
+        return ranks.results()
+
+
+def wait_for(condition, timeout=60):
+    deadline = time.monotonic() + timeout
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)
+    return found
+
+
+def results(folder, name):
+    return json.loads((folder / "eval" / name / "results.json").read_text())
+
+
+def assert_same_checkpoint(run_a, run_b):
+    """Bit for bit: weights, optimiser, bank and cluster labels."""
+    a, b = (list_checkpoints(folder / "checkpoints")[-1] for folder in (run_a, run_b))
+    names = sorted(path.name for path in a.glob("*.safetensors"))
+    assert a.name == b.name and len(names) >= 3 and names == sorted(path.name for path in b.glob("*.safetensors"))
+    for name in names:
+        torch.testing.assert_close(load_file(a / name), load_file(b / name), rtol=0, atol=0)

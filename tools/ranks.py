@@ -1,0 +1,126 @@
+"""Real ranks that start in a fraction of a second, for the tests and the soak.
+
+Each is a process of its own, forked from a server that has already imported torch. No launcher stands
+above them, so when one fails, it is the job's own work that ends the others.
+"""
+
+import contextlib
+import multiprocessing
+import os
+import pickle
+import signal
+import time
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from dist_la.runtime.launch import free_port
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["dist_la.submit.checks", "dist_la.cli", "torch.utils.tensorboard", "pytest"])
+
+
+class Ranks:
+    """Runs `function(*args)` on `size` ranks of one thread each. Use it in a `with`, which leaves none behind."""
+
+    def __init__(self, size, function, *args):
+        self._scratch = TemporaryDirectory()
+        self.folder = Path(self._scratch.name)
+        port = free_port()
+        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(size), "OMP_NUM_THREADS": "1"}
+        self.processes = [
+            _CONTEXT.Process(
+                target=_rank, args=({**os.environ, **shared, "RANK": str(rank)}, self.folder, function, args)
+            )
+            for rank in range(size)
+        ]
+        for process in self.processes:
+            process.start()
+
+    def wait(self, timeout=120):
+        """The exit codes."""
+        deadline = time.monotonic() + timeout
+        for process in self.processes:
+            process.join(max(0, deadline - time.monotonic()))
+        if any(process.is_alive() for process in self.processes):
+            raise TimeoutError(f"the ranks are still running after {timeout} s:\n{self.output}")
+        return [process.exitcode for process in self.processes]
+
+    def results(self):
+        """What each rank's function returned."""
+        if any(codes := self.wait()):
+            raise RuntimeError(f"the ranks ended with {codes}:\n{self.output}")
+        return [pickle.loads((self.folder / f"{rank}.result").read_bytes()) for rank in range(len(self.processes))]
+
+    @property
+    def output(self):
+        return "".join(path.read_text(errors="replace") for path in sorted(self.folder.glob("*.log")))
+
+    def send(self, number):
+        """Signal every rank and every loader worker, as SLURM does."""
+        for process in self.processes:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, number)
+
+    def survivors(self, patience=5):
+        """The ids of the processes of these ranks that are still alive after `patience` seconds."""
+        groups, deadline = {str(process.pid) for process in self.processes}, time.monotonic() + patience
+        while True:
+            found = []
+            for path in Path("/proc").glob("[0-9]*/stat"):
+                with contextlib.suppress(OSError):
+                    state, _, group = path.read_text().rpartition(")")[2].split()[:3]
+                    found += [int(path.parent.name)] if group in groups and state != "Z" else []
+            if not found or time.monotonic() > deadline:
+                return found
+            time.sleep(0.1)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        if any(process.is_alive() for process in self.processes) or self.survivors(patience=0):
+            self.send(signal.SIGKILL)
+        self._scratch.cleanup()
+
+
+def _rank(environment, folder, function, args):
+    import torch
+
+    os.setpgid(0, 0)
+    os.environ.clear()
+    os.environ.update(environment)
+    torch.set_num_threads(1)
+    with (folder / f"{environment['RANK']}.log").open("w") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+    (folder / f"{environment['RANK']}.result").write_bytes(pickle.dumps(function(*args)))
+
+
+def traced_main(words, trace):
+    """Run a command, and note in the folder `trace` which images each step of each rank had."""
+    from dist_la.cli import main
+    from dist_la.data.cursor import Cursor
+
+    advance = Cursor.advance
+    Path(trace).mkdir(exist_ok=True)
+    with Path(trace, f"{time.time_ns()}-{os.environ['RANK']}").open("w", buffering=1) as file:
+
+        def traced(cursor, batch):
+            real = batch.ids[batch.weights > 0].tolist()
+            print(cursor.step, os.environ["RANK"], os.environ["WORLD_SIZE"], *real, ";", file=file)
+            return advance(cursor, batch)
+
+        Cursor.advance = traced
+        main([str(word) for word in words])
+
+
+def read_trace(trace):
+    """The ids of each step, as the last job to take that step had them."""
+    steps = {}
+    for path in sorted(Path(trace).iterdir()):
+        for line in path.read_text().splitlines():
+            if line.endswith(";"):  # else a kill cut it short
+                step, rank, size, *ids = map(int, line.split()[:-1])
+                steps.setdefault(step, {})[rank] = size, ids
+    # A job of fewer ranks may have repeated the step, and its rank 0 knows how many it had.
+    return {step: [id for rank in range(ranks[0][0]) for id in ranks[rank][1]] for step, ranks in steps.items()}
