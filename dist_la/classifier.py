@@ -183,11 +183,7 @@ def _features(
         if label is None and (lost := sorted(set(index.classes) - set(stored.classes))):
             raise UsageError(f"no image can be read of {some(lost)}")
         enter_phase("fitting class means", unbounded=True)
-        names = (
-            np.full(len(stored), unicodedata.normalize("NFC", label))
-            if label
-            else np.array(stored.classes)[stored.labels]
-        )
+        names = np.full(len(stored), unicodedata.normalize("NFC", label)) if label else stored.class_names()
         yield stored.vectors, names
 
 

@@ -62,6 +62,10 @@ class StoredFeatures:
     def key(self, id: int) -> str:
         return self.keys[id]
 
+    def class_names(self) -> np.ndarray:
+        """[N] of a set that is fully labelled."""
+        return np.array(self.classes)[self.labels]
+
     def check(self, encoder: Encoder, layer: str) -> None:
         """Refuse features that this job would not have computed itself."""
         for name, wanted in provenance(encoder, layer).items():

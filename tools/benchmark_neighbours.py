@@ -1,16 +1,18 @@
-"""Time the neighbour step (search, loss and backward) against a dense one, at the paper's size by default."""
+"""Time the neighbour step (search, loss and backward) against a dense one, at the paper's size by default.
+
+Run it from the checkout: python -m tools.benchmark_neighbours
+"""
 
 import argparse
-import ctypes
 import statistics
 import time
-from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 
 from dist_la import MemoryBank, local_aggregation_loss
 from dist_la.runtime.hardware import describe
+from tools.measuring import working_memory
 
 
 def clustered_bank(size, dim, repeats, device):
@@ -27,25 +29,6 @@ def dense_loss(embeddings, ids, bank, labels, k, temperature=0.07):
     close = (labels.T[rows] == labels.T[ids][:, None]).any(dim=2)
     weights = (scores / temperature).exp()
     return -((weights * close).sum(dim=1) / weights.sum(dim=1) + 1e-7).log().mean()
-
-
-def working_memory(step, device):
-    """Peak bytes above what was held before the step."""
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        step()
-        return torch.cuda.max_memory_allocated() - before
-
-    def resident(field):
-        status = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
-        return int(status[field].split()[0]) * 1024
-
-    ctypes.CDLL(None).malloc_trim(0)  # or the step could reuse freed memory unseen
-    Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
-    before = resident("VmRSS")
-    step()
-    return resident("VmHWM") - before
 
 
 def main():

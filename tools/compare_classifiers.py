@@ -2,11 +2,10 @@
 
     python tools/compare_classifiers.py TRAIN_DIR TEST_DIR
 
-Each folder is an output of `dist-la embed`: features.npy, and items.csv with a `label` column.
+Each folder is an output of `dist-la embed` for labelled images.
 """
 
 import argparse
-import csv
 import time
 from pathlib import Path
 from typing import Any
@@ -23,6 +22,8 @@ from sklearn.preprocessing import StandardScaler
 from dist_la.classifiers import LMNN, NCM, NCMC, NCMML
 from dist_la.classifiers.learned import hold_out
 from dist_la.classifiers.protocols import new_class_protocol
+from dist_la.data.labels import require_labels
+from dist_la.stored_features import StoredFeatures
 
 Data = tuple[np.ndarray, np.ndarray]
 
@@ -37,12 +38,9 @@ VARIANTS = [
 
 
 def read_folder(folder: Path) -> Data:
-    features = np.load(folder / "features.npy", mmap_mode="r")
-    with (folder / "items.csv").open(newline="", encoding="utf-8") as file:
-        labels = [row.get("label") for row in csv.DictReader(file)]
-    if len(labels) != len(features) or not all(labels):
-        raise ValueError(f"{folder / 'items.csv'} must give a label for each of the {len(features)} rows of features.")
-    return features, np.array(labels)
+    stored = StoredFeatures.open(str(folder))
+    require_labels(stored)
+    return stored.vectors, stored.class_names()
 
 
 def tuned_logistic_regression(x: np.ndarray, y: np.ndarray) -> Any:

@@ -22,8 +22,8 @@ class Objective(NamedTuple):
 
 def descend(
     start: Tensor, objective: Objective, *, learning_rate: float, max_steps: int, check_every: int, patience: int | None
-) -> tuple[Tensor, int]:
-    """Return the best weight seen, which may be `start` [d, D], and the number of steps taken.
+) -> tuple[Tensor, int, float]:
+    """Return the best weight seen, maybe `start` [d, D], the steps taken, and the share of the held-out loss saved.
 
     With `patience=None` nothing is checked, and the last weight is returned.
     """
@@ -33,7 +33,7 @@ def descend(
     if objective.bias is not None:
         optimizer.add_param_group({"params": [objective.bias], "lr": learning_rate})
     best, least, stale = start, objective.held_out_loss(start) if patience else math.inf, 0
-    step = 0
+    step, first = 0, least
     for step in range(1, max_steps + 1):
         optimizer.zero_grad()
         with torch.enable_grad():
@@ -51,4 +51,6 @@ def descend(
                 best, least, stale = average.clone(), loss, 0
             elif (stale := stale + 1) == patience:
                 break
-    return best if patience else average, step
+    if not patience:
+        return average, step, 0.0
+    return best, step, 1 - least / first if least < first else 0.0

@@ -1,4 +1,4 @@
-"""The fit that NCMML, NCMC and LMNN share: hold out, whiten, descend, calibrate."""
+"""The fit that NCMML, NCMC and LMNN share: hold out, whiten, descend, calibrate, make room."""
 
 import math
 from abc import ABC, abstractmethod
@@ -67,28 +67,32 @@ class LearnedMetricClassifier(MeanClassifier, ABC):
         train, held = examples.select(~is_held), examples.select(is_held)
         scored = held.select(sample_rows(len(held.x), num_scored_rows(len(self.classes_)), rng))
         self._add(train)
-        self._learn_metric(train, scored, rng)
+        saved = self._learn_metric(train, scored, rng)
         if not is_held.any():
             self._calibrate_leaving_one_out(train, rng)
             return
         self._calibrate(scored)
         self._add(held)
+        self._make_room(saved, scored)
+
+    def _make_room(self, saved: float, held: Examples) -> None:
+        """Adapt the metric to classes that are still to come, after descent has `saved` a share of the loss."""
 
     def _calibrate(self, held: Examples) -> None:
         z = self._project(held.x.read())
         self._set_radius((z - self._project(self.means_[held.codes])).square().sum(1))
         self._rescale(math.sqrt(calibrate(self._readout(np.float32)(z), self._tensor(held.codes)).precision))
 
-    def _learn_metric(self, train: Examples, held: Examples, rng: np.random.Generator) -> None:
-        """Replace the Euclidean `components_` by a matrix."""
+    def _learn_metric(self, train: Examples, held: Examples, rng: np.random.Generator) -> float:
+        """Replace the Euclidean `components_` by a matrix. Returns the share of the loss that descent saved."""
         # Without held-out examples nothing would show overfitting, so learn only if the user has asked for that.
         learn = len(held.x) > 0 or (self.validation_fraction == 0 and 1 < len(self.classes_) < len(train.x))
         whitening, start = self._closed_form(train, held, learn, rng)
-        self.n_steps_ = 0
+        self.n_steps_, saved = 0, 0.0
         if learn and self.max_steps:
             held_x = self._centered(held.x.read()) @ whitening.T
             problem = Problem(train, whitening, held_x, self._tensor(held.codes), rng)
-            start, self.n_steps_ = descend(
+            start, self.n_steps_, saved = descend(
                 start,
                 self._objective(problem, start),
                 learning_rate=self.learning_rate,
@@ -99,6 +103,7 @@ class LearnedMetricClassifier(MeanClassifier, ABC):
         self.components_ = (start.double() @ whitening.double()).cpu().numpy()
         # The first guess of the radius, the spread about the centre, is taken again in the new metric.
         self._set_radius(self._project(train.x[sample_rows(len(train.x), 2000, rng)].read()).square().sum(1))
+        return saved
 
     def _closed_form(
         self, train: Examples, held: Examples, learn: bool, rng: np.random.Generator

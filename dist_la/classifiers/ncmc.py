@@ -121,6 +121,9 @@ class NCMC(NCMML):
         centroids = self._project(self.centroids_, dtype).flatten(0, 1)
         return centroid_readout(centroids, self._tensor(self.centroid_counts_ > 0))
 
+    def _prototypes(self) -> np.ndarray:
+        return self.centroids_[self.centroid_counts_ > 0]
+
     def _row_cost(self) -> int:
         return self.centroid_counts_.size
 

@@ -3,17 +3,22 @@
 from collections.abc import Iterator
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from dist_la.classifiers import checks
+from dist_la.classifiers.base import Examples
 from dist_la.classifiers.calibration import calibrate
 from dist_la.classifiers.descent import Objective
 from dist_la.classifiers.features import sample_rows
 from dist_la.classifiers.learned import LearnedMetricClassifier, Problem
 from dist_la.classifiers.objectives import ncmml_logits, small_batch_logits, tied_bias
 from dist_la.classifiers.readouts import mean_readout
+
+# Of squared distances. On held-out CIFAR-100 features, old and added classes then lose about equally.
+MAX_STRETCH, STRETCH_PER_SAVING = 2.5, 10
 
 
 class NCMML(LearnedMetricClassifier):
@@ -68,6 +73,24 @@ class NCMML(LearnedMetricClassifier):
         checks.check_choice("objective", self.objective, ("full", "small-batch"))
         if self.noise != 0:
             checks.check_number("noise", self.noise, 0)
+
+    def _make_room(self, saved: float, held: Examples) -> None:
+        """Stretch the directions in which the known classes do not differ.
+
+        Descent sharpens the metric only between the known classes, which then draw the examples of added ones.
+        The other directions cancel in the known classes' posteriors, so stretching them changes none of those.
+        """
+        prototypes = self._project(self._prototypes(), np.float64)
+        if not saved or len(prototypes) > prototypes.shape[1]:
+            return
+        known, _ = torch.linalg.qr((prototypes[1:] - prototypes[0]).T)
+        weight, stretch = self._tensor(self.components_), min(MAX_STRETCH, 1 + STRETCH_PER_SAVING * saved)
+        self.components_ = (known @ (known.T @ weight)).lerp(weight, stretch**0.5).cpu().numpy()
+        self._set_radius((self._project(held.x.read()) - self._project(self.means_[held.codes])).square().sum(1))
+
+    def _prototypes(self) -> np.ndarray:
+        """The points [P, D] that the read-out measures distances to."""
+        return self.means_
 
     def _batches(self, problem: Problem, means: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """Endless training examples [B, D], whitened like `means` [C, D] and with noise, and their classes [B]."""

@@ -61,7 +61,7 @@ def _store(task: Task, data: Data, layer: str, folder: Path) -> str:
 
 def _labelled(source: str) -> tuple[np.ndarray, np.ndarray]:
     stored = StoredFeatures.open(source)
-    return stored.vectors, np.array(stored.classes)[stored.labels]
+    return stored.vectors, stored.class_names()
 
 
 def _measure(
