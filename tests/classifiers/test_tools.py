@@ -14,6 +14,7 @@ def test_comparison(blobs, tmp_path, capsys):
         (tmp_path / name).mkdir()
         np.save(tmp_path / name / "features.npy", x.astype(np.float32))
         (tmp_path / name / "items.csv").write_text("key,label\n" + "".join(f"{i},c{c}\n" for i, c in enumerate(y)))
+        (tmp_path / name / "features.json").write_text('{"format": 1, "data": ""}')
     compare_classifiers.main([str(tmp_path / "train"), str(tmp_path / "test")])
     rows = table(capsys.readouterr().out)
     assert rows["`NCM()`"][:2] == rows["scikit-learn `NearestCentroid`"][:2]
