@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dist_la.bank.memory import MemoryBank
-from dist_la.bank.search import coarse_copy, search
+from dist_la.bank.screen import screen_for
+from dist_la.bank.search import search
 from dist_la.bank.selection import keep_best
 from dist_la.runtime.progress import Progress
 from dist_la.runtime.watchdog import enter_phase
@@ -52,12 +53,12 @@ def votes(
     """
     counts = world.stack(torch.tensor([len(gallery.ids), len(queries.ids)], device=world.device))
     total, most_queries = int(counts[:, 0].sum()), int(counts[:, 1].max())
-    coarse, step = coarse_copy(gallery.vectors), max(1, _QUERIES_AT_ONCE // world.size)
+    screen, step = screen_for(gallery.vectors), max(1, _QUERIES_AT_ONCE // world.size)
     for start in range(0, most_queries, step):
         enter_phase("kNN")
         columns = (queries.vectors, queries.labels, queries.ids)
         chunk = Points(*(world.concatenate(column[start : start + step])[0] for column in columns))
-        found = search(gallery.vectors, F.normalize(chunk.vectors), max(ks) + same_set, total, world, coarse)
+        found = search(gallery.vectors, screen, F.normalize(chunk.vectors), max(ks) + same_set, total, world)
         if same_set:
             found = found.where(gallery.ids[found.row] != chunk.ids[found.query])
         by_k = {}

@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dist_la.bank.search import coarse_copy, search
+from dist_la.bank.screen import screen_for
+from dist_la.bank.search import search
 from dist_la.bank.selection import Neighbours
 from dist_la.errors import UsageError
 from dist_la.runtime.world import World
@@ -31,7 +32,7 @@ class MemoryBank:
     def __init__(self, rows: Tensor, size: int, world: World) -> None:
         """`rows` [n, D] are this rank's unit rows out of `size` in all."""
         self.rows, self.size, self.world = rows, size, world
-        self._coarse = coarse_copy(rows)
+        self._screen = screen_for(rows)
 
     @classmethod
     def from_rows(cls, rows: Tensor | np.ndarray, device: torch.device | str | None = None) -> "MemoryBank":
@@ -89,7 +90,7 @@ class MemoryBank:
 
     def nearest(self, vectors: Tensor, k: int) -> Neighbours:
         """This rank's part of the k nearest rows to each of the unit `vectors` [B, D], the same on all ranks."""
-        return search(self.rows, vectors, k, self.size, self.world, self._coarse)
+        return search(self.rows, self._screen, vectors, k, self.size, self.world)
 
     def update(
         self, ids: Tensor | Sequence[int], embeddings: Tensor, mix: float = 0.5, weights: Tensor | None = None
@@ -103,5 +104,4 @@ class MemoryBank:
         local, slot, counts = local.unique(return_inverse=True, return_counts=True)
         sums = self.rows.new_zeros(len(local), self.rows.shape[1]).index_add_(0, slot, queries.vectors[places])
         self.rows[local] = moved = F.normalize(self.rows[local].lerp(sums / counts[:, None], mix))
-        if self._coarse is not None:
-            self._coarse[local] = moved.to(self._coarse.dtype)
+        self._screen.update(local, moved)

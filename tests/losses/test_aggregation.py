@@ -9,7 +9,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 from dist_la import MemoryBank, local_aggregation_loss
-from dist_la.bank import search
+from dist_la.bank import memory, screen, search
 from dist_la.errors import UsageError
 from tests.support import collectively
 
@@ -38,9 +38,10 @@ def dense_loss(embeddings, ids, rows, labels, background):
     return -((weights * close).sum(dim=1) / weights.sum(dim=1) + 1e-7).log()
 
 
-def fast_losses(world, bf16):
-    search._TILE["cpu"] = 10_000  # several tiles
-    search.has_bf16 = lambda device: bf16
+def fast_losses(world, dtype):
+    screen.TILE["cpu"] = 10_000  # several tiles
+    if dtype:  # the screens of other hardware
+        memory.screen_for = partial(screen.FloatScreen, dtype=dtype)
     found = {}
     for kind in KINDS:
         rows, embeddings, ids, labels, k = (x.to(world.device) if torch.is_tensor(x) else x for x in make_problem(kind))
@@ -57,11 +58,11 @@ def fast_losses(world, bf16):
     return found
 
 
-@pytest.mark.parametrize(("size", "bf16"), [(1, False), (1, True), (2, True), (3, False)])
-def test_fast_path_equals_dense_float64(size, bf16, device):
+@pytest.mark.parametrize(("size", "dtype"), [(1, None), (1, torch.float32), (2, torch.float16), (3, None)])
+def test_fast_path_equals_dense_float64(size, dtype, device):
     if device == "cuda" and size > torch.cuda.device_count():
         pytest.skip("too few GPUs")
-    by_rank = collectively(size, fast_losses, bf16, device=device)
+    by_rank = collectively(size, fast_losses, dtype, device=device)
     for kind in KINDS:
         rows, embeddings, ids, labels, k = make_problem(kind)
         losses, gradients, queries, neighbours = zip(*(found[kind] for found in by_rank), strict=True)
