@@ -6,6 +6,7 @@ and a number of a folder named `007`.
 
 import difflib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
@@ -91,6 +92,9 @@ def parse_overrides(words: Sequence[str]) -> dict[str, Any]:
     pairs = [word.partition("=") for word in words]
     if stray := [key for key, equals, _ in pairs if not equals]:
         raise UsageError(f"expected key=value, not {stray[0]!r}. Put quotes around a pattern with braces or `*`.")
+    for (key, _, value), (next_key, _, next_value) in pairwise(pairs):
+        if key == next_key and value != next_value and key.startswith("data."):  # a shell has expanded the braces
+            raise UsageError(f"{key} is given several times in a row. Put quotes around a pattern with braces")
     return nest((key, None if value in ("null", "") else value) for key, _, value in pairs)
 
 

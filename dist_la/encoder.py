@@ -20,7 +20,7 @@ from dist_la.models.build import ModelSettings, build_backbone, build_head
 from dist_la.models.convert import import_weights
 from dist_la.models.from_timm import PREFIX, default_image_settings
 from dist_la.runtime import files
-from dist_la.runtime.checkpoints import Part, list_checkpoints
+from dist_la.runtime.checkpoints import STATE, Part, list_checkpoints, require_sound
 from dist_la.runtime.run_folder import MODEL, RunFolder
 from dist_la.runtime.world import World
 
@@ -131,7 +131,7 @@ def locate(name: str | Path) -> Origin:
     weights = path / MODEL if path.is_dir() else path
     if not weights.is_file():
         raise UsageError(f"{name} is not a run folder, a checkpoint, an export or {PREFIX}<name>")
-    if weights.parent.parent.name == "checkpoints":
+    if weights.with_name(STATE).exists():
         run = RunFolder(weights.parents[2])
         return Origin(weights, run if run.record.exists() else None, weights.parent)
     run = RunFolder(weights.parent.parent)
@@ -143,10 +143,12 @@ def load_encoder(name: str | Path, image: Mapping[str, Any] | None = None) -> En
 
     `image` changes the preprocessing, for example `{"size": 96}`.
     """
-    weights = locate(name).weights
-    if weights is None:
+    origin = locate(name)
+    if (weights := origin.weights) is None:
         settings = build(ImageSettings, default_image_settings(str(name).removeprefix(PREFIX)), image or {})
         return Encoder(ModelSettings(backbone=str(name), head="none"), settings, pretrained=True).eval()
+    if origin.checkpoint:
+        require_sound(origin.checkpoint, MODEL, World())
     tensors, about = files.read_tensors(weights)
     if "model" not in about:
         raise UsageError(f"{weights} does not hold an encoder")

@@ -85,7 +85,9 @@ class Extractor:
 
     @torch.no_grad()
     def outputs(self, images: Tensor, layers: Collection[str]) -> dict[str, Tensor]:
-        with autocast(self.world.device, "bf16" if self.precision == "bf16" else "fp32"):
+        # cuDNN's default, TF32, would make fp32 features depend on the GPU and the batch.
+        exact = torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False)
+        with autocast(self.world.device, "bf16" if self.precision == "bf16" else "fp32"), exact:
             return self.encoder.outputs(images, layers)
 
     def batches(

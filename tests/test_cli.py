@@ -61,7 +61,7 @@ def test_all_mistakes_are_reported_at_once_with_the_nearest_key():
     ("words", "message"),
     [("trian", "Try train"), ("train", "usage"), ("train cifar", "cifar10"), ("eval x", "eval knn"),
      ("train cifar10 data.train=a.tar b.tar", "quotes"), ("eval knn nowhere", "not a run folder"),
-     ("eval linear x epochs=3", "recipe=paper")],
+     ("embed x out=y data=0.tar data=1.tar", "several times.*quotes"), ("eval linear x epochs=3", "recipe=paper")],
 )  # fmt: skip
 def test_a_mistake_exits_with_a_message(words, message):
     with pytest.raises(SystemExit, match=f"(?s)^error: .*{message}"):

@@ -82,9 +82,10 @@ class LMNN(LearnedMetricClassifier):
         self.gallery_, self.gallery_codes_ = np.empty((0, 0), np.float32), np.empty(0, np.int64)
         self.sharpness_ = 1.0
 
-    def _learn_metric(self, train: Examples, held: Examples, rng: np.random.Generator) -> None:
-        super()._learn_metric(train, held, rng)
+    def _learn_metric(self, train: Examples, held: Examples, rng: np.random.Generator) -> float:
+        saved = super()._learn_metric(train, held, rng)
         self.gallery_, self.gallery_codes_ = self._transform(train.x, np.float32), train.codes
+        return saved
 
     def _add(self, examples: Examples) -> None:
         super()._add(examples)

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +39,7 @@ class Index:
 
     source: str  # without secrets
     classes: list[str]
-    fingerprint: str  # of names, labels and sampled content, not of where the data lies
+    fingerprint: str  # of names, labels, sizes and sampled content, not of where the data lies
     labels: np.ndarray  # [N] positions in `classes`, or UNLABELLED
     key_bytes: np.ndarray
     key_bounds: np.ndarray  # [N + 1]
@@ -106,16 +107,27 @@ def _survey(source: str) -> Index | tuple[list[Shard], dict[str, int]]:
 
 
 def _index_files(source: str, found: Files) -> Index:
-    """Listing files is all the work there is, so a cache could not be checked faster than this is built."""
+    """Looking at each file is all the work there is, so a cache could not be checked faster than this is built."""
     checksums = []
     for key in found.keys[:: max(1, len(found.keys) // 32)]:
         with suppress(OSError):
             checksums.append(zlib.crc32((found.root / key).read_bytes()))
+    with ThreadPoolExecutor(_THREADS) as pool:
+        parts = (found.keys[start : start + 1000] for start in range(0, len(found.keys), 1000))
+        sizes = np.concatenate(list(pool.map(partial(_file_sizes, found.root), parts)))
     arrays, classes = _tabulate(found.keys, found.names)
     # Absolute paths in a list change when the data moves, so only their last part counts.
     names = "\0".join(key.rpartition("/")[2] for key in found.keys)
-    fingerprint = fingerprint_of([classes, checksums, names], arrays["labels"])
+    fingerprint = fingerprint_of([classes, checksums, names], arrays["labels"], sizes)
     return Index(source, classes, fingerprint, root=found.root, **arrays)  # type: ignore[arg-type]
+
+
+def _file_sizes(root: Path, keys: Sequence[str]) -> np.ndarray:
+    sizes = np.zeros(len(keys), np.int64)
+    for place, key in enumerate(keys):
+        with suppress(OSError):  # a missing file is named when it is read
+            sizes[place] = (root / key).stat().st_size
+    return sizes
 
 
 def _index_shards(source: str, shards: list[Shard], world: World) -> tuple[Arrays, dict[str, Any]]:

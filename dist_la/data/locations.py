@@ -26,9 +26,14 @@ def redact(source: str) -> str:
     """Without commands, user names, passwords and query strings, any of which may hold a token."""
     if source.startswith("pipe:"):
         return f"pipe:{REDACTED}"
-    if is_remote(source):
-        return re.sub(r"\?.*", f"?{REDACTED}", re.sub(r"://.*@", f"://{REDACTED}@", source, flags=re.S), flags=re.S)
-    return source
+    if not is_remote(source):
+        return source
+    scheme, _, rest = source.partition("://")
+    place, has_query, query = rest.partition("?")
+    if "@" in query:  # either a query with an address in it, or a password with a question mark
+        return f"{scheme}://{REDACTED}"
+    _, has_login, place = place.rpartition("@")
+    return f"{scheme}://{REDACTED + '@' if has_login else ''}{place}{'?' + REDACTED if has_query else ''}"
 
 
 def redact_line(words: Iterable[str]) -> str:

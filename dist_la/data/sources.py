@@ -52,7 +52,7 @@ def resolve(source: str) -> Shards | Files:
     if tars and images:
         raise UsageError(f"{source} holds both shards ({tars[0]}) and images ({images[0]}). Name one kind by a pattern")
     if tars:
-        return _local_shards([root_path / tar for tar in tars], whole_folder=root_path == path)
+        return _local_shards([root_path / tar for tar in tars], whole_folder=path if root_path == path else None)
     if not images:
         raise UsageError(f"{source} holds no images and no .tar shards")
     return Files(root_path, images, [key.split("/")[0] if "/" in key else None for key in images])
@@ -108,13 +108,18 @@ def _refuse_unfinished(folders: set[Path]) -> None:
             raise UsageError(f"{folder} is only partly packed. Run the same `dist-la pack` again to finish it")
 
 
-def _local_shards(paths: list[Path], whole_folder: bool) -> Shards:
+def _local_shards(paths: list[Path], whole_folder: Path | None) -> Shards:
     urls = [str(path) for path in paths]
     splits = {name: split for folder in {path.parent for path in paths} for name, split in _splits(folder).items()}
     if whole_folder:
         present = {name: split for name, split in splits.items() if not split.keys().isdisjoint(urls)}
         if len(present) > 1:
             raise UsageError(f"this source would mix {' and '.join(sorted(present))}. Name one by a folder or pattern")
+        words = {
+            word.lower() for path in paths for word in re.findall("[A-Za-z]+", str(path.relative_to(whole_folder)))
+        }
+        if len(named := sorted(words & {"train", "training", "val", "valid", "validation", "test"})) > 1:
+            raise UsageError(f"this source would mix {' and '.join(named)}. Name one by a folder or pattern")
         if missing := sorted({url for split in present.values() for url in split} - set(urls)):
             raise UsageError(f"{MANIFEST} lists {len(missing)} shards that are missing, such as {missing[0]}")
     return Shards(urls, {url: count for split in splits.values() for url, count in split.items()})

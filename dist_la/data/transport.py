@@ -30,14 +30,15 @@ _READ_ERRORS = (OSError, EOFError, zlib.error, urllib3.exceptions.HTTPError)
 class Shard:
     url: str
     name: str  # for messages, without secrets
-    version: str  # changes when the content does; empty where that cannot be known
+    version: str  # changes when the content does
     seekable: bool
 
     @classmethod
     def at(cls, url: str, number: int = 0) -> "Shard":
         name = f"shard {number} of {redact(url)}" if url.startswith("pipe:") else redact(url)
         if is_remote(url) and not is_http(url):
-            return cls(url, name, "", seekable=False)
+            with ShardStream(cls(url, name, "", seekable=False)) as stream:  # no size and no date, so its start must do
+                return cls(url, name, str(zlib.crc32(stream.read(_CHUNK))), seekable=False)
         with ShardStream(cls(url, name, "", seekable=True), stop=2) as stream:
             plain = stream.read(2) != _GZIP
         if is_http(url):
@@ -83,7 +84,8 @@ class ShardStream:
                 time.sleep(waits.pop(0))
 
     def _read(self, size: int) -> bytes:
-        if self._file is None or (self._position < self._at and not self._on_disk):
+        gap = self._position - self._at
+        if self._file is None or (not self._on_disk and (gap < 0 or (gap > _CHUNK and self._shard.seekable))):
             self._connect()
         if self._on_disk:
             self._at = self._file.seek(self._position)

@@ -14,7 +14,7 @@ from dist_la.errors import UsageError
 from dist_la.evaluate.labelled import LabelledSettings, Task
 from dist_la.evaluate.results import result_folder
 from dist_la.runtime import files
-from dist_la.runtime.checkpoints import STATE
+from dist_la.runtime.checkpoints import STATE, require_sound
 from dist_la.runtime.launch import join
 from dist_la.runtime.world import World
 
@@ -59,4 +59,5 @@ def _saved_bank(task: Task, world: World) -> knn.Points:
         raise UsageError("gallery=bank needs a run folder or a checkpoint; an export holds no bank")
     if files.read_json(checkpoint / STATE).get("fingerprint") != task.train.fingerprint:
         raise UsageError(f"the bank does not hold the images of {task.train.source}. Use gallery=images")
+    require_sound(checkpoint, "bank", world)
     return knn.Points.of_bank(load_bank(checkpoint, world)[0], task.train.labels)

@@ -28,6 +28,9 @@ class Backbone(nn.Module):
     def calibrate(self, images: Tensor) -> None:
         """Set, before training, whatever `starts_from_data`."""
 
+    def synchronise_batchnorm(self) -> None:
+        nn.SyncBatchNorm.convert_sync_batchnorm(self)
+
     def map_names(self) -> list[str]:
         return [f"conv{number}" for number in range(1, len(self.stages()) + 1)]
 

@@ -65,6 +65,11 @@ class TimmBackbone(Backbone):
             net.layer4,
         ]
 
+    def synchronise_batchnorm(self) -> None:
+        from timm.layers import convert_sync_batchnorm  # torch's would drop the activations inside timm's layers
+
+        convert_sync_batchnorm(self.net)
+
     def map_names(self) -> list[str]:
         count = len(self.net.feature_info) if hasattr(self.net, "forward_intermediates") else 0
         return [f"{'conv' if count == 5 else 'block'}{number}" for number in range(1, count + 1)]

@@ -67,18 +67,26 @@ def find_resumable(folder: Path, world: World) -> Path | None:
             log.warning("checkpoint %s is damaged (%s); resuming from %s instead", bad.name, fault, path.name)
             files.remove(aside := folder / f"damaged-{bad.name}")
             bad.rename(aside)
+        enter_phase("restoring")
         return path
     if damaged:
         faults = [f"{path}: {fault}" for path, fault in damaged.items()]
         raise UsageError("\n  ".join(["every checkpoint is damaged. Restore one, or choose another `out`:", *faults]))
+    enter_phase("starting")
     return None
 
 
-def _find_fault(path: Path, world: World) -> str | None:
+def require_sound(path: Path, prefix: str, world: World) -> None:
+    """Refuse a checkpoint in which a file whose name starts with `prefix` is damaged. Every rank calls this."""
+    if fault := _find_fault(path, world, prefix):
+        raise UsageError(f"the checkpoint {path} is damaged ({fault}). Name an older one")
+
+
+def _find_fault(path: Path, world: World, prefix: str = "") -> str | None:
     """Check this rank's share of the files."""
     try:
         for name, checksum in sorted(files.read_json(path / STATE)["checksums"].items())[world.rank :: world.size]:
-            if _checksum(path / name) != checksum:
+            if name.startswith(prefix) and _checksum(path / name) != checksum:
                 return f"{name} has changed"
     except files.NewerFormat:
         raise

@@ -107,7 +107,7 @@ def _checked(content: Any, path: Path) -> dict[str, Any]:
 
 
 class FolderInUse(UsageError):
-    """Another job writes the folder. Nothing may be written there, not even this error."""
+    """The folder is another job's, or the user's own. Nothing may be written there, not even this error."""
 
 
 @contextmanager

@@ -17,7 +17,7 @@ from dist_la.config import JobSettings
 from dist_la.errors import UsageError
 from dist_la.runtime.hardware import cores_per_rank
 from dist_la.runtime.stop import Stopped
-from dist_la.runtime.watchdog import Watchdog
+from dist_la.runtime.watchdog import Watchdog, enter_phase
 from dist_la.runtime.world import World
 
 # Collectives may wait out a long clustering. Telling that from a hang is the watchdog's job.
@@ -45,6 +45,7 @@ def join(settings: JobSettings, error_file: Path | None = None) -> Iterator[Worl
         logging.getLogger("dist_la").setLevel(logging.WARNING)
     on_gpu = device.type == "cuda"
     with Watchdog(store.clone(), world, settings.hang_seconds, error_file):
+        enter_phase("connecting")
         dist.init_process_group(
             "nccl" if on_gpu else "gloo",
             store=store,
@@ -53,6 +54,8 @@ def join(settings: JobSettings, error_file: Path | None = None) -> Iterator[Worl
             timeout=_COLLECTIVE_TIMEOUT,
             device_id=device if on_gpu else None,
         )
+        world.barrier()
+        enter_phase("start-up", unbounded=True)
         stopped = None
         try:
             yield world

@@ -57,7 +57,9 @@ class RunFolder:
         with files.locked(self.path) if world.is_main else nullcontext():
             ours = (self.config, self.checkpoints, self.export.parent, self.path / METRICS)
             if world.is_main and not self.record.exists() and (taken := [path for path in ours if path.exists()]):
-                raise UsageError(f"{self.path} is not a run folder, and {taken[0]} is in the way. Choose another `out`")
+                raise files.FolderInUse(
+                    f"{self.path} is not a run folder, and has {taken[0].name}. Choose another `out`"
+                )
             world.barrier()
             yield
 

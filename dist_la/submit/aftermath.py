@@ -1,12 +1,13 @@
 """The batch script's last line: requeue a job that was stopped or crashed, unless it is getting nowhere."""
 
 import os
-import subprocess
 import sys
 
 from dist_la.runtime.checkpoints import list_checkpoints, step_of
 from dist_la.runtime.run_folder import RunFolder
-from dist_la.submit.job import JobFolder, Order, slurm_state
+from dist_la.submit.job import JobFolder, Order, ask_slurm, slurm_state
+
+_WAITS = (1, 2, 5, 10, 20, 40, 60, 60, 60)
 
 
 def conclude(order: Order, job_id: str, exit_status: int) -> int:
@@ -15,7 +16,7 @@ def conclude(order: Order, job_id: str, exit_status: int) -> int:
     outcome = folder.outcome()
     if outcome.get("state") == "done":
         return 0
-    if slurm_state(job_id) != "RUNNING":  # cancelled, or preempted and already requeued by SLURM
+    if slurm_state(job_id, _WAITS) != "RUNNING":  # cancelled, or preempted and already requeued by SLURM
         return exit_status
 
     if order.command == "train":
@@ -28,7 +29,8 @@ def conclude(order: Order, job_id: str, exit_status: int) -> int:
     folder.note_outcome(state="failed" if giving_up else "requeued", failures=failures, step=step)
     if giving_up:
         return exit_status or 1
-    return subprocess.run(["scontrol", "requeue", job_id]).returncode
+    ask_slurm(["scontrol", "requeue", job_id], _WAITS)
+    return 0
 
 
 if __name__ == "__main__":

@@ -58,15 +58,17 @@ def _check_training(settings: TrainSettings, profile: Profile) -> None:
         copy_weights(settings.init_from, encoder)
 
 
+def _can_evaluate(train: str, val: str | None) -> bool:
+    return bool(val and set(open_index(train).classes) & set(open_index(val).classes))
+
+
 def plan_evaluations(settings: TrainSettings) -> dict[str, tuple[str, dict[str, Any]]]:
     """The command and the checked settings of each evaluation that is to follow training, by the name of its job."""
     data = settings.data
     planned: dict[str, tuple[str, dict[str, Any]]] = {}
     sources = {"train": data.gallery or data.train, "val": data.val}
-    if "jobs" not in settings.evaluate.model_fields_set and not (
-        data.val and open_index(str(sources["train"])).classes
-    ):
-        log.info("no evaluations will follow: they need data.val, and labels in data.train or data.gallery")
+    if "jobs" not in settings.evaluate.model_fields_set and not _can_evaluate(str(sources["train"]), data.val):
+        log.info("no evaluations will follow: they need data.val, and its classes in data.train or data.gallery")
         return {}
     encoder = Encoder(settings.model, settings.image) if settings.evaluate.jobs else None
     for job in settings.evaluate.jobs:

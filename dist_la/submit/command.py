@@ -72,6 +72,8 @@ def _make_order(profile: Profile, words: list[str]) -> tuple[Order, Any]:
     else:
         name += "-" + hashlib.sha256(settings.model_dump_json().encode()).hexdigest()[:6]
         profile = for_evaluation if isinstance(settings, EvalSettings) else profile
+    if profile.gpus_per_node and getattr(settings, "device", None) == "auto":
+        tree["device"] = "cuda"  # a node whose driver fails must not quietly train on its CPUs
     order = Order(
         command=command.name,
         settings=tree,

@@ -36,14 +36,16 @@ def train_and_evaluate(settings: Any, order: Order, environment: Mapping[str, st
 
 def _submit_missing(run: RunFolder, order: Order, environment: Mapping[str, str]) -> None:
     kept = [path for path in list_checkpoints(run.checkpoints) if (path / KEEP).exists()]
+    profile = order.profile.for_evaluation()
+    on_gpus = {"device": "cuda"} if profile.gpus_per_node else {}
     for checkpoint in kept:
         for name, (command, settings) in order.evaluations.items():
             folder = order.folder.with_name(f"{name}-step-{step_of(checkpoint)}")
             if not JobFolder(folder).submission():
                 evaluation = Order(
                     command=command,
-                    settings={**settings, "encoder": str(checkpoint)},
-                    profile=order.profile.for_evaluation(),
+                    settings={**on_gpus, **settings, "encoder": str(checkpoint)},
+                    profile=profile,
                     folder=folder,
                     code=order.code,
                     directory=order.directory,

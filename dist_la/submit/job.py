@@ -1,7 +1,11 @@
 """A submitted job: what it is to do, and the folder that records how it fares."""
 
 import os
+import shlex
+import shutil
 import subprocess
+import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
@@ -86,16 +90,22 @@ class JobFolder:
         return files.read_json(self.path / name) if (self.path / name).exists() else {}
 
 
-def slurm_state(job_id: str) -> str | None:
+def slurm_state(job_id: str, waits: Sequence[float] = ()) -> str | None:
     """As squeue has it, which needs no accounting database. None once the job has left the queue."""
-    try:
-        answer = subprocess.run(["squeue", "-h", "-j", job_id, "-o", "%T"], capture_output=True, text=True, timeout=120)
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise UsageError(f"cannot ask SLURM about job {job_id}: {error}") from None
-    if answer.returncode and "Invalid job id" not in answer.stderr:
-        raise UsageError(f"cannot ask SLURM about job {job_id}: {answer.stderr.strip()}")
-    state = answer.stdout.strip()
+    state = ask_slurm(["squeue", "-h", "-j", job_id, "-o", "%T"], waits)
     return state if state in (*_QUEUED, "RUNNING", "COMPLETING", "SIGNALING", "STAGE_OUT") else None
+
+
+def ask_slurm(words: list[str], waits: Sequence[float]) -> str:
+    """A command's output. A busy controller gets another try after each of `waits` seconds."""
+    if not shutil.which(words[0]):
+        raise UsageError(f"there is no {words[0]} here. Ask on the cluster")
+    for wait in (0, *waits):
+        time.sleep(wait)
+        answer = subprocess.run(words, capture_output=True, text=True)
+        if not answer.returncode or "Invalid job id" in answer.stderr:
+            return answer.stdout.strip()
+    raise UsageError(f"{shlex.join(words)} failed: {answer.stderr.strip()}")
 
 
 def _local_state(pid: str) -> str | None:

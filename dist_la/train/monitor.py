@@ -31,7 +31,9 @@ class Monitor:
             if index and not index.classes:
                 raise UsageError(f"{index.source} has no labels, which data.val and data.gallery need")
         self._train, self._most_images = train, most_images
-        self._gallery = gallery or (train if train.classes else val)
+        # Folders such as 2019/ and 2020/ make classes that are none of the user's.
+        labelled = set(train.classes) & set((val or train).classes)
+        self._gallery = gallery or (train if labelled else val)
         self._queries = val or self._gallery
         if self._gallery and self._queries:
             self._query_labels = labels_like(self._queries, self._gallery)

@@ -87,7 +87,8 @@ def build_encoder(settings: TrainSettings, world: World) -> Encoder:
     torch.manual_seed(settings.seed)
     encoder = Encoder(settings.model, settings.image)
     if settings.sync_batchnorm and world.size > 1:
-        nn.SyncBatchNorm.convert_sync_batchnorm(encoder)
+        encoder.backbone.synchronise_batchnorm()
+        nn.SyncBatchNorm.convert_sync_batchnorm(encoder.head)
     encoder.place(world.device)
     for size in {settings.image.size, settings.augment.size or settings.image.size}:
         encoder.check_size(size)

@@ -11,7 +11,7 @@ import pytest
 from dist_la.data import tars, transport
 from dist_la.data.index import open_index
 from dist_la.data.labels import labels_like
-from dist_la.data.plan import Leg, Plan, block_size
+from dist_la.data.plan import Leg, Plan, Route, block_size
 from dist_la.data.reader import read
 from dist_la.errors import UsageError
 from tests.support import encoded, picture, write_tar, write_tree
@@ -140,11 +140,35 @@ def test_a_damaged_shard_is_refused_by_name(tmp_path, damage):
 
 
 def test_a_piped_shard_that_changes_under_its_cached_index_is_noticed(tmp_path):
-    path = write_tar(tmp_path / "0.tar", {"a.jpg": JPEG, "b.jpg": JPEG})
-    open_index(f"pipe:cat {path}")
-    write_tar(path, {"a.jpg": JPEG + b"more", "b.jpg": JPEG})
+    source, members = f"pipe:cat {tmp_path}/0.tar", {"a.jpg": bytes(1 << 20), "b.jpg": JPEG}
+    for label in ("1", "2"):
+        write_tar(tmp_path / "0.tar", {"a.cls": label.encode(), **members})
+        assert items(source)[0] == ("a.jpg", label)
+    write_tar(tmp_path / "0.tar", {"a.cls": b"2", **members, "b.jpg": JPEG + b"more"})
     with pytest.raises(UsageError, match="has changed since it was indexed"):
-        contents(f"pipe:cat {path}")
+        contents(source)
+
+
+def test_any_replaced_file_changes_the_fingerprint(data, tmp_path):
+    copy = shutil.copytree(data / "train", tmp_path / "copy")
+    (copy / "blue/001.jpg").write_bytes(JPEG + bytes(999))
+    assert open_index(str(copy)).fingerprint != open_index(str(data / "train")).fingerprint
+
+
+def test_a_folder_whose_shards_name_two_splits_is_refused(tmp_path):
+    for split in ("train", "val"):
+        write_tar(tmp_path / f"imagenet-{split}-000000.tar", {"a.jpg": JPEG, "a.cls": b"0"})
+    with pytest.raises(UsageError, match="would mix train and val"):
+        open_index(str(tmp_path))
+    assert len(open_index(str(tmp_path / "*-val-*"))) == 1
+
+
+def test_a_sparse_read_over_http_asks_again_rather_than_skip(server, tmp_path):
+    server.root = write_tar(tmp_path / "0.tar", {"a.jpg": JPEG, "b.jpg": bytes(3 << 20), "c.jpg": JPEG}).parent
+    index = open_index(f"{server.url}/0.tar")
+    server.requests.clear()
+    assert list(read(index, Route.straight(index, np.array([0, 2])))) == [(0, JPEG), (2, JPEG)]
+    assert len(server.requests) == 2
 
 
 def test_missing_shards_are_named(data, tmp_path):

@@ -127,10 +127,17 @@ def test_a_stopped_detector_resumes_to_the_same_result(finished_run, voc, tmp_pa
 def test_every_weight_that_is_not_frozen_gets_a_gradient(backbone):
     encoder = Encoder(ModelSettings(backbone=backbone), ImageSettings())
     detector = Detector(
-        encoder, 2, DetectorSettings(min_side=96, anchor_sizes=(32,), region_size=4, regions_per_image=4)
+        encoder, 2, DetectorSettings(min_side=96, anchor_sizes=(32,), region_size=4, regions_per_image=4), "fp32"
     )
     before = encoder.fingerprint()
     target = {"boxes": torch.tensor([[10.0, 10, 50, 50]]), "labels": torch.tensor([1])}
     sum(detector.train()([torch.rand(3, 96, 96)], [target]).values()).backward()
     assert all((weight.grad is not None) == weight.requires_grad for weight in detector.parameters())
     assert not next(encoder.parameters()).requires_grad and encoder.fingerprint() == before  # BatchNorm is frozen
+
+
+def test_a_thin_box_survives_bf16():
+    settings = DetectorSettings(min_side=64, max_side=640, anchor_sizes=(8,), region_size=4, regions_per_image=4)
+    detector = Detector(Encoder(ModelSettings(backbone="small"), ImageSettings()), 1, settings, "bf16").train()
+    target = {"boxes": torch.tensor([[599.0, 10, 600, 50]]), "labels": torch.tensor([1])}
+    assert sum(detector([torch.rand(3, 64, 640)], [target]).values()).isfinite()

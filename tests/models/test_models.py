@@ -103,3 +103,12 @@ def test_the_forward_pass_stays_on_a_fake_gpu(backbone):
     with FakeTensorMode(), torch.device("cuda"), torch.no_grad():
         encoder = Encoder(ModelSettings(backbone=backbone), ImageSettings())
         assert encoder.embed(encoder.normalise(torch.empty(2, 3, 32, 32))).is_cuda
+
+
+@pytest.mark.parametrize("backbone", ["resnet18-preact", "timm:test_efficientnet"])
+def test_synchronised_batchnorm_keeps_the_function(backbone):
+    encoder, images = make_encoder(backbone), torch.randn(1, 3, 64, 64)
+    before = encoder(images)
+    encoder.backbone.synchronise_batchnorm()
+    assert any(isinstance(module, nn.SyncBatchNorm) for module in encoder.modules())
+    torch.testing.assert_close(encoder.eval()(images), before)

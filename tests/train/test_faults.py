@@ -126,10 +126,12 @@ def test_a_full_disk_leaves_the_last_checkpoint_good(data, finished_run, tmp_pat
     assert not list(tmp_path.rglob("*.partial"))
 
 
-@pytest.mark.parametrize("name", ["bank-00000.safetensors", "state.json"])
+@pytest.mark.parametrize("name", ["bank-00000.safetensors", "model.safetensors", "state.json"])
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(data, finished_run, own_run, caplog, name):
     path = own_run / "checkpoints/step-000000015" / name
     path.write_bytes(path.read_bytes()[:-9] + b"corrupted")
+    with pytest.raises(UsageError, match="is damaged"):
+        run("eval", "knn", own_run, "recipe=paper")
     run(*train_words(data / "shards", own_run))
     assert "step-000000015 is damaged" in caplog.text and "resuming from step-000000010" in caplog.text
     assert_same_checkpoint(own_run, finished_run)

@@ -90,7 +90,7 @@ def test_a_folder_with_someone_elses_config_is_left_alone(data, tmp_path):
     (tmp_path / "config.yaml").write_text("mine")
     with pytest.raises(UsageError, match="not a run folder"):
         run(*train_words(data / "shards", tmp_path))
-    assert (tmp_path / "config.yaml").read_text() == "mine"
+    assert (tmp_path / "config.yaml").read_text() == "mine" and not (tmp_path / "error.json").exists()
 
 
 def test_what_cannot_fit_is_refused_with_values_that_do(data, tmp_path):
@@ -115,6 +115,12 @@ def test_unlabelled_images_get_knn_from_a_small_labelled_set(data, tmp_path, lab
     (tmp_path / "list.txt").write_text("\n".join(map(str, data.glob("train/*/*"))))
     run(*train_words(tmp_path / "list.txt", tmp_path / "run", f"data.{labelled}={data / 'val'}", "max_steps=5"))
     assert list(series(tmp_path / "run", "knn/top1")) == [0, 5]
+
+
+def test_folders_that_are_no_classes_do_not_stop_training(data, tmp_path):
+    shutil.copytree(data / "train", tmp_path / "photos/2019")
+    run(*train_words(tmp_path / "photos", tmp_path / "run", f"data.val={data / 'val'}", "max_steps=1"))
+    assert list(series(tmp_path / "run", "knn/top1")) == [0, 1]
 
 
 def test_a_collapse_is_reported_in_words(data, tmp_path, caplog):

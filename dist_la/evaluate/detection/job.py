@@ -26,7 +26,6 @@ from dist_la.evaluate.detection.precision import Detection, average_precision
 from dist_la.evaluate.detection.voc import Scene, read_split
 from dist_la.evaluate.results import EvalSettings, Subject, result_folder
 from dist_la.evaluate.resuming import Saver
-from dist_la.runtime.hardware import autocast
 from dist_la.runtime.launch import join
 from dist_la.runtime.optimizer import OptimizerSettings, ScheduleSettings, build_optimizer, set_rate
 from dist_la.runtime.parallel import data_parallel
@@ -77,6 +76,7 @@ class DetectionSettings(EvalSettings):
 
 def evaluate_detection(settings: DetectionSettings) -> None:
     with join(settings) as world:
+        torch.backends.cudnn.benchmark = False  # it would tune anew for each size of image
         data = settings.data
         train, val, classes = read_scenes(data)
         if settings.batch_size < world.size:
@@ -110,12 +110,15 @@ def _describe(scenes: Sequence[Scene], source: Path) -> dict[str, Any]:
 def _build_detector(encoder: Encoder, num_classes: int, settings: DetectionSettings) -> Detector:
     torch.manual_seed(settings.seed)
     if not settings.random_start:
-        return Detector(encoder, num_classes, settings.detector)
+        return Detector(encoder, num_classes, settings.detector, settings.precision)
     fresh = Encoder(encoder.model, encoder.image).place(encoder.mean.device)
     if fresh.backbone.starts_from_data:
         fresh.backbone.stages()[0].load_state_dict(encoder.backbone.stages()[0].state_dict())  # fixed, not learned
     return Detector(
-        fresh, num_classes, DetectorSettings(**{**dict(settings.detector), "frozen_stages": 0, "batchnorm": "train"})
+        fresh,
+        num_classes,
+        DetectorSettings(**{**dict(settings.detector), "frozen_stages": 0, "batchnorm": "train"}),
+        settings.precision,
     )
 
 
@@ -146,8 +149,7 @@ def _fine_tune(
         for step, (images, targets) in enumerate(_ahead(load, range(first_step, last_step)), first_step):
             enter_phase("fine-tuning")
             torch.manual_seed(hash((settings.seed, step, world.rank)))  # anchors and regions are sampled
-            with autocast(world.device, settings.precision):
-                loss = sum(network(images, targets).values())
+            loss = sum(network(images, targets).values())
             assert isinstance(loss, Tensor)
             if not loss.isfinite():
                 raise UsageError(f"the loss is not finite at step {step}. Lower optimizer.lr")

@@ -11,6 +11,7 @@ from torchvision.ops import MultiScaleRoIAlign
 
 from dist_la.config import Many, Settings
 from dist_la.encoder import Encoder
+from dist_la.runtime.hardware import autocast
 
 
 class DetectorSettings(Settings):
@@ -33,20 +34,24 @@ class DetectorSettings(Settings):
 
 
 class _Call(nn.Module):
-    """Lends a part of the backbone to Faster R-CNN without registering its weights twice."""
+    """Lends a part of the backbone to Faster R-CNN without registering its weights twice.
 
-    def __init__(self, function: Any, out_channels: int = 0) -> None:
+    Only these parts may run in bf16. Box coordinates in it would round thin boxes away.
+    """
+
+    def __init__(self, function: Any, precision: str, out_channels: int = 0) -> None:
         super().__init__()
-        self._function, self.out_channels = [function], out_channels
+        self._function, self._precision, self.out_channels = [function], precision, out_channels
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._function[0](x.contiguous(memory_format=torch.channels_last))
+        with autocast(x.device, self._precision):
+            return self._function[0](x.contiguous(memory_format=torch.channels_last)).float()
 
 
 class Detector(nn.Module):
     """ResNets are cut at conv4, and conv5 classifies each region (C4). AlexNet and VGG use their own classifiers."""
 
-    def __init__(self, encoder: Encoder, num_classes: int, settings: DetectorSettings) -> None:
+    def __init__(self, encoder: Encoder, num_classes: int, settings: DetectorSettings, precision: str) -> None:
         super().__init__()
         self.backbone = encoder.backbone
         stages, region_head = self.backbone.split_for_detection()
@@ -59,7 +64,7 @@ class Detector(nn.Module):
         for module in self._frozen:
             module.requires_grad_(False)
         self.rcnn = FasterRCNN(
-            _Call(trunk, channels),
+            _Call(trunk, precision, channels),
             min_size=settings.min_side,
             max_size=settings.max_side,
             image_mean=encoder.image.mean,
@@ -70,7 +75,7 @@ class Detector(nn.Module):
             rpn_post_nms_top_n_train=6 * settings.proposals,
             rpn_post_nms_top_n_test=settings.proposals,
             box_roi_pool=MultiScaleRoIAlign(["0"], settings.region_size, sampling_ratio=2),
-            box_head=_Call(region_head),
+            box_head=_Call(region_head, precision),
             box_predictor=FastRCNNPredictor(self.backbone.num_features, num_classes + 1),  # 0 is the background
             box_batch_size_per_image=settings.regions_per_image,
             box_score_thresh=0.01,
