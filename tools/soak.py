@@ -38,12 +38,14 @@ def doomed(words, trace, victim, rank, phase, delay):
         while watchdog._phase.name != "forward":
             time.sleep(0.001)
         time.sleep(delay)
-        while phase not in ("anywhere", watchdog._phase.name) or (
-            victim == "worker" and not multiprocessing.active_children()
-        ):
+        while phase not in ("anywhere", watchdog._phase.name):
             time.sleep(0.0005)
         print(f"struck in <{watchdog._phase.name}>", flush=True)
-        os.kill(multiprocessing.active_children()[0].pid if victim == "worker" else os.getpid(), signal.SIGKILL)
+        while victim == "worker":  # a job does not miss a worker that had finished its epoch, so then another must go
+            for worker in multiprocessing.active_children()[:1]:
+                worker.kill()
+            time.sleep(0.3)
+        os.kill(os.getpid(), signal.SIGKILL)
 
     if int(os.environ["RANK"]) == rank:
         threading.Thread(target=strike, daemon=True).start()
