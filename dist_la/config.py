@@ -48,7 +48,7 @@ class JobSettings(Settings):
     """`auto` takes a GPU where there is one."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """Of the network. `auto` trains in bf16 where the hardware has it, and extracts features in fp32."""
-    hang_seconds: float = Field(1800, gt=0)
+    hang_seconds: float = Field(1800, ge=4)
     """End all ranks when one makes no progress for this long. Indexing and clustering may take longer."""
 
 
@@ -63,7 +63,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
     """A YAML mapping whose scalars are text or None."""
     try:
         with path.expanduser().open("rb") as file:
-            tree = yaml.load(file, _TextLoader) or {}
+            tree = yaml.load(file, _TextLoader)
     except (OSError, yaml.YAMLError) as error:
         raise UsageError(f"cannot read {path}: {error}") from None
     if not isinstance(tree, dict):

@@ -49,6 +49,12 @@ def test_a_recipe_as_windows_saves_it_with_a_base_and_overrides(tmp_path):
     assert (settings.clustering.repeats, settings.clustering.iterations, settings.la.k) == (3, 5, 4096)
 
 
+def test_an_empty_recipe_is_not_taken_for_the_defaults(tmp_path):
+    (tmp_path / "empty.yaml").touch()
+    with pytest.raises(UsageError, match="must hold"):
+        parse("train", tmp_path / "empty.yaml", "data.train=x", "out=y")
+
+
 def test_all_mistakes_are_reported_at_once_with_the_nearest_key():
     with pytest.raises(UsageError) as caught:
         parse("train", "cifar10", "epoch=3", "lr=1", "optimiser.lr=1", "batch_size=many", "la=3", "optimizer.lr=nan")

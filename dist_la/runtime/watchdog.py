@@ -71,11 +71,14 @@ class Watchdog:
         self._record(message)
 
     def _keep_time(self) -> None:
+        awake_since = now = time.monotonic()
         while not self._done.wait(_POLL_SECONDS):
-            phase, now = _phase, time.monotonic()
-            if self._store and now - self._neighbour_seen > self._limit - 4 * _POLL_SECONDS:
+            phase, before, now = _phase, now, time.monotonic()
+            if now - before > self._limit / 2:  # this process was suspended, by Ctrl-Z or by the scheduler
+                awake_since = now
+            if self._store and now - max(self._neighbour_seen, awake_since) > self._limit - 4 * _POLL_SECONDS:
                 self._fail(f"rank {self._neighbour} has hung: no sign of life during '{phase.name}' (hang_seconds)")
-            if not phase.unbounded and now - phase.since > self._limit:
+            if not phase.unbounded and now - max(phase.since, awake_since) > self._limit:
                 self._fail(f"the job has hung: no progress in '{phase.name}' for {self._limit:g} s (hang_seconds)")
 
     def _listen(self) -> None:

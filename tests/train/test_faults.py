@@ -47,6 +47,11 @@ def freeze():
     os.kill(os.getpid(), signal.SIGSTOP)
 
 
+def freeze_and_linger():
+    freeze()
+    time.sleep(1)
+
+
 def be_preempted():
     os.killpg(0, signal.SIGTERM)  # the loader workers get it too
 
@@ -101,6 +106,16 @@ def test_a_hanging_rank_ends_the_job_and_its_phase_is_named(data, tmp_path, faul
     with Ranks(2, with_fault, train_words(data / "shards", tmp_path, "hang_seconds=5"), 1, 2, fault) as ranks:
         ranks.processes[0].join(timeout=40)
         assert ranks.processes[0].exitcode == 1 and words in ranks.output
+
+
+def test_a_suspended_job_has_not_hung(data, tmp_path):
+    with Ranks(
+        1, with_fault, train_words(data / "shards", tmp_path, "hang_seconds=4"), 0, 2, freeze_and_linger
+    ) as ranks:
+        wait_for(lambda: any(record["step"] == 2 for record in read_metrics(tmp_path)))
+        time.sleep(5)
+        ranks.send(signal.SIGCONT)
+        assert ranks.wait() == [0], ranks.output
 
 
 def with_slow_phases(words):

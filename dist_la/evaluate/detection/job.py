@@ -6,11 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import chain, pairwise
 from pathlib import Path
 from statistics import fmean
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import torch
-from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor
 
 from dist_la.config import Location, Many, Settings
@@ -72,6 +72,12 @@ class DetectionSettings(EvalSettings):
     detector: DetectorSettings
     optimizer: DetectionOptimizer
     schedule: DetectionSchedule
+
+    @model_validator(mode="after")
+    def _sees_whole_images(self) -> Self:
+        if self.image.model_dump(exclude_none=True):
+            raise ValueError("a detector takes no centre crop; set detector.min_side instead of image.*")
+        return self
 
 
 def evaluate_detection(settings: DetectionSettings) -> None:

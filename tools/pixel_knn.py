@@ -1,0 +1,37 @@
+"""kNN accuracy of centred raw pixels, the baseline of an encoder: python -m tools.pixel_knn TRAIN VAL"""
+
+import argparse
+
+import torch
+import torch.nn.functional as F
+
+from dist_la import knn
+from dist_la.data.index import open_index
+from dist_la.data.labels import match_labels
+from dist_la.data.views import CentreCrop, ImageSettings
+from dist_la.encoder import Encoder
+from dist_la.features import Extractor
+from dist_la.models.build import ModelSettings
+from dist_la.runtime.world import World
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("train", type=open_index)
+    parser.add_argument("val", type=open_index)
+    parser.add_argument("--size", type=int, default=32)
+    args = parser.parse_args()
+    image = ImageSettings(size=args.size, crop_fraction=1, std=(1, 1, 1))
+    extractor = Extractor(Encoder(ModelSettings(backbone="small"), image), World())  # only its crops are used
+
+    sets, mean = [], None
+    for index, labels in [(args.train, args.train.labels), (args.val, match_labels(args.train, args.val))]:
+        batches = [(x[0].flatten(1)[ids >= 0], ids[ids >= 0]) for x, ids in extractor.crops(index, CentreCrop(image))]
+        pixels, ids = map(torch.cat, zip(*batches, strict=True))
+        mean = pixels.mean(dim=0) if mean is None else mean
+        sets.append(knn.Points(F.normalize(pixels.sub_(mean)), torch.tensor(labels).long()[ids], ids))
+    print(knn.accuracy(*sets, len(args.train.classes), World())[knn.DEFAULT_K])
+
+
+if __name__ == "__main__":
+    main()
