@@ -53,12 +53,14 @@ def _estimate_floor(rows: Tensor, queries: Tensor, k: int, world: World) -> Tens
 
 def _above(rows: Tensor, screen: Screen, queries: Tensor, floor: Tensor, budget: int) -> Neighbours | None:
     """The pairs that reach `floor` [B], or None once more than `budget` pass the screen (a collapsed bank)."""
-    tiles = [rows.new_empty(0, dtype=torch.long)]
+    # One buffer: a list of small results would pin the heap between the tiles' freed scores, by hundreds of MB.
+    flat, count = rows.new_empty(budget, dtype=torch.long), 0
     for passed in screen.passing(queries, floor):
-        if (budget := budget - len(passed)) < 0:
+        if count + len(passed) > budget:
             return None
-        tiles.append(passed)
-    flat = torch.cat(tiles)
+        flat[count : count + len(passed)] = passed
+        count += len(passed)
+    flat = flat[:count]
     row = flat // len(queries)
     query = flat.sub_(row, alpha=len(queries))
     cosine = _score_pairs(rows, queries, row, query)

@@ -67,8 +67,7 @@ class Journal:
         if scores:
             log.info("epoch %.4g: kNN on a sample %.1f%%", self._step / self._steps_per_epoch, scores["knn/top1"])
 
-    def record_epoch(self, unreadable: int) -> None:
-        self.record({"unreadable": unreadable})
+    def report_collapse(self) -> None:
         if self._metrics and (words := describe_collapse(self._latest)):
             log.warning("at step %d, %s", self._step, words)
 

@@ -64,7 +64,9 @@ class Loop:
                 self.recluster()
             if self.train_epoch():
                 return cursor.step == self.last_step
-            self.journal.record_epoch(cursor.unreadable)
+            self.journal.record({"unreadable": cursor.unreadable})
+            if cursor.between_epochs:  # any network starts out collapsed
+                self.journal.report_collapse()
             if cursor.epoch % settings.monitor.every_epochs == 0 or cursor.step == self.last_step:
                 self.evaluate()
         return True

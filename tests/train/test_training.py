@@ -128,7 +128,7 @@ def test_a_collapse_is_reported_in_words(data, tmp_path, caplog):
     for number in range(30):
         shutil.copy(data / "train/red/000.jpg", tmp_path / f"same/{number}.jpg")
     still = ["augment.grey=0", "augment.jitter=0", "augment.flip=0", "augment.min_area=1", "augment.max_ratio=1"]
-    run(*train_words(tmp_path / "same", tmp_path / "run", *still, "max_steps=1"))
+    run(*train_words(tmp_path / "same", tmp_path / "run", *still, "max_steps=2"))
     assert "the embedding is collapsing" in caplog.text
     assert describe_collapse({"embedding/mean_cosine": 0.1, "embedding/dimensions": 20}) is None
 
