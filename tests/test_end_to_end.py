@@ -13,7 +13,17 @@ from dist_la.config import recipe_names
 from dist_la.runtime.launch import free_port
 from dist_la.runtime.metrics import read_metrics
 from dist_la.submit.job import JobFolder
-from tests.support import assert_same_checkpoint, picture, results, run, run_on_ranks, train_words, wait_for
+from tests.support import (
+    TINY,
+    assert_same_checkpoint,
+    picture,
+    results,
+    run,
+    run_on_ranks,
+    train_words,
+    wait_for,
+    write_tree,
+)
 from tools.soak import soak
 
 pytestmark = pytest.mark.slow
@@ -89,3 +99,15 @@ def test_each_imagenet_recipe_takes_an_aggregation_step_at_224_px(tmp_path, reci
 
 def test_a_short_soak(tmp_path):
     assert soak(tmp_path, kills=8, seed=1)["epochs, each complete"] >= 2
+
+
+def test_the_readmes_commands(data, tmp_path, monkeypatch):
+    """As written, but with the recipe scaled down to these few images."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "photos").symlink_to(data)
+    write_tree(tmp_path, {"yellow": 4}).joinpath("yellow").rename("new-photos")
+    lines = [line.split()[1:] for line in (ROOT / "README.md").read_text().splitlines() if line.startswith("dist-la ")]
+    for words in lines:
+        if words[0] != "submit":
+            run(*words, *(TINY if words[0] == "train" else []))
+    assert len((tmp_path / "predictions.csv").read_text().splitlines()) == 24
