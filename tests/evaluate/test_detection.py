@@ -18,6 +18,7 @@ from tests.support import COLOURS, as_command_line, results, run, run_on_ranks
 from tools.ranks import Ranks
 
 A, B, C, NOWHERE = (0, 0, 10, 10), (20, 0, 30, 10), (40, 0, 50, 10), (90, 90, 99, 99)
+FROM_NOTHING = ["random_start=true", "optimizer.kind=adamw", "optimizer.lr=0.01"]
 
 
 @pytest.mark.parametrize(
@@ -99,7 +100,7 @@ def test_voc_boxes_count_pixels_from_one(voc):
 
 
 def test_the_detector_learns_coloured_squares(finished_run, voc, tmp_path, device):
-    run(*detect_words(finished_run, voc, tmp_path, "epochs=40", "optimizer.lr=0.03", f"device={device}"))
+    run(*detect_words(finished_run, voc, tmp_path, "epochs=40", *FROM_NOTHING, f"device={device}"))
     assert only_result(tmp_path)["ap50"] > 70
 
 
@@ -110,7 +111,7 @@ def detect_until_the_third_step(words):
 
 
 def test_a_stopped_detector_resumes_to_the_same_result(finished_run, voc, tmp_path):
-    changes = ["epochs=6", "checkpoint_steps=2", "random_start=true"]
+    changes = ["epochs=10", "checkpoint_steps=2", *FROM_NOTHING]
     run_on_ranks(2, *detect_words(finished_run, voc, tmp_path / "whole", *changes))
     words = detect_words(finished_run, voc, tmp_path / "cut", *changes)
     with Ranks(2, detect_until_the_third_step, words) as ranks:
@@ -141,3 +142,10 @@ def test_a_thin_box_survives_bf16():
     detector = Detector(Encoder(ModelSettings(backbone="small"), ImageSettings()), 1, settings, "bf16").train()
     target = {"boxes": torch.tensor([[599.0, 10, 600, 50]]), "labels": torch.tensor([1])}
     assert sum(detector([torch.rand(3, 64, 640)], [target]).values()).isfinite()
+
+
+@pytest.mark.slow
+def test_the_voc07_recipe_runs_at_its_own_sizes(finished_run, voc, tmp_path):
+    run("eval", "detect", finished_run, "recipe=voc07", f"data={voc}", f"out={tmp_path}", "epochs=1", "batch_size=4")
+    found = only_result(tmp_path)
+    assert found["protocol"]["detector"]["min_side"] == 600 and list(found["by_class"]) == ["blue", "red"]

@@ -13,7 +13,7 @@ from dist_la.evaluate.logistic import fit_tuned
 from dist_la.evaluate.resuming import Saver
 from dist_la.knn import Points
 from dist_la.runtime.stop import EXIT_STOPPED
-from tests.support import as_command_line, collectively, results, run, run_on_ranks
+from tests.support import as_command_line, collectively, results, run, run_on_ranks, train_words
 from tools.ranks import Ranks
 
 SHORT = ["layers=conv1,conv3", "epochs=3", "batch_size=25", "augment.grey=0", "augment.jitter=0"]
@@ -87,3 +87,19 @@ def test_a_stopped_probe_resumes_bit_for_bit(own_run, tmp_path):
 def test_only_maps_above_200000_values_are_pooled():
     assert flattened(torch.zeros(1, 1024, 14, 13)).shape == (1, 186_368)
     assert flattened(torch.zeros(1, 256, 56, 56)).shape == (1, 256 * 27 * 27)
+
+
+def test_the_places205_recipes_read_its_lists(data, tmp_path):
+    sources = []
+    for split in ("train", "val"):
+        paths = sorted(data.glob(f"{split}/*/*"))
+        lines = [f"{path.relative_to(data)} {['red', 'blue', 'green'].index(path.parent.name)}\n" for path in paths]
+        (tmp_path / f"{split}_places205.csv").write_text("".join(lines))
+        sources.append(f"data.{split}={tmp_path}/{split}_places205.csv::{data}")
+    run(*train_words(data / "shards", tmp_path / "run", "model.widths=8,8,8,8", "max_steps=5"))
+    run("export", tmp_path / "run", f"out={tmp_path}/encoder.safetensors")
+    for kind, changes in [("knn", ["k=5"]), ("linear", ["epochs=3", "batch_size=25", "augment.hue=0"])]:
+        run("eval", kind, tmp_path / "encoder.safetensors", "recipe=places205", *sources, f"out={tmp_path}", *changes)
+    knn, probe = (results(tmp_path, path.name) for path in sorted((tmp_path / "eval").iterdir()))
+    assert knn["top1"] > 90 and knn["protocol"]["layer"] == "embedding"
+    assert list(probe["by_layer"]) == [f"conv{n}" for n in range(1, 6)] and probe["by_layer"]["conv1"]["top1"] > 90
