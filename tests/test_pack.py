@@ -1,9 +1,11 @@
 import signal
+import time
 
 import pytest
 import webdataset
 from PIL import Image
 
+from dist_la import pack
 from dist_la.data.images import decode
 from dist_la.data.index import open_index
 from dist_la.errors import UsageError
@@ -21,9 +23,15 @@ def test_shards_are_shuffled_and_webdataset_reads_them(data):
     assert len({sample["cls"] for sample in samples[:12]}) == 3
 
 
+def pack_only_the_first_shards(*words):
+    write = pack._Packer.write
+    pack._Packer.write = lambda self, number: write(self, number) if number < 3 else time.sleep(1000)
+    as_command_line(*words)
+
+
 def test_a_killed_pack_is_not_trained_on_and_finishes_the_same(data, tmp_path):
-    words = ["pack", data / "train", tmp_path / "killed", "shard_size=1", "workers=2"]
-    with Ranks(1, as_command_line, *words) as ranks:
+    words = ["pack", data / "train", tmp_path / "killed", "shard_size=10", "workers=2"]
+    with Ranks(1, pack_only_the_first_shards, *words) as ranks:
         wait_for(lambda: list(tmp_path.glob("killed/*.tar")))
         ranks.processes[0].kill()
         assert ranks.wait() == [-signal.SIGKILL] and not ranks.survivors()
@@ -32,7 +40,7 @@ def test_a_killed_pack_is_not_trained_on_and_finishes_the_same(data, tmp_path):
     with pytest.raises(UsageError, match="seed changed"):
         run(*words, "seed=1")
     run(*words)
-    run("pack", data / "train", tmp_path / "whole", "shard_size=1", "workers=1")
+    run("pack", data / "train", tmp_path / "whole", "shard_size=10", "workers=1")
     killed, whole = (
         {path.name: path.read_bytes() for path in (tmp_path / name).iterdir()} for name in ("killed", "whole")
     )

@@ -103,7 +103,7 @@ def test_one_ranks_error_ends_all_and_is_the_one_shown(data, tmp_path):
 
 @pytest.mark.parametrize(("fault", "words"), [(hang, "no progress in '"), (freeze, "rank 1 has hung")])
 def test_a_hanging_rank_ends_the_job_and_its_phase_is_named(data, tmp_path, fault, words):
-    with Ranks(2, with_fault, train_words(data / "shards", tmp_path, "hang_seconds=5"), 1, 2, fault) as ranks:
+    with Ranks(2, with_fault, train_words(data / "shards", tmp_path, "hang_seconds=7"), 1, 2, fault) as ranks:
         ranks.processes[0].join(timeout=40)
         assert ranks.processes[0].exitcode == 1 and words in ranks.output
 
@@ -122,14 +122,14 @@ def with_slow_phases(words):
     from dist_la.data import tars
 
     scan, cluster = tars.scan, loop.cluster
-    tars.scan = lambda shard: time.sleep(5.5 * shard.name.endswith("0.tar")) or scan(shard)
-    loop.cluster = lambda bank, *args: time.sleep(5.5 * bank.world.rank) or cluster(bank, *args)
+    tars.scan = lambda shard: time.sleep(8 * shard.name.endswith("0.tar")) or scan(shard)
+    loop.cluster = lambda bank, *args: time.sleep(8 * bank.world.rank) or cluster(bank, *args)
     as_command_line(*words)
 
 
 def test_a_long_index_build_or_clustering_is_no_hang(data, tmp_path):
     shards = shutil.copytree(data / "shards", tmp_path / "shards")
-    with Ranks(2, with_slow_phases, train_words(shards, tmp_path / "run", "hang_seconds=4.5", "epochs=2")) as ranks:
+    with Ranks(2, with_slow_phases, train_words(shards, tmp_path / "run", "hang_seconds=7", "epochs=2")) as ranks:
         assert ranks.wait() == [0, 0], ranks.output
 
 
