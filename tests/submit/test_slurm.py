@@ -47,12 +47,15 @@ def cluster():
 
 
 class Submission:
-    """A run whose epochs take a second each for as long as the file `brake` exists."""
+    """A run whose epochs take a second each while the file `brake` exists, and whose reads hang on `block`."""
 
     def __init__(self, cluster, data, folder, *changes):
         self.cluster, self.folder, self.out = cluster, folder, folder / 'it\'s a "run" #1 $(touch x)'
         (folder / "brake").touch()
-        self.source = f"pipe:S=hunter2; test -e {folder}/brake && sleep 0.5; cat {data}/shards/shard-00000{{0..2}}.tar"
+        block = f"while test -e {folder}/block; do touch {folder}/blocked; sleep 0.2; done"
+        self.source = (
+            f"pipe:S=hunter2; {block}; test -e {folder}/brake && sleep 0.5; cat {data}/shards/shard-00000{{0..2}}.tar"
+        )
         self.changes = [f"data.val={data / 'val'}", "epochs=100", "ir_epochs=2", "monitor.every_epochs=50", *changes]
         profile = "nodes: 2\ncpus_per_task: 2\ntimeout_min: 30\nsignal_delay_s: 170\nmax_failures: 2\n"
         (folder / "profile.yaml").write_text(profile + "evaluation: {cpus_per_task: 1}\n")
@@ -145,3 +148,21 @@ def test_a_crash_is_requeued_until_the_job_gets_nowhere(cluster, data, tmp_path)
     status = job.status()
     assert status.startswith("state: failed") and "the command ended with status 1" in status and "job:" not in status
     assert JobFolder(job.out / "jobs/train").outcome()["failures"] == 2
+
+
+def test_a_job_that_cannot_save_in_time_is_still_requeued(cluster, data, tmp_path):
+    job = Submission(cluster, data, tmp_path, "checkpoint.every_steps=1")
+    (tmp_path / "profile.yaml").write_text("nodes: 2\nsignal_delay_s: 10\n")
+    job.submit()
+    job.wait_until_training(restarts=0)
+    (tmp_path / "block").touch()
+    wait_for((tmp_path / "blocked").exists)
+    time.sleep(2)  # for the other rank to come to a halt too
+    cluster("scancel", "--signal=USR2", job.job)
+    folder = JobFolder(job.out / "jobs/train")
+    wait_for(lambda: folder.outcome().get("state") == "requeued", timeout=120)
+    assert "could not save in time" in folder.error()
+    (tmp_path / "block").unlink()
+    job.wait_until_training(restarts=1)
+    cluster("scancel", job.job)
+    job.wait_for_an_empty_queue()
