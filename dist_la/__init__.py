@@ -9,12 +9,24 @@ if TYPE_CHECKING:
     from dist_la.classifiers import LMNN, NCM, NCMC, NCMML
     from dist_la.encoder import load_encoder
     from dist_la.losses.aggregation import local_aggregation_loss
+    from dist_la.online.learner import OnlineLearner
 
 __version__ = "0.1.0"
-__all__ = ["LMNN", "NCM", "NCMC", "NCMML", "MemoryBank", "cluster", "load_encoder", "local_aggregation_loss"]
+__all__ = [
+    "LMNN",
+    "NCM",
+    "NCMC",
+    "NCMML",
+    "MemoryBank",
+    "OnlineLearner",
+    "cluster",
+    "load_encoder",
+    "local_aggregation_loss",
+]
 
 _MODULES = {
     "MemoryBank": "bank.memory",
+    "OnlineLearner": "online.learner",
     "cluster": "bank.clustering",
     "load_encoder": "encoder",
     "local_aggregation_loss": "losses.aggregation",

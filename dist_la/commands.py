@@ -82,6 +82,7 @@ COMMANDS = [
     Command("classifier add", "folder", "classifier:add", "Add classes or examples, without training."),
     Command("classifier remove", "folder", "classifier:remove", "Forget classes."),
     Command("classifier predict", "folder", "classifier:predict", "Write each image's likeliest classes to a CSV."),
+    Command("online", "recipe", "online.job:online", "Learn classes from a stream that is seen once."),
     Command("submit", "profile job ...", "submit.command:submit", "Run a job on SLURM; --dry-run shows the script."),
     Command("status", "run", "submit.status:status", "Show a run's state, progress and results."),
 ]

@@ -5,7 +5,8 @@ and a number of a folder named `007`.
 """
 
 import difflib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from copy import copy
 from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
@@ -37,6 +38,19 @@ S = TypeVar("S", bound=Settings)
 Many = Annotated[tuple[T, ...], BeforeValidator(_split_list)]  # `[1, 2]` in a recipe, `1,2` on a command line
 Share = Annotated[float, Field(ge=0, le=1)]
 Location = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+
+
+def with_defaults(**defaults: Any) -> Callable[[type[S]], type[S]]:
+    """Give a subclass of a section other defaults. Its fields keep their checks and their help."""
+
+    def decorate(kind: type[S]) -> type[S]:
+        for name, value in defaults.items():
+            kind.model_fields[name] = field = copy(kind.model_fields[name])
+            field.default = value
+        kind.model_rebuild(force=True)
+        return kind
+
+    return decorate
 
 
 class JobSettings(Settings):

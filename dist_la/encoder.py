@@ -55,6 +55,14 @@ class Encoder(nn.Module):
         self.register_buffer("mean", torch.tensor(image.mean)[:, None, None], persistent=False)
         self.register_buffer("std", torch.tensor(image.std)[:, None, None], persistent=False)
 
+    @classmethod
+    def described_by(cls, about: Mapping[str, Any], image: Mapping[str, Any] | None = None) -> "Encoder":
+        """A network to load weights into, from what `as_part` says about them."""
+        with torch.random.fork_rng(devices=[]):  # loading must not change what the caller draws next
+            encoder = cls(build(ModelSettings, about["model"]), build(ImageSettings, about["image"], image or {}))
+        encoder.step = about["step"]
+        return encoder
+
     def forward(self, images: Tensor) -> Tensor:
         return self.backbone(images)
 
@@ -91,6 +99,16 @@ class Encoder(nn.Module):
         if EMBEDDING in layers:
             found[EMBEDDING] = F.normalize(self.head(found[POOLED]).float())
         return {layer: found[layer] for layer in layers}
+
+    def take_weights(self, old: "Encoder", name: str) -> None:
+        """The backbone must fit. The head comes along if it does too."""
+        try:
+            self.backbone.load_state_dict(old.backbone.state_dict())
+        except RuntimeError:
+            advice = f"model.backbone={old.model.backbone} model.widths={','.join(map(str, old.model.widths))}"
+            raise UsageError(f"the weights of {name} do not fit this model; set {advice}") from None
+        if (old.model.head, old.model.hidden, old.model.dim) == (self.model.head, self.model.hidden, self.model.dim):
+            self.head.load_state_dict(old.head.state_dict())
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256()
@@ -152,8 +170,7 @@ def load_encoder(name: str | Path, image: Mapping[str, Any] | None = None) -> En
     tensors, about = files.read_tensors(weights)
     if "model" not in about:
         raise UsageError(f"{weights} does not hold an encoder")
-    with torch.random.fork_rng(devices=[]):  # loading must not change what the caller draws next
-        encoder = Encoder(build(ModelSettings, about["model"]), build(ImageSettings, about["image"], image or {}))
+    encoder = Encoder.described_by(about, image)
     try:
         if "library" in about:
             import_weights(encoder.backbone, about["library"], tensors)
@@ -161,7 +178,6 @@ def load_encoder(name: str | Path, image: Mapping[str, Any] | None = None) -> En
             encoder.load_state_dict(tensors)
     except RuntimeError as error:
         raise UsageError(f"{weights} does not fit {encoder.model.backbone} at this image size: {error}") from None
-    encoder.step = about["step"]
     return encoder.eval()
 
 

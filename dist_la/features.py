@@ -46,6 +46,11 @@ class SourceSettings(LoaderSettings):
     """The images. `data=` is short for this."""
 
 
+def images_at_once(device: torch.device, size: int) -> int:
+    """A batch that suits a forward pass."""
+    return 256 if device.type == "cuda" else min(256, max(16, (1 << 19) // size**2))
+
+
 def pooled(output: Tensor) -> Tensor:
     """A layer's output as float32 vectors: a feature map is averaged."""
     return output.float().mean(dim=(2, 3)) if output.ndim == 4 else output.float()
@@ -68,7 +73,7 @@ class Extractor:
         """Batches of the network's input [views, b, 3, size, size], and the ids [b], with -1 for padding."""
         world = self.world
         ids = np.arange(len(index)) if ids is None else ids
-        per_rank = 256 if world.device.type == "cuda" else min(256, max(16, (1 << 19) // crop.size**2))
+        per_rank = images_at_once(world.device, crop.size)
         batch_size = min(len(ids), (self.batch_size or per_rank * world.size) // crop.count)
         workers = self.loader.num_workers(world.device)
         plan = Plan(index, ids, max(world.size, batch_size), Leg(world.size, max(1, workers), 1, 0), key=None)

@@ -64,6 +64,12 @@ def train_words(source, out, *changes, recipe="cifar10-paper"):
     return ["train", recipe, f"data.train={source}", f"out={out}", *TINY, *changes]
 
 
+def online_words(data, out, *changes):
+    small = ["image.size=12", "model.backbone=small", "model.widths=8,16", "memory=30", "replay_size=10", "device=cpu"]
+    sources = [f"data.train={data / 'shards'}", f"data.val={data / 'val'}"]
+    return ["online", "scr-cifar10", *sources, f"out={out}", "tasks=3", *small, *changes]
+
+
 def as_command_line(*words):
     from dist_la.cli import main
 

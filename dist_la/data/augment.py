@@ -1,12 +1,13 @@
-"""Finish a loader's batch for training: on the device, with its colours changed."""
+"""Augmentation of whole batches, on their device."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from dist_la.data import colour
-from dist_la.data.loader import COLOUR_STREAM, Batch
+from dist_la.data.loader import COLOUR_STREAM, CROP_STREAM, Batch
 from dist_la.data.randomness import uniform
-from dist_la.data.views import AugmentSettings
+from dist_la.data.views import BOX_DRAWS, AugmentSettings, random_box
 
 
 def augmented(batch: Batch, settings: AugmentSettings, key: tuple[int, ...], device: torch.device) -> Tensor:
@@ -15,3 +16,29 @@ def augmented(batch: Batch, settings: AugmentSettings, key: tuple[int, ...], dev
     draws = uniform((*key, COLOUR_STREAM), batch.ids.numpy(), views * colour.NUM_DRAWS).reshape(size, views, -1)
     images = colour.to_float(batch.images.flatten(0, 1), device)
     return colour.recolour(images, draws.swapaxes(0, 1).reshape(views * size, -1), settings)
+
+
+def random_views(images: Tensor, settings: AugmentSettings, key: tuple[int, ...]) -> Tensor:
+    """A crop and colours of its own for each of `images` [B, 3, H, W] in [0, 1], which are already in memory."""
+    places, (height, width) = np.arange(len(images)), images.shape[2:]
+    draws = uniform((*key, CROP_STREAM), places, BOX_DRAWS).tolist()
+    boxes = torch.tensor([random_box(width, height, settings, each) for each in draws], dtype=torch.float32)
+    views = crop(images, boxes.to(images.device, non_blocking=True), settings.size or width)
+    return colour.recolour(views, uniform((*key, COLOUR_STREAM), places, colour.NUM_DRAWS), settings)
+
+
+def crop(images: Tensor, boxes: Tensor, size: int) -> Tensor:
+    """Pillow's bilinear resize of a box of each image, as two matrix products. `boxes` [B, 5] are `random_box`'s."""
+    left, top, width, height, flipped = boxes.T
+    across = _resampling(left + flipped * width, width * (1 - 2 * flipped), images.shape[3], size)
+    down = _resampling(top, height, images.shape[2], size)
+    return down[:, None] @ torch.bmm(images.flatten(1, 2), across.mT).unflatten(1, (3, -1))
+
+
+def _resampling(start: Tensor, length: Tensor, old: int, new: int) -> Tensor:
+    """[B, new, old] each new pixel's weights. A negative `length` mirrors."""
+    step = length[:, None, None] / new
+    centres = start[:, None, None] + (torch.arange(new, device=step.device)[:, None] + 0.5) * step
+    distances = (torch.arange(old, device=step.device) + 0.5 - centres).abs_()
+    weights = (step.abs().clamp(min=1) - distances).clamp_(min=0)
+    return weights.div_(weights.sum(dim=2, keepdim=True))

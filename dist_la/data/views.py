@@ -11,7 +11,7 @@ from pydantic import Field
 from dist_la.config import Many, Settings, Share
 
 Positive = Annotated[float, Field(gt=0)]
-_CROP_TRIES = 10
+BOX_DRAWS = 23  # a place, a flip, and ten tries of an area and a ratio
 
 
 class ImageSettings(Settings):
@@ -79,7 +79,7 @@ class RandomCrops:
     augment: AugmentSettings
     image: ImageSettings
     count: int = 1
-    num_draws = 2 * _CROP_TRIES + 3
+    num_draws = BOX_DRAWS
 
     @property
     def size(self) -> int:
@@ -92,27 +92,25 @@ class RandomCrops:
 
     def __call__(self, image: Image.Image, draws: list[list[float]]) -> list[np.ndarray]:
         views = []
-        for across, down, flip, *tries in draws:
-            left, top, width, height = self._crop(image.width, image.height, across, down, tries)
+        for each in draws:
+            left, top, width, height, flipped = random_box(image.width, image.height, self.augment, each)
             view = pixels(image.resize((self.size,) * 2, self.image.resample, (left, top, left + width, top + height)))
-            views.append(view[:, ::-1] if flip < self.augment.flip else view)
+            views.append(view[:, ::-1] if flipped else view)
         return views
 
-    def _crop(
-        self, full_width: int, full_height: int, across: float, down: float, tries: list[float]
-    ) -> tuple[int, ...]:
-        """Left, top, width and height. If no try fits into the image, the largest central crop."""
-        least, most_ratio = self.augment.min_area, self.augment.max_ratio
-        for a, b in zip(tries[::2], tries[1::2], strict=True):
-            area, ratio = full_width * full_height * (least + a * (1 - least)), most_ratio ** (2 * b - 1)
-            width, height = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
-            if 0 < width <= full_width and 0 < height <= full_height:
-                return int(across * (full_width - width + 1)), int(down * (full_height - height + 1)), width, height
-        width, height = (
-            min(full_width, round(full_height * most_ratio)),
-            min(full_height, round(full_width * most_ratio)),
-        )
-        return (full_width - width) // 2, (full_height - height) // 2, width, height
+
+def random_box(full_width: int, full_height: int, augment: AugmentSettings, draws: list[float]) -> tuple[int, ...]:
+    """Left, top, width, height, and whether to flip. If no try fits into the image, the largest central crop."""
+    across, down, flip, *tries = draws
+    least, most_ratio, flipped = augment.min_area, augment.max_ratio, flip < augment.flip
+    for a, b in zip(tries[::2], tries[1::2], strict=True):
+        area, ratio = full_width * full_height * (least + a * (1 - least)), most_ratio ** (2 * b - 1)
+        width, height = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
+        if 0 < width <= full_width and 0 < height <= full_height:
+            left, top = int(across * (full_width - width + 1)), int(down * (full_height - height + 1))
+            return left, top, width, height, flipped
+    width, height = min(full_width, round(full_height * most_ratio)), min(full_height, round(full_width * most_ratio))
+    return (full_width - width) // 2, (full_height - height) // 2, width, height, flipped
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from dist_la.config import Many, Settings
 from dist_la.models.backbone import Backbone
 from dist_la.models.classic import Classic
 from dist_la.models.from_timm import PREFIX, TimmBackbone
-from dist_la.models.resnet import PreActResNet, ResNet
+from dist_la.models.resnet import PreActResNet, ResNet, SlimResNet
 from dist_la.models.small import SmallNet
 
 BACKBONES: dict[str, Callable[["ModelSettings"], Backbone]] = {
@@ -21,6 +21,7 @@ BACKBONES: dict[str, Callable[["ModelSettings"], Backbone]] = {
     "resnet18-preact": lambda _: PreActResNet((2, 2, 2, 2), bottleneck=False),
     "resnet50-preact": lambda _: PreActResNet((3, 4, 6, 3), bottleneck=True),
     "resnet18-32px": lambda _: ResNet("resnet18", small_stem=True),
+    "resnet18-slim": lambda _: SlimResNet(),
     "small": lambda model: SmallNet(model.widths, whiten=False),
     "small-whitened": lambda model: SmallNet(model.widths, whiten=True),
 }
@@ -28,12 +29,12 @@ BACKBONES: dict[str, Callable[["ModelSettings"], Backbone]] = {
 
 class ModelSettings(Settings):
     backbone: str = "resnet50"
-    """alexnet, vgg16, resnet18, resnet50, resnet18-preact, resnet50-preact, resnet18-32px, small, small-whitened
-    or timm:<name>."""
+    """alexnet, vgg16, resnet18, resnet50, resnet18-preact, resnet50-preact, resnet18-32px, resnet18-slim, small,
+    small-whitened or timm:<name>."""
     widths: Many[PositiveInt] = Field((48, 96, 192), min_length=1)
     """The channels of each convolution of the two small backbones."""
-    head: Literal["linear", "mlp", "none"] = "linear"
-    """What maps the pooled features to the embedding."""
+    head: Literal["linear", "mlp", "plain-mlp", "none"] = "linear"
+    """What maps the pooled features to the embedding. `mlp` has BatchNorm, and `plain-mlp` has none."""
     hidden: PositiveInt = 2048
     """The width of the MLP head."""
     dim: PositiveInt = 128
@@ -61,4 +62,6 @@ def build_head(model: ModelSettings, num_features: int) -> nn.Module:
             nn.ReLU(inplace=True),
         ]
         return nn.Sequential(*hidden, nn.Linear(model.hidden, model.dim))
+    if model.head == "plain-mlp":
+        return nn.Sequential(nn.Linear(num_features, model.hidden), nn.ReLU(), nn.Linear(model.hidden, model.dim))
     return nn.Linear(num_features, model.dim) if model.head == "linear" else nn.Identity()

@@ -1,12 +1,17 @@
-"""ResNets: torchvision's (v1.5), and the pre-activation form (v2) that the paper trained."""
+"""ResNets: torchvision's (v1.5), a slim one for streams, and the pre-activation form (v2) that the paper trained."""
 
 from collections import OrderedDict
+from functools import partial
+from itertools import pairwise
 
+import torch
 import torch.nn.functional as F
 import torchvision
 from torch import Tensor, nn
+from torchvision.models.resnet import BasicBlock
 
 from dist_la.models.backbone import Backbone
+from dist_la.models.narrow import NarrowBatchNorm
 
 
 class ResNet(Backbone):
@@ -23,6 +28,31 @@ class ResNet(Backbone):
     def stages(self) -> list[nn.Module]:
         stem = nn.Sequential(self.conv1, self.bn1, self.relu, self.maxpool)
         return [stem, self.layer1, self.layer2, self.layer3, self.layer4]
+
+
+class _Halving(nn.Conv2d):
+    """A 1 × 1 convolution of stride 2. On a CPU, its backward pass is quicker with the pixels picked first."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x[:, :, ::2, ::2].contiguous(memory_format=torch.channels_last))
+
+
+class SlimResNet(Backbone):
+    """The ResNet-18 of the online-learning papers: 20 to 160 channels, a 3 × 3 stem and no max-pool."""
+
+    def __init__(self, widths: tuple[int, ...] = (20, 40, 80, 160)) -> None:
+        super().__init__()
+        stem = nn.Conv2d(3, widths[0], 3, padding=1, bias=False)
+        self.stem = nn.Sequential(stem, NarrowBatchNorm(widths[0]), nn.ReLU(inplace=True))
+        block = partial(BasicBlock, norm_layer=NarrowBatchNorm)
+        self.groups = nn.ModuleList([nn.Sequential(block(widths[0], widths[0]), block(widths[0], widths[0]))])
+        for inputs, width in pairwise(widths):
+            shortcut = nn.Sequential(_Halving(inputs, width, 1, bias=False), NarrowBatchNorm(width))
+            self.groups.append(nn.Sequential(block(inputs, width, 2, shortcut), block(width, width)))
+        self.num_features = widths[-1]
+
+    def stages(self) -> list[nn.Module]:
+        return [self.stem, *self.groups]
 
 
 class _PreActBlock(nn.Module):

@@ -6,8 +6,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from pydantic import PositiveInt
 from torch import Tensor
 
+from dist_la.config import Settings
 from dist_la.errors import UsageError
 from dist_la.runtime import files
 from dist_la.runtime.watchdog import enter_phase
@@ -17,6 +19,13 @@ log = logging.getLogger(__name__)
 
 STATE, KEEP = "state.json", "keep"
 Part = tuple[Mapping[str, Tensor], Mapping[str, Any]]  # a file's tensors, and what to say about them
+
+
+class CheckpointSettings(Settings):
+    every_steps: PositiveInt = 2000
+    """A checkpoint is also saved after each epoch or task, and on a stop signal."""
+    keep: PositiveInt = 2
+    """Older ones are deleted."""
 
 
 def list_checkpoints(folder: Path) -> list[Path]:

@@ -1,11 +1,34 @@
 """What this machine offers."""
 
+import ctypes
 import os
 import platform
 from functools import cache
 from typing import Any
 
 import torch
+
+from dist_la.errors import UsageError
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def choose_device(wanted: str) -> torch.device:
+    if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    count, local_rank = torch.cuda.device_count(), int(os.environ.get("LOCAL_RANK", 0))
+    if count == 1 and "SLURM_LOCALID" in os.environ and "TORCHELASTIC_RUN_ID" not in os.environ:
+        local_rank = 0  # SLURM has bound one GPU to each task
+    if local_rank >= count:
+        raise UsageError(f"local rank {local_rank} needs a GPU, and torch sees {count}. Start fewer, or set device=cpu")
+    return torch.device("cuda", local_rank)
+
+
+def keep_freed_memory() -> None:
+    """Tell glibc to reuse a step's freed tensors, rather than unmap them and fault their pages in again."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that it allows
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 1 << 30)
 
 
 @cache

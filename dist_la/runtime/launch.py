@@ -14,8 +14,7 @@ import torch
 import torch.distributed as dist
 
 from dist_la.config import JobSettings
-from dist_la.errors import UsageError
-from dist_la.runtime.hardware import cores_per_rank
+from dist_la.runtime.hardware import choose_device, cores_per_rank, keep_freed_memory
 from dist_la.runtime.stop import Stopped
 from dist_la.runtime.watchdog import Watchdog, enter_phase
 from dist_la.runtime.world import World
@@ -78,20 +77,11 @@ def _set_up(settings: JobSettings) -> torch.device:
     torch.manual_seed(settings.seed)
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(min(torch.get_num_threads(), cores_per_rank()))
-    return _choose_device(settings.device)
-
-
-def _choose_device(wanted: str) -> torch.device:
-    if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
-        return torch.device("cpu")
-    count, local_rank = torch.cuda.device_count(), int(os.environ.get("LOCAL_RANK", 0))
-    if count == 1 and "SLURM_LOCALID" in os.environ and "TORCHELASTIC_RUN_ID" not in os.environ:
-        local_rank = 0  # SLURM has bound one GPU to each task
-    if local_rank >= count:
-        raise UsageError(f"local rank {local_rank} needs a GPU, and torch sees {count}. Start fewer, or set device=cpu")
-    torch.cuda.set_device(local_rank)
-    torch.backends.cudnn.benchmark = True
-    return torch.device("cuda", local_rank)
+    keep_freed_memory()
+    if (device := choose_device(settings.device)).type == "cuda":
+        torch.cuda.set_device(device)
+        torch.backends.cudnn.benchmark = True
+    return device
 
 
 def _adopt_slurm_step() -> None:

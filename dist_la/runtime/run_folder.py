@@ -17,7 +17,7 @@ from dist_la.runtime import files, hardware
 from dist_la.runtime.metrics import METRICS
 from dist_la.runtime.world import World
 
-MODEL = "model.safetensors"
+MODEL, PREDICTIONS = "model.safetensors", "predictions.safetensors"
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,11 @@ class RunFolder:
                 )
             world.barrier()
             yield
+
+    def refuse_to_lose_export(self) -> None:
+        """Called when there is no checkpoint to resume from."""
+        if self.export.exists():
+            raise UsageError(f"{self.path} has an export but no checkpoint. Use init_from with another `out`")
 
     def start(self, config: Mapping[str, Any], world: World, **facts: Any) -> None:
         """Record the resolved settings, and that a job has started or restarted. The caller holds the lock."""

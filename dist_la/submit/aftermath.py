@@ -19,8 +19,9 @@ def conclude(order: Order, job_id: str, exit_status: int) -> int:
     if slurm_state(job_id, _WAITS) != "RUNNING":  # cancelled, or preempted and already requeued by SLURM
         return exit_status
 
-    if order.command == "train":
-        step = max(map(step_of, list_checkpoints(RunFolder(order.folder.parents[1]).checkpoints)), default=0)
+    if order.command in ("train", "online"):
+        runs = [order.folder.parents[1], *order.folder.parents[1].glob("repeats/*")]
+        step = sum(max(map(step_of, list_checkpoints(RunFolder(run).checkpoints)), default=0) for run in runs)
         advanced = step > outcome.get("step", 0)
     else:  # these stop only after a step
         step, advanced = 0, outcome.get("state") == "stopped"

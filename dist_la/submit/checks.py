@@ -16,6 +16,8 @@ from dist_la.encoder import Encoder, load_encoder
 from dist_la.errors import UsageError
 from dist_la.evaluate.detection.job import DetectionSettings, read_scenes
 from dist_la.evaluate.labelled import LabelledSettings, Task
+from dist_la.online.job import check_stream
+from dist_la.online.settings import OnlineSettings
 from dist_la.runtime.checkpoints import list_checkpoints, step_of
 from dist_la.runtime.run_folder import RunFolder
 from dist_la.runtime.world import World
@@ -23,7 +25,7 @@ from dist_la.submit.profile import Profile
 from dist_la.train.job import check_resumable
 from dist_la.train.monitor import Monitor
 from dist_la.train.settings import TrainSettings, check_fit
-from dist_la.train.state import build_encoder, copy_weights
+from dist_la.train.state import build_encoder
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +33,8 @@ log = logging.getLogger(__name__)
 def check_job(settings: Any, profile: Profile) -> None:
     if isinstance(settings, TrainSettings):
         _check_training(settings, profile)
+    elif isinstance(settings, OnlineSettings):
+        check_stream(settings)
     elif isinstance(settings, LabelledSettings):
         Task.open(settings, _layers(settings), World())
     else:
@@ -55,7 +59,7 @@ def _check_training(settings: TrainSettings, profile: Profile) -> None:
         check_resumable(checkpoints[0], settings, index)  # the newest could be damaged, which the job survives
     encoder = build_encoder(settings, World())
     if settings.init_from and not checkpoints:
-        copy_weights(settings.init_from, encoder)
+        encoder.take_weights(load_encoder(settings.init_from), settings.init_from)
 
 
 def _can_evaluate(train: str, val: str | None) -> bool:

@@ -12,6 +12,7 @@ from dist_la.config import Settings, build, read_yaml
 from dist_la.encoder import locate
 from dist_la.errors import UsageError
 from dist_la.evaluate.results import EvalSettings, run_of
+from dist_la.online.settings import OnlineSettings
 from dist_la.runtime import files
 from dist_la.submit.checks import check_job, plan_evaluations
 from dist_la.submit.job import JobFolder, Order, jobs_folder
@@ -46,7 +47,7 @@ def submit(settings: SubmitSettings) -> None:
     with files.locked(jobs):
         if (state := JobFolder(order.folder).state()) in ("queued", "running"):
             raise UsageError(f"this job is already {state}, as {JobFolder(order.folder).submission()['id']}")
-        if isinstance(job_settings, TrainSettings):
+        if isinstance(job_settings, TrainSettings | OnlineSettings):
             if files.is_locked(job_settings.out):
                 raise UsageError(f"another job is writing {job_settings.out}. Stop it, or choose another `out`")
             for folder in map(JobFolder, jobs.glob("*-step-*")):  # evaluations that failed get another chance
@@ -63,13 +64,13 @@ def _make_order(profile: Profile, words: list[str]) -> tuple[Order, Any]:
     tree = command.read(rest)
     settings = build(command.settings_class, tree)
     for_evaluation = profile.for_evaluation()  # checked now, even if it is needed days later
-    jobs = jobs_folder(_output_of(settings), is_run=isinstance(settings, TrainSettings | EvalSettings))
+    jobs = jobs_folder(_output_of(settings), is_run=isinstance(settings, TrainSettings | OnlineSettings | EvalSettings))
     if re.search(r"[%:\\\x00-\x1f]", str(jobs)):  # each means something to SLURM or in PYTHONPATH
         raise UsageError(f"jobs cannot keep their logs and code in {str(jobs)!r}. Avoid %, :, \\ and line breaks")
     name, evaluations = command.name.replace(" ", "-"), {}
     if isinstance(settings, TrainSettings):
         evaluations = plan_evaluations(settings)
-    else:
+    elif not isinstance(settings, OnlineSettings):
         name += "-" + hashlib.sha256(settings.model_dump_json().encode()).hexdigest()[:6]
         profile = for_evaluation if isinstance(settings, EvalSettings) else profile
     if profile.gpus_per_node and getattr(settings, "device", None) == "auto":

@@ -26,7 +26,7 @@ def status(settings: StatusSettings) -> None:
 def _describe(run: RunFolder) -> Iterator[tuple[str, str]]:
     found = [path for is_run in (True, False) for path in sorted(jobs_folder(run.path, is_run).glob("*/job.json"))]
     jobs = {path.parent.name: JobFolder(path.parent) for path in found}
-    training, record = jobs.pop("train", None), run.read_record()
+    training, record = jobs.pop("train", None) or jobs.pop("online", None), run.read_record()
     if training or record or run.error.exists():
         state, error = _training_state(run, training)
         yield "state", state + (f" (job {training.submission()['id']})" if training else "")
@@ -34,7 +34,7 @@ def _describe(run: RunFolder) -> Iterator[tuple[str, str]]:
             yield "error", error
         yield "restarts", str(record.get("restarts", 0))
     if latest := {name: value for each in read_metrics(run.path) for name, value in each.items()}:
-        figures = [f"{name} {latest[name]:.4g}" for name in ("epoch", "loss", "knn/top1") if name in latest]
+        figures = [f"{name} {latest[name]:.4g}" for name in ("epoch", "loss", "knn/top1", "ncm/top1") if name in latest]
         yield "progress", ", ".join([f"step {latest['step']} of {record.get('last_step')}", *figures])
     for name, job in jobs.items():
         state = str(job.state())

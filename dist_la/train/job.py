@@ -71,8 +71,8 @@ def _start_or_resume(settings: TrainSettings, index: Index, run: RunFolder, worl
         check_resumable(checkpoint, settings, index)
         log.info("resuming from %s", checkpoint)
         return State.restore(checkpoint, settings, index, world), True
-    if not checkpoint and run.export.exists():
-        raise UsageError(f"{run.path} has an export but no checkpoint to resume from. Use init_from with another `out`")
+    if not checkpoint:
+        run.refuse_to_lose_export()
     state = State.start(settings, index, world)
     # A run that never saved a step has nothing to lose, so it may start again with other settings.
     if checkpoint and world.is_main:
@@ -83,6 +83,8 @@ def _start_or_resume(settings: TrainSettings, index: Index, run: RunFolder, worl
 
 def check_resumable(checkpoint: Path, settings: TrainSettings, index: Index) -> None:
     saved = files.read_json(checkpoint / STATE)
+    if "fingerprint" not in saved:
+        raise UsageError(f"{settings.out} is a run of `online`. Choose another `out`")
     if saved["fingerprint"] != index.fingerprint:
         raise UsageError(
             f"data.train has changed: {index.source} does not hold the images, in the order and with the labels, that "

@@ -12,6 +12,7 @@ from dist_la.data.views import AugmentSettings, ImageSettings
 from dist_la.errors import UsageError
 from dist_la.losses.aggregation import MIN_TEMPERATURE
 from dist_la.models.build import ModelSettings
+from dist_la.runtime.checkpoints import CheckpointSettings
 from dist_la.runtime.optimizer import OptimizerSettings, ScheduleSettings
 from dist_la.runtime.world import World
 
@@ -78,13 +79,6 @@ class SecondViewSettings(Settings):
     """Contrast two views of each image. This replaces instance recognition, and stays beside the LA loss."""
     temperature: Temperature = 0.2
     """τ."""
-
-
-class CheckpointSettings(Settings):
-    every_steps: PositiveInt = 2000
-    """A checkpoint is also saved after each epoch, and on a stop signal."""
-    keep: PositiveInt = 2
-    """Older ones are deleted."""
 
 
 class MonitorSettings(Settings):

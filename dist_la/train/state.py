@@ -46,7 +46,7 @@ class State:
         bank = MemoryBank.random(len(index), settings.model.dim, world, settings.seed)
         extractor = Extractor(encoder, world, settings.data)
         if settings.init_from:
-            copy_weights(settings.init_from, encoder)
+            encoder.take_weights(load_encoder(settings.init_from), settings.init_from)
             for ids, vectors in extractor.batches(index, [EMBEDDING]):
                 bank.update(ids, vectors[EMBEDDING], mix=1)
         else:
@@ -103,15 +103,3 @@ def _calibrate(extractor: Extractor, index: Index) -> None:
         images = torch.cat([images[0][ids >= 0] for images, ids in crops])
         encoder.backbone.calibrate(world.concatenate(images)[0])
         world.synchronise(encoder.buffers())
-
-
-def copy_weights(name: str, new: Encoder) -> None:
-    """The backbone must fit. The head comes along if it does too."""
-    old = load_encoder(name)
-    try:
-        new.backbone.load_state_dict(old.backbone.state_dict())
-    except RuntimeError:
-        advice = f"model.backbone={old.model.backbone} model.widths={','.join(map(str, old.model.widths))}"
-        raise UsageError(f"the weights of {name} do not fit this model; set {advice}") from None
-    if (old.model.head, old.model.hidden, old.model.dim) == (new.model.head, new.model.hidden, new.model.dim):
-        new.head.load_state_dict(old.head.state_dict())

@@ -1,0 +1,3 @@
+# 5 tasks of 2 classes.
+base: scr-cifar100
+tasks: 5
