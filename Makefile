@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-slow format
+.PHONY: install demo test test-slow check-gpu format
 
 install: .venv/installed
 
@@ -20,9 +20,13 @@ test: install
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/pytest -q -rs -n 2 -m "not slow"
 
-# SLURM, installation, the demo, the soak and the full-size networks.
+# SLURM, the browser, installation, the demo, the soak and the full-size networks.
 test-slow: install
 	$(BIN)/pytest -q -rs -m slow
+
+# The CUDA tests and the benchmarks, within ten minutes on one GPU. Writes gpu-check.md.
+check-gpu: install
+	$(BIN)/python -m tools.check_gpu
 
 format: install
 	$(BIN)/ruff check --fix .

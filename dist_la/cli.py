@@ -1,9 +1,11 @@
 """The command line: a verb, then a recipe or an encoder, then `key=value` settings."""
 
+import json
 import logging
 import os
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from tqdm import tqdm
 
@@ -14,6 +16,8 @@ from dist_la.errors import UsageError
 from dist_la.runtime.stop import Stopped
 
 log = logging.getLogger("dist_la")
+# Generated from the settings by tools/write_settings.py, because importing those takes seconds.
+HELP = Path(__file__).with_name("help.json")
 
 
 def main(words: Sequence[str] | None = None) -> None:
@@ -63,7 +67,7 @@ def _help(words: Sequence[str]) -> str:
 
 def _describe(command: Command) -> str:
     lines = [f"usage: dist-la {command.usage} [key=value ...]", "", command.summary, ""]
-    for key, default, text in command.reference():
+    for key, default, text in json.loads(HELP.read_bytes())[command.name]:
         lines += [f"  {key}={default}", f"      {text}"]
     return "\n".join(lines)
 

@@ -1,6 +1,7 @@
 """The verbs. Each names its function, which is imported only when needed and takes one settings object."""
 
 import difflib
+import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -31,10 +32,15 @@ class Command:
     def read(self, words: Sequence[str]) -> dict[str, Any]:
         """The tree of settings that the words spell, with the recipe's beneath."""
         names = self.arguments.split()
+        if names[-1:] == ["..."]:
+            # What `submit` is given belongs to its job. For the others, a word with `=` is a setting, or else a file.
+            own = [word for word in words if self.name != "submit" and "=" in word and not os.path.exists(word)]  # noqa: PTH110
+            if len(given := [word for word in words if word not in own]) < len(names) - 1:
+                raise UsageError(f"usage: dist-la {self.usage} [key=value ...]")
+            several = {**dict(zip(names[:-2], given, strict=False)), names[-2]: given[len(names) - 2 :]}
+            return merge(several, parse_overrides(own))
         if len(words) < len(names):
             raise UsageError(f"usage: dist-la {self.usage} [key=value ...]")
-        if "..." in names[-1:]:
-            return {**dict(zip(names[:-2], words, strict=False)), names[-2]: list(words[len(names) - 2 :])}
         overrides = words[len(names) :]
         if "data.source" in dict(fields(self.settings_class)):
             overrides = [re.sub("^data=", "data.source=", word) for word in overrides]
@@ -83,6 +89,9 @@ COMMANDS = [
     Command("classifier remove", "folder", "classifier:remove", "Forget classes."),
     Command("classifier predict", "folder", "classifier:predict", "Write each image's likeliest classes to a CSV."),
     Command("online", "recipe", "online.job:online", "Learn classes from a stream that is seen once."),
+    Command("report", "run ...", "report.job:report", "Draw what runs have learned, as one HTML page."),
+    Command("neighbours", "run image ...", "explore:neighbours", "List the most similar training images."),
+    Command("clusters", "run", "explore:clusters", "Write each training image's cluster to a CSV."),
     Command("submit", "profile job ...", "submit.command:submit", "Run a job on SLURM; --dry-run shows the script."),
     Command("status", "run", "submit.status:status", "Show a run's state, progress and results."),
 ]

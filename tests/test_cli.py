@@ -4,13 +4,13 @@ import sys
 import pytest
 import torch
 
-from dist_la.cli import main
+from dist_la.cli import HELP, main
 from dist_la.commands import COMMANDS, find_command
 from dist_la.config import RECIPES, build, read_yaml, recipe_names
 from dist_la.errors import UsageError
 from dist_la.submit.profile import Profile
 from tests.support import train_words
-from tools.write_settings import PAGE, settings_page
+from tools.write_settings import PAGE, help_file, settings_page
 
 
 def parse(*words):
@@ -19,7 +19,13 @@ def parse(*words):
 
 
 def test_help_does_not_load_torch():
-    code = "import sys, dist_la.cli; dist_la.cli.main(['--help']); assert 'torch' not in sys.modules"
+    code = """
+import sys
+from dist_la.cli import COMMANDS, main
+for words in ["", "eval", "train cifar10", *(command.name for command in COMMANDS)]:
+    main([*words.split(), "--help"])
+assert not {"torch", "numpy"} & set(sys.modules)
+"""
     shown = subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True).stdout
     assert all(command.usage in shown for command in COMMANDS)
 
@@ -28,7 +34,7 @@ def test_every_setting_has_help_and_the_manual_is_current(capsys):
     for command in COMMANDS:
         main([*command.name.split(), "--help"])
         assert command.summary in capsys.readouterr().out and all(text for _, _, text in command.reference())
-    assert PAGE.read_text() == settings_page(), "run: python -m tools.write_settings"
+    assert (PAGE.read_text(), HELP.read_text()) == (settings_page(), help_file()), "run: python -m tools.write_settings"
 
 
 def test_every_recipe_and_profile_is_sound():

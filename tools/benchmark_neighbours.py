@@ -1,27 +1,43 @@
-"""Time the neighbour step (search, loss and backward) against a dense one, at the paper's size by default.
+"""Time the neighbour step (search, loss and backward) against a dense one, faiss's search, and the bare product.
 
-Run it from the checkout: python -m tools.benchmark_neighbours
+python -m tools.benchmark_neighbours [--run RUN]
+
+The bank is synthetic and clustered. With --run it is a trained one: that run's embeddings of as many
+augmented views of its images as make --rows.
 """
 
-import argparse
-import statistics
-import time
-
+import faiss
 import torch
 import torch.nn.functional as F
 
-from dist_la import MemoryBank, local_aggregation_loss
-from dist_la.runtime.hardware import describe
-from tools.measuring import working_memory
+from dist_la import MemoryBank, load_encoder, local_aggregation_loss
+from dist_la.commands import find_command
+from dist_la.data.augment import random_views
+from dist_la.data.colour import to_float
+from dist_la.data.index import open_index
+from dist_la.data.loader import load
+from dist_la.data.plan import Leg, Plan
+from dist_la.data.views import CentreCrop
+from dist_la.runtime.hardware import autocast, has_bf16
+from dist_la.runtime.world import World
+from tools.measuring import PAPER_ROWS, arguments, clustered_bank, race, working_memory
 
 
-def clustered_bank(size, dim, repeats, device):
-    """Rows in 1,000 broad groups of 30 tight ones, and labels that follow the tight groups loosely."""
-    fine = torch.randint(30_000, (size,))
-    centres = torch.randn(1000, dim).repeat_interleave(30, dim=0) + 0.7 * torch.randn(30_000, dim)
-    rows = torch.cat([centres[part] + 0.7 * torch.randn(len(part), dim) for part in fine.split(1 << 16)])
-    labels = (fine[:, None] + torch.randint(2, (size, repeats))).int()
-    return MemoryBank.from_rows(rows, device), labels.to(device).T
+@torch.no_grad()
+def trained_bank(run, size, repeats, device):
+    """Its labels only have to cost what real ones do: they are the signs of 15 random projections."""
+    settings = find_command(["train"])[0].parse([str(run / "config.yaml")])
+    encoder, index, rows = load_encoder(run).place(device), open_index(settings.data.train), []
+    plan = Plan(index, torch.arange(len(index)).numpy(), 250, Leg(1, 1, 1, 0), key=None)
+    with load(plan, CentreCrop(encoder.image), World(), 0) as batches, autocast(device, "auto"):
+        for step, batch in enumerate(batches):
+            images = to_float(batch.images[0], device)
+            for copy in range(-(-size // len(index))):
+                rows.append(encoder.embed(encoder.normalise(random_views(images, settings.augment, (step, copy)))))
+    rows = torch.cat(rows)
+    bank = MemoryBank.from_rows(rows[torch.randperm(len(rows))[:size]], device)
+    signs = [bank.rows @ torch.randn(rows.shape[1], 15, device=device) > 0 for _ in range(repeats)]
+    return bank, torch.stack([(each << torch.arange(15, device=device)).sum(dim=1).int() for each in signs], dim=1).T
 
 
 def dense_loss(embeddings, ids, bank, labels, k, temperature=0.07):
@@ -32,37 +48,36 @@ def dense_loss(embeddings, ids, bank, labels, k, temperature=0.07):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    for name, default in {"rows": 1_281_167, "dim": 128, "batch": 128, "k": 4096, "repeats": 10, "rounds": 7}.items():
-        parser.add_argument(f"--{name}", type=int, default=default)
-    parser.add_argument("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
-    args = parser.parse_args()
-    torch.manual_seed(0)
-    bank, labels = clustered_bank(args.rows, args.dim, args.repeats, args.device)
+    args = arguments(__doc__, run=None, rows=PAPER_ROWS, dim=128, batch=128, k=4096, repeats=10, rounds=7)
+    if args.run:
+        bank, labels = trained_bank(args.run, args.rows, args.repeats, args.device)
+    else:
+        bank, labels = clustered_bank(args.rows, args.dim, args.repeats, args.device)
+    all_ids = torch.randint(args.rows, (1 + args.rounds, args.batch), device=args.device)
+    queries = F.normalize(bank.rows[all_ids] + 0.05 * torch.randn_like(bank.rows[all_ids]), dim=2)
+    found = {local_aggregation_loss: {}, dense_loss: {}}
 
-    def step(loss_function, seed):
-        torch.manual_seed(seed)
-        ids = torch.randint(args.rows, (args.batch,), device=args.device)
-        embeddings = F.normalize(bank.rows[ids] + 0.05 * torch.randn_like(bank.rows[ids])).requires_grad_()
-        start = time.perf_counter()
-        loss = loss_function(embeddings, ids, bank, labels, args.k)
+    def step(loss_function, number):
+        embeddings = queries[number].clone().requires_grad_()
+        loss = loss_function(embeddings, all_ids[number], bank, labels, args.k)
         loss.backward()
-        gradient = embeddings.grad.cpu()
-        return time.perf_counter() - start, loss.item(), gradient
+        found[loss_function][number] = loss.detach(), embeddings.grad
 
-    methods = {"dist_la": local_aggregation_loss, "dense": dense_loss}
-    memory = {name: working_memory(lambda f=f: step(f, 0), args.device) for name, f in methods.items()}
-    rounds = [{name: step(f, seed) for name, f in methods.items()} for seed in range(args.rounds)]
-    print(describe(args.device))
-    median = {}
-    for name in methods:
-        seconds = [results[name][0] for results in rounds]
-        median[name] = statistics.median(seconds)
-        print(f"{name:8} {median[name]:.3f} s ({min(seconds):.3f} to {max(seconds):.3f}), {memory[name] / 1e9:.2f} GB")
-    pairs = [(results["dist_la"], results["dense"]) for results in rounds]
-    print(f"speed-up {median['dense'] / median['dist_la']:.2f}×")
-    print(f"largest loss difference {max(abs(a[1] - b[1]) for a, b in pairs):.1e}")
-    print(f"largest relative gradient difference {max((a[2] - b[2]).norm() / b[2].norm() for a, b in pairs):.1e}")
+    contenders = {"dist_la": lambda n: step(local_aggregation_loss, n), "dense": lambda n: step(dense_loss, n)}
+    for name, work in contenders.items():
+        work(0)
+        print(f"{name} needs {working_memory(lambda work=work: work(0), args.device) / 1e9:.2f} GB")
+    if args.device.type == "cpu":  # on a GPU, faiss finds at most 2,048 neighbours
+        index = faiss.IndexFlatIP(bank.rows.shape[1])
+        index.add(bank.rows.numpy())
+        contenders["faiss IndexFlatIP, the search alone"] = lambda n: index.search(queries[n].numpy(), args.k)
+    if has_bf16(args.device):
+        tiles = bank.rows.bfloat16().split(8192 if args.device.type == "cpu" else args.rows)
+        contenders["the bf16 product alone"] = lambda n: [(tile @ queries[n].T.bfloat16()).shape for tile in tiles]
+    race(contenders, args.rounds, args.device)
+    pairs = [(ours, found[dense_loss][number]) for number, ours in found[local_aggregation_loss].items()]
+    print(f"largest loss difference {max(abs(a[0] - b[0]) for a, b in pairs):.1e}")
+    print(f"largest relative gradient difference {max((a[1] - b[1]).norm() / b[1].norm() for a, b in pairs):.1e}")
 
 
 if __name__ == "__main__":

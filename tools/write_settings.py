@@ -1,7 +1,9 @@
-"""Write docs/settings.md from the code: python -m tools.write_settings"""
+"""Write docs/settings.md and the text of --help from the code: python -m tools.write_settings"""
 
+import json
 from pathlib import Path
 
+from dist_la.cli import HELP
 from dist_la.commands import COMMANDS, describe_settings
 from dist_la.submit.profile import Profile
 
@@ -29,5 +31,12 @@ def settings_page():
     return "\n".join(lines)
 
 
+def help_file():
+    """JSON with a line for each setting, which keeps its diffs readable."""
+    rows = {command.name: ",\n".join(f"  {json.dumps(row)}" for row in command.reference()) for command in COMMANDS}
+    return "{\n" + ",\n".join(f'"{name}": [\n{text}\n]' for name, text in rows.items()) + "\n}\n"
+
+
 if __name__ == "__main__":
     PAGE.write_text(settings_page())
+    HELP.write_text(help_file())

@@ -1,16 +1,22 @@
-"""Close neighbours: H k-means clusterings of the bank by faiss, dealt to the ranks."""
+"""Close neighbours: H k-means clusterings of the bank."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal, get_args
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from dist_la.bank.lloyd import Lloyd, means_of
 from dist_la.bank.memory import MemoryBank
 from dist_la.errors import UsageError
 
 log = logging.getLogger(__name__)
+
+Backend = Literal["faiss", "sharded"]
+Starts = Sequence[Tensor | None]
 
 
 @dataclass(frozen=True)
@@ -19,28 +25,65 @@ class Clustering:
     sizes: Tensor  # [H, m] rows per cluster, over all ranks
 
 
-def cluster(bank: MemoryBank, num_clusters: int, repeats: int = 1, iterations: int = 20, seed: int = 0) -> Clustering:
-    """Cluster the bank `repeats` times from random rows. Every rank calls this.
+def cluster(
+    bank: MemoryBank,
+    num_clusters: int,
+    repeats: int = 1,
+    iterations: int = 20,
+    seed: int = 0,
+    backend: Backend = "faiss",
+    start: Tensor | None = None,
+) -> Clustering:
+    """Cluster the bank `repeats` times. Every rank calls this.
 
-    Rank r runs repeats r, r + W, ... on a gathered copy of the rows, which it drops afterwards.
-    The result does not depend on the number of ranks.
+    Each repeat starts from random rows, or from where the rows of its clusters in `start`, an earlier result's
+    labels, now lie. `faiss` gathers the rows and takes all its `iterations`. `sharded` leaves them where they are,
+    and stops when it has converged.
     """
-    if not 1 <= num_clusters <= bank.size or repeats < 1:
-        raise UsageError(f"cannot make {repeats} clusterings of {bank.size} rows into {num_clusters} clusters")
-    world = bank.world
-    rows = _gather_rows(bank, keep=world.rank < repeats)
-    mine = {
-        repeat: _kmeans(rows, num_clusters, iterations, hash((seed, repeat)) % 2**31, world.device)
-        for repeat in range(world.rank, repeats, world.size)
+    if not 1 <= num_clusters <= bank.size or repeats < 1 or iterations < 1:
+        raise UsageError(
+            f"cannot make {repeats} clusterings of {bank.size} rows into {num_clusters} clusters "
+            f"in {iterations} iterations"
+        )
+    if backend not in get_args(Backend):
+        raise UsageError(f"the back end must be faiss or sharded, not {backend!r}")
+    world, shape = bank.world, [repeats, len(bank.rows)]
+    if start is not None and world.any(
+        list(start.shape) != shape or bool(((start < 0) | (start >= num_clusters)).any())
+    ):
+        raise UsageError(f"`start` must have the shape {shape}, and labels from 0 to {num_clusters - 1}")
+    seeds = [hash((seed, repeat)) % 2**31 for repeat in range(repeats)]
+    starts = [None] * repeats if start is None else list(start.to(world.device))
+    labels = torch.empty(len(bank.rows), repeats, dtype=torch.int32, device=world.device).T
+    with torch.autocast(world.device.type, enabled=False):
+        {"faiss": _by_faiss, "sharded": _by_lloyd}[backend](bank, num_clusters, iterations, seeds, starts, labels)
+    return Clustering(labels, world.reduce(torch.stack([each.bincount(minlength=num_clusters) for each in labels])))
+
+
+def _by_lloyd(
+    bank: MemoryBank, num_clusters: int, iterations: int, seeds: list[int], starts: Starts, labels: Tensor
+) -> None:
+    lloyd = Lloyd(bank)
+    for seed, start, found in zip(seeds, starts, labels, strict=True):
+        found.copy_(lloyd.run(num_clusters, iterations, seed, start))
+
+
+def _by_faiss(
+    bank: MemoryBank, num_clusters: int, iterations: int, seeds: list[int], starts: Starts, labels: Tensor
+) -> None:
+    """Rank r runs repeats r, r + W, ... on a gathered copy of the rows, which it drops afterwards."""
+    world, mine = bank.world, {}
+    for repeat, (seed, start) in enumerate(zip(seeds, starts, strict=True)):
+        centroids = None if start is None else means_of(bank, start, num_clusters, (seed,)).centroids
+        if repeat % world.size == world.rank:
+            mine[repeat] = centroids
+    rows = _gather_rows(bank, keep=bool(mine))
+    done = {
+        repeat: _kmeans(rows, num_clusters, iterations, seeds[repeat], mine[repeat], world.device) for repeat in mine
     }
-    labels = torch.empty(len(bank.rows), repeats, dtype=torch.int32, device=world.device)
-    sizes = []
-    for repeat in range(repeats):
-        whole = mine.pop(repeat) if repeat in mine else labels.new_empty(bank.size)
-        world.broadcast(whole, source=repeat % world.size)
-        labels[:, repeat] = whole[world.rank :: world.size]
-        sizes.append(torch.bincount(whole, minlength=num_clusters))
-    return Clustering(labels.T, torch.stack(sizes))
+    for repeat, found in enumerate(labels):
+        whole = done.pop(repeat) if repeat in done else labels.new_empty(bank.size)
+        found.copy_(world.broadcast(whole, source=repeat % world.size)[world.rank :: world.size])
 
 
 def _gather_rows(bank: MemoryBank, keep: bool) -> np.ndarray:
@@ -57,7 +100,9 @@ def _gather_rows(bank: MemoryBank, keep: bool) -> np.ndarray:
     return rows
 
 
-def _kmeans(rows: np.ndarray, num_clusters: int, iterations: int, seed: int, device: torch.device) -> Tensor:
+def _kmeans(
+    rows: np.ndarray, num_clusters: int, iterations: int, seed: int, centroids: Tensor | None, device: torch.device
+) -> Tensor:
     """[N] labels."""
     threads = torch.get_num_threads()
     import faiss  # slow to load, and instance recognition never needs it
@@ -75,5 +120,7 @@ def _kmeans(rows: np.ndarray, num_clusters: int, iterations: int, seed: int, dev
     kmeans.niter, kmeans.seed = iterations, seed
     # By default faiss silently subsamples above 256 rows per cluster, and prints from C below 39.
     kmeans.min_points_per_centroid, kmeans.max_points_per_centroid = 1, -(-len(rows) // num_clusters)
+    if centroids is not None:
+        faiss.copy_array_to_vector(centroids.cpu().numpy().ravel(), kmeans.centroids)
     kmeans.train(rows, index)
     return torch.from_numpy(index.search(rows, 1)[1][:, 0]).to(device, torch.int32)

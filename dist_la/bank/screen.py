@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from functools import cache
 from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -101,7 +102,17 @@ class ByteScreen:
                 [],
                 "",
             )
-            yield true_places(passed.view(torch.bool)) + start * len(queries)
+            yield _rare_places(passed.view(-1)).add_(start * len(queries))
+
+
+def _rare_places(passed: Tensor) -> Tensor:
+    """`true_places` of bytes that are nearly all 0, eight at a time."""
+    if len(passed) % 8:
+        return true_places(passed.view(torch.bool))
+    words = passed.numpy().view(np.uint64)
+    hit = (words != 0).nonzero()[0]
+    within = words[hit].view(bool).nonzero()[0]
+    return torch.from_numpy(hit[within >> 3] * 8 + (within & 7))
 
 
 @cache

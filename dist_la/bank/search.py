@@ -65,7 +65,8 @@ def _above(rows: Tensor, screen: Screen, queries: Tensor, floor: Tensor, budget:
     query = flat.sub_(row, alpha=len(queries))
     cosine = _score_pairs(rows, queries, row, query)
     reaching = true_places(cosine >= floor.index_select(0, query))
-    order = query.index_select(0, reaching).int().argsort(stable=True)
+    narrow = torch.int16 if len(queries) <= 1 << 15 else torch.int32  # a radix sort makes a pass for each byte
+    order = query.index_select(0, reaching).to(narrow).argsort(stable=True)
     return Neighbours(query, row, cosine, len(queries)).take(reaching.index_select(0, order))
 
 

@@ -1,5 +1,7 @@
 """Augmentation of whole batches, on their device."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -8,22 +10,39 @@ from dist_la.data import colour
 from dist_la.data.loader import COLOUR_STREAM, CROP_STREAM, Batch
 from dist_la.data.randomness import uniform
 from dist_la.data.views import BOX_DRAWS, AugmentSettings, random_box
+from dist_la.runtime.hardware import send
+
+_VALUES_IN_CACHE = 1 << 19  # colour takes dozens of passes, so a CPU makes them over a few images at a time
 
 
-def augmented(batch: Batch, settings: AugmentSettings, key: tuple[int, ...], device: torch.device) -> Tensor:
-    """[views · b, 3, size, size] in [0, 1], view by view. The result depends only on `key` and the images' ids."""
+def augmented(
+    batch: Batch,
+    settings: AugmentSettings,
+    key: tuple[int, ...],
+    device: torch.device,
+    finish: Callable[[Tensor], Tensor],
+) -> Tensor:
+    """[views · b, 3, size, size], view by view. The result depends only on `key` and the images' ids.
+
+    `finish` turns images in [0, 1] into the network's input.
+    """
     views, size = batch.images.shape[:2]
     draws = uniform((*key, COLOUR_STREAM), batch.ids.numpy(), views * colour.NUM_DRAWS).reshape(size, views, -1)
-    images = colour.to_float(batch.images.flatten(0, 1), device)
-    return colour.recolour(images, draws.swapaxes(0, 1).reshape(views * size, -1), settings)
+    pixels, draws = batch.images.flatten(0, 1), draws.swapaxes(0, 1).reshape(views * size, -1)
+    count = max(1, _VALUES_IN_CACHE // pixels[0].numel()) if device.type == "cpu" else len(pixels)
+    images = torch.empty(pixels.shape, device=device).permute(0, 3, 1, 2)  # channels last, as the networks want it
+    for start in range(0, len(pixels), count):
+        part = slice(start, start + count)
+        images[part] = finish(colour.recolour(colour.to_float(pixels[part], device), draws[part], settings))
+    return images
 
 
 def random_views(images: Tensor, settings: AugmentSettings, key: tuple[int, ...]) -> Tensor:
     """A crop and colours of its own for each of `images` [B, 3, H, W] in [0, 1], which are already in memory."""
     places, (height, width) = np.arange(len(images)), images.shape[2:]
     draws = uniform((*key, CROP_STREAM), places, BOX_DRAWS).tolist()
-    boxes = torch.tensor([random_box(width, height, settings, each) for each in draws], dtype=torch.float32)
-    views = crop(images, boxes.to(images.device, non_blocking=True), settings.size or width)
+    boxes = np.array([random_box(width, height, settings, each) for each in draws], np.float32)
+    views = crop(images, send(boxes, images.device), settings.size or width)
     return colour.recolour(views, uniform((*key, COLOUR_STREAM), places, colour.NUM_DRAWS), settings)
 
 

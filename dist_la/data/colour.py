@@ -1,10 +1,13 @@
 """Colour augmentation of a whole batch on its device, with its own random values for each image."""
 
+from functools import partial
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from dist_la.data.views import AugmentSettings
+from dist_la.runtime import hardware
 
 NUM_DRAWS = 10
 _HUE = 3  # after brightness, contrast and saturation
@@ -20,12 +23,10 @@ def recolour(images: Tensor, draws: np.ndarray, settings: AugmentSettings) -> Te
 
     `draws` [B, NUM_DRAWS] are uniform. All decisions are made on the host, so a GPU never waits for it.
     """
-
-    def send(values: np.ndarray) -> Tensor:
-        return torch.from_numpy(values).to(images.device, non_blocking=True)
-
+    send = partial(hardware.send, device=images.device)
     if len(greyed := np.flatnonzero(draws[:, 0] < settings.grey)):
-        images[send(greyed)] = _grey(images[send(greyed)])
+        chosen = send(greyed)
+        images.index_copy_(0, chosen, _grey(images.index_select(0, chosen)).expand(-1, 3, -1, -1))
     jittered = draws[:, 1] < settings.jitter
     reach = np.array([settings.brightness, settings.contrast, settings.saturation, settings.hue])
     amounts = ((2 * draws[:, 2:6] - 1) * reach * jittered[:, None]).astype(np.float32)

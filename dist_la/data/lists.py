@@ -8,6 +8,7 @@ from pathlib import Path
 from dist_la.data.images import IMAGE_SUFFIXES, is_image_name
 from dist_la.data.locations import LIST_ROOT
 from dist_la.errors import UsageError
+from dist_la.runtime.tables import unescaped
 
 _PATH_COLUMNS = ("path", "filepath", "filename", "file", "image", "imagepath", "key", "imageid")
 _LABEL_COLUMNS = ("label", "class", "classname", "category", "target", "predictionstring")
@@ -36,12 +37,12 @@ def read_list(path: Path, root: Path | None) -> tuple[Path, list[str], list[str 
     labels: dict[str, str | None] = {}
     for number, cells in rows.items():
         cell = dict(enumerate(cells))
-        key = cell.get(path_column, "").replace("\\", "/")
+        key = unescaped(cell.get(path_column, "")).replace("\\", "/")
         if not is_image_name(key := by_stem.get(key, key)):
             raise UsageError(f"{path}, line {number}: {key!r} does not name an image in {root}")
         if header and any(cells[len(header) :]):
             raise UsageError(f"{path}, line {number} has more columns than the header")
-        label = cell.get(label_column) or None
+        label = unescaped(cell.get(label_column, "")) or None
         if label and "predictionstring" in header:
             label = label.split()[0]  # ImageNet's LOC_val_solution.csv: the synset, then its boxes
         if labels.setdefault(key, label) != label:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import AfterValidator
+from pydantic import AfterValidator, TypeAdapter, ValidationError
 
 from dist_la.errors import UsageError
 
@@ -61,3 +61,11 @@ def _absolute(source: str) -> str:
 
 
 Source = Annotated[str, AfterValidator(_absolute)]
+
+
+def from_storage(stored: str, key: str) -> str:
+    """A source that a run folder names. Whoever wrote that, nothing in it reaches a shell."""
+    try:
+        return TypeAdapter(Source).validate_python(for_storage(stored))
+    except ValidationError:
+        raise UsageError(f"the run does not store its {key}, which may hold a secret. Give it again") from None

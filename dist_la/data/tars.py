@@ -10,6 +10,7 @@ import tarfile
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
 
 from dist_la.data.images import is_clutter, is_image_name
 from dist_la.data.transport import Shard, ShardStream
@@ -96,9 +97,11 @@ def name_classes(shards: Sequence[Shard], contents: Sequence[Contents]) -> list[
     folders = [posixpath.dirname(key).lstrip("/") for each in contents for key in each.keys]
     shared = len(posixpath.commonpath(list(set(folders))))
     names = [folder[shared:].lstrip("/").split("/")[0] or None for folder in folders]
-    if any(names):
+    bounds = list(accumulate((len(each.keys) for each in contents), initial=0))
+    # If each of several tars has images at its top, the folders inside them are no classes.
+    if any(names) and (len(shards) == 1 or any(all(names[start:stop]) for start, stop in pairwise(bounds))):
         return names
-    stems = [posixpath.basename(shard.name).split(".t")[0] for shard in shards]
+    stems = [re.sub(r"(?i)\.(tar|tar\.gz|tgz)(\?.*)?$", "", posixpath.basename(shard.name)) for shard in shards]
     numbered = len({re.sub(r"\d+", "", stem) for stem in stems}) == 1
     synsets = all(re.fullmatch(r"n\d{8}", stem) for stem in stems)  # ILSVRC's own tars
     if numbered and not synsets:

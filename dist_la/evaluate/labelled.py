@@ -7,13 +7,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from pydantic import TypeAdapter, ValidationError
 
 from dist_la.config import read_yaml
 from dist_la.data.cursor import StreamSettings
 from dist_la.data.index import Index, open_index
 from dist_la.data.labels import match_labels
-from dist_la.data.locations import Source, for_storage
+from dist_la.data.locations import Source, for_storage, from_storage
 from dist_la.encoder import Origin, load_shared, locate
 from dist_la.errors import UsageError
 from dist_la.evaluate.results import EvalSettings, Subject, run_of
@@ -111,12 +110,7 @@ def choose_sources(given: LabelledData, origin: Origin) -> tuple[list[str], str 
             if default and for_storage(source) != default:
                 name = "-".join(PurePosixPath(for_storage(source)).parts[-2:])[-40:]
         elif default:
-            try:  # whoever wrote the run folder, nothing in it reaches a shell
-                source = TypeAdapter(Source).validate_python(for_storage(str(default)))
-            except ValidationError:
-                raise UsageError(
-                    f"the run does not store its data.{key}, which may hold a secret. Give it again"
-                ) from None
+            source = from_storage(str(default), f"data.{key}")
         else:
             raise UsageError(f"this evaluation needs labelled images: add data.{key}=...")
         sources.append(source)

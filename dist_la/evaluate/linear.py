@@ -139,7 +139,7 @@ def _train_heads(
             with cursor.rest_of_epoch(views) as batches:
                 for batch in batches:
                     enter_phase("probing")
-                    images = encoder.normalise(augmented(batch, settings.augment, cursor.key, world.device))
+                    images = augmented(batch, settings.augment, cursor.key, world.device, encoder.normalise)
                     logits = network(task.extractor.outputs(images, settings.layers))
                     labels = torch.from_numpy(task.train.labels[batch.ids.numpy()]).to(world.device, torch.long)
                     set_rate(

@@ -16,7 +16,7 @@ class Terms:
 
     def attach(self, embeddings: Tensor, queries: Queries, divisor: Tensor | float) -> Tensor:
         """The weighted sum over this rank's `embeddings` [b, D], divided by `divisor`, ready for `backward`."""
-        own = embeddings[queries.places.to(embeddings.device)].to(self.gradients)
+        own = embeddings.index_select(0, queries.places.to(embeddings.device)).to(self.gradients)
         slope = ((own - own.detach()) * self.gradients[queries.mine]).sum(dim=1)  # zero, with the right gradient
         return ((self.values[queries.mine] + slope) * queries.weights[queries.mine]).sum() / divisor
 

@@ -18,7 +18,7 @@ class Backbone(nn.Module):
         raise NotImplementedError
 
     def pool(self, x: Tensor) -> Tensor:
-        return x.mean(dim=(2, 3))
+        return x.permute(0, 2, 3, 1).mean(dim=(1, 2))  # in this order, the gradient has its channels last too
 
     def split_for_detection(self) -> tuple[list[nn.Module], Callable[[Tensor], Tensor]]:
         """The stages that see the whole image, and the rest of the network, which sees each region (C4)."""

@@ -49,7 +49,7 @@ class SmallNet(Backbone):
         return [self.stem, *self.blocks]
 
     def pool(self, x: Tensor) -> Tensor:
-        return self.centre(x.mean(dim=(2, 3)))
+        return self.centre(super().pool(x))
 
 
 def _block(inputs: int, outputs: int, halve: bool) -> nn.Sequential:

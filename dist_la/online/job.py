@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from dist_la.errors import UsageError
-from dist_la.online.learner import LEARNER, OnlineLearner
+from dist_la.online.learner import OnlineLearner
 from dist_la.online.scores import Test, score_test, summarise
 from dist_la.online.settings import FREE_TO_CHANGE, LearnerSettings, OnlineSettings
 from dist_la.online.stream import Stream, real_images
@@ -26,7 +26,7 @@ from dist_la.runtime.checkpoints import (
 from dist_la.runtime.launch import alone
 from dist_la.runtime.metrics import MetricsLog
 from dist_la.runtime.progress import Progress
-from dist_la.runtime.run_folder import MODEL, PREDICTIONS, RunFolder, refuse_changes
+from dist_la.runtime.run_folder import LEARNER, MODEL, PREDICTIONS, RunFolder, refuse_changes
 from dist_la.runtime.stop import Stopped, catch_stop_signals, stop_requested
 from dist_la.runtime.watchdog import enter_phase
 from dist_la.runtime.world import World
@@ -198,7 +198,5 @@ def _write_results(runs: list[Run]) -> None:
     for name, figures in readouts.items():
         spread = f" ± {figures['top1_interval']:.1f}" if len(runs) > 1 else ""
         words = "%s by %s: top1 %.2f%s, forgetting %.1f, %.1f%% of the predictions go to the last task"
-        log.info(
-            words, first.folder.path.name, name, figures["top1"], spread, figures["forgetting"], figures["recency_bias"]
-        )
+        log.info(words, run_name, name, figures["top1"], spread, figures["forgetting"], figures["recency_bias"])
     log.info("the results are in %s", path)

@@ -27,9 +27,8 @@ from dist_la.online.settings import LearnerSettings
 from dist_la.runtime import files
 from dist_la.runtime.checkpoints import Part, list_checkpoints
 from dist_la.runtime.hardware import autocast, choose_device
-from dist_la.runtime.run_folder import RunFolder
+from dist_la.runtime.run_folder import LEARNER, RunFolder
 
-LEARNER = "learner.safetensors"
 Readout = Literal["ncm", "softmax"]
 _REVIEW_RATE = 0.1
 

@@ -3,6 +3,7 @@
 import logging
 import zlib
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -37,22 +38,58 @@ def save_checkpoint(
     folder: Path, step: int, state: Mapping[str, Any], parts: Mapping[str, Part], world: World, keep: bool = False
 ) -> Path:
     """Write this rank's `parts`, by file name, and the main rank's `state`. Every rank calls this."""
-    enter_phase("saving")
-    path = folder / f"step-{step:09d}"
-    aside = folder / f".{path.name}.partial"
-    checksums = {}
-    for name, (tensors, about) in parts.items():
-        files.write_tensors(aside / name, tensors, **about)
-        checksums[name] = _checksum(aside / name)
-    checksums = {name: value for each in world.gather_objects(checksums) for name, value in each.items()}
-    if world.is_main:
-        files.write_json(aside / STATE, {**state, "step": step, "checksums": checksums})
-        if keep:
-            files.write_text(aside / KEEP, "")
-        aside.rename(path)
-        files.flush(folder)
-    world.barrier()
-    return path
+    return Save(folder, step, state, parts, world, keep).commit()
+
+
+class Save:
+    """A checkpoint whose files a thread is writing. It counts only after `commit`. Every rank makes each call.
+
+    The tensors must not change until then.
+    """
+
+    def __init__(
+        self, folder: Path, step: int, state: Mapping[str, Any], parts: Mapping[str, Part], world: World, keep: bool
+    ) -> None:
+        enter_phase("saving")
+        self._path, self._state, self._world, self._keep = (
+            folder / f"step-{step:09d}",
+            {**state, "step": step},
+            world,
+            keep,
+        )
+        self._aside = folder / f".{self._path.name}.partial"
+        writer = ThreadPoolExecutor(1)
+        self._checksums = writer.submit(self._write, parts)
+        writer.shutdown(wait=False)
+
+    def _write(self, parts: Mapping[str, Part]) -> dict[str, int]:
+        for name, (tensors, about) in parts.items():
+            files.write_tensors(self._aside / name, tensors, **about)
+        return {name: _checksum(self._aside / name) for name in parts}
+
+    def is_written(self) -> bool:
+        return not self._world.any(not self._checksums.done())
+
+    def commit(self) -> Path:
+        enter_phase("saving")
+        by_rank = self._world.gather_objects(self._checksums.result())
+        if self._world.is_main:
+            checksums = {name: value for each in by_rank for name, value in each.items()}
+            files.write_json(self._aside / STATE, {**self._state, "checksums": checksums})
+            if self._keep:
+                files.write_text(self._aside / KEEP, "")
+            self._aside.rename(self._path)
+            files.flush(self._path.parent)
+        self._world.barrier()
+        return self._path
+
+
+def snapshot(parts: Mapping[str, Part]) -> dict[str, Part]:
+    """A copy in host memory, which further training leaves alone."""
+    return {
+        file: ({name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}, about)
+        for file, (tensors, about) in parts.items()
+    }
 
 
 def prune_checkpoints(folder: Path, keep: int) -> None:

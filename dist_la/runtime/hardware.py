@@ -6,7 +6,9 @@ import platform
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from dist_la.errors import UsageError
 
@@ -42,6 +44,12 @@ def has_bf16(device: torch.device) -> bool:
 def autocast(device: torch.device, precision: str) -> torch.autocast:
     enabled = precision == "bf16" or (precision == "auto" and has_bf16(device))
     return torch.autocast(device.type, torch.bfloat16, enabled=enabled)
+
+
+def send(values: np.ndarray, device: torch.device) -> Tensor:
+    """To the device, without waiting for the work that is queued there."""
+    tensor = torch.from_numpy(values)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
 def cores_per_rank() -> int:

@@ -17,7 +17,8 @@ from dist_la.runtime import files, hardware
 from dist_la.runtime.metrics import METRICS
 from dist_la.runtime.world import World
 
-MODEL, PREDICTIONS = "model.safetensors", "predictions.safetensors"
+MODEL = "model.safetensors"
+LEARNER, PREDICTIONS = "learner.safetensors", "predictions.safetensors"  # in a checkpoint of `online`
 
 
 @dataclass(frozen=True)

@@ -19,8 +19,12 @@ def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[objec
             )
 
 
+def unescaped(cell: str) -> str:
+    return cell[1:] if cell.startswith("'") and cell[1:].startswith(_ESCAPED) else cell
+
+
 def read_table(path: Path) -> Iterator[dict[str, str]]:
     """The rows that `write_table` wrote."""
     with path.open(newline="", encoding="utf-8-sig", errors="surrogateescape") as file:
         for row in csv.DictReader(file, restval="", restkey=""):
-            yield {name: cell.removeprefix("'") for name, cell in row.items() if name}
+            yield {name: unescaped(cell) for name, cell in row.items() if name}

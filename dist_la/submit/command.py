@@ -90,4 +90,6 @@ def _make_order(profile: Profile, words: list[str]) -> tuple[Order, Any]:
 def _output_of(settings: Any) -> Path:
     if isinstance(settings, EvalSettings):
         return run_of(settings, locate(settings.encoder)).path
-    return Path(getattr(settings, "folder", None) or settings.out).absolute()
+    if not (out := getattr(settings, "folder", None) or settings.out):
+        raise UsageError("a submitted job keeps its logs beside its output, so add out=...")
+    return Path(out).absolute()

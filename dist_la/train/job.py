@@ -7,7 +7,7 @@ from pathlib import Path
 from dist_la.data.index import Index, open_index
 from dist_la.errors import UsageError
 from dist_la.runtime import files
-from dist_la.runtime.checkpoints import STATE, find_resumable, prune_checkpoints, step_of
+from dist_la.runtime.checkpoints import STATE, find_resumable, step_of
 from dist_la.runtime.launch import join
 from dist_la.runtime.run_folder import RunFolder, refuse_changes
 from dist_la.runtime.stop import Stopped, catch_stop_signals
@@ -16,6 +16,7 @@ from dist_la.runtime.world import World
 from dist_la.train.journal import Journal
 from dist_la.train.loop import Loop
 from dist_la.train.monitor import Monitor
+from dist_la.train.saver import Saver
 from dist_la.train.settings import FREE_TO_CHANGE, TrainSettings, check_fit
 from dist_la.train.state import State
 
@@ -40,19 +41,13 @@ def train(settings: TrainSettings, after_saving: Callable[[], None] | None = Non
             run.start(settings.stored(), world, data=data, last_step=last_step)
         log.info("%d images, %d steps per epoch, %d × %s", len(index), steps_per_epoch, world.size, world.device.type)
 
-        def save() -> None:
-            keep = settings.evaluate.is_due(state.step, steps_per_epoch)
-            state.save(run.checkpoints, keep, settings=settings.stored(), fingerprint=index.fingerprint)
-            if world.is_main:
-                prune_checkpoints(run.checkpoints, settings.checkpoint.keep)
-                if after_saving:
-                    after_saving()
-
+        saver = Saver(run.checkpoints, settings, index.fingerprint, world, after_saving)
         journal = Journal(run.path, state.step, last_step, steps_per_epoch, settings.monitor.log_steps, world)
         with catch_stop_signals(), journal:
             if not saved:
-                save()
-            finished = Loop(settings, state, world, monitor, journal, save).run()
+                saver.begin(state)
+            finished = Loop(settings, state, world, monitor, journal, saver).run()
+            saver.finish()
             enter_phase("exporting")
             if world.is_main:
                 if finished:

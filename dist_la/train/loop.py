@@ -1,7 +1,6 @@
 """The training loop: load, embed, loss, step, update the bank; recluster, evaluate, save."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -22,6 +21,7 @@ from dist_la.runtime.world import World
 from dist_la.train.journal import Journal
 from dist_la.train.monitor import Monitor
 from dist_la.train.objective import compute_loss
+from dist_la.train.saver import Saver
 from dist_la.train.settings import TrainSettings
 from dist_la.train.state import State
 
@@ -44,12 +44,14 @@ class Loop:
     world: World
     monitor: Monitor
     journal: Journal
-    save: Callable[[], None]
+    saver: Saver
 
     def __post_init__(self) -> None:
         self.cursor = self.state.cursor
         self.last_step = self.settings.last_step(self.cursor.steps_per_epoch)
         self.network = data_parallel(_Embedder(self.state.encoder).train(), self.world)
+        if self.settings.compile:
+            self.network.compile()
         self.views = RandomCrops(self.settings.augment, self.settings.image, 1 + self.settings.second_view.enabled)
 
     def run(self) -> bool:
@@ -78,45 +80,58 @@ class Loop:
             while True:
                 with self.journal.timed("data"):
                     batch = next(batches)
-                self.train_step(batch)
-                stopping = cursor.advance(batch)
+                stopping = self.train_step(batch)
                 leaving = stopping or cursor.between_epochs or cursor.step == self.last_step
                 if leaving or cursor.step % self.settings.checkpoint.every_steps == 0:
                     self.journal.flush()
                     with self.journal.timed("checkpoint"):
-                        self.save()
+                        self.saver.begin(self.state)
                 if leaving:
                     return stopping
 
-    def train_step(self, batch: Batch) -> None:
+    def train_step(self, batch: Batch) -> bool:
+        """Returns whether a signal has come.
+
+        All that the host must read from a GPU lies between the forward and the backward pass. So it waits there
+        alone, and queues the backward pass, the update and the next batch's forward pass without a break.
+        """
         state, settings, cursor, timed = self.state, self.settings, self.cursor, self.journal.timed
         rate = settings.optimizer.lr * settings.schedule.factor_at(cursor.step, cursor.steps_per_epoch, settings.epochs)
         set_rate(state.optimizer, rate)
         torch.manual_seed(hash((settings.seed, cursor.step, self.world.rank)))  # for backbones with dropout
 
         with timed("augment"):
-            images = state.encoder.normalise(augmented(batch, settings.augment, cursor.key, self.world.device))
+            images = augmented(batch, settings.augment, cursor.key, self.world.device, state.encoder.normalise)
         with timed("forward"), autocast(self.world.device, settings.precision):
             embeddings = self.network(images).unflatten(0, (self.views.count, -1))
         with timed("loss"):
             outcome = compute_loss(embeddings, batch, state, settings)
-            figures = {name: float(value) for name, value in outcome.figures.items()}
+            figures = outcome.read_figures()
             if not math.isfinite(figures.get("loss", 0)):
                 raise UsageError(f"the loss is not finite at step {cursor.step}. Lower optimizer.lr")
+        with timed("bank"):
+            state.bank.absorb(outcome.rows, settings.bank.mix)
+            stopping = cursor.advance(batch)
+        with timed("checkpoint"):
+            self.saver.finish_if_written()
         with timed("backward"):
             state.optimizer.zero_grad()
             outcome.loss.backward()
             state.optimizer.step()
-        with timed("bank"):
-            state.bank.absorb(outcome.rows, settings.bank.mix)
-        self.journal.record_step(cursor.step + 1, len(outcome.rows.ids), {**figures, "lr": rate})
+        self.journal.record_step(cursor.step, len(outcome.rows.ids), {**figures, "lr": rate})
+        return stopping
 
     def recluster(self) -> None:
-        wanted = self.settings.clustering
+        wanted, state = self.settings.clustering, self.state
+        with self.journal.timed("checkpoint"):
+            self.saver.finish()  # a kill during a long clustering must not cost the epoch before it
         with self.journal.timed("clustering", unbounded=True):
-            seed = hash(self.cursor.key)
-            clustering = cluster(self.state.bank, wanted.num_clusters, wanted.repeats, wanted.iterations, seed)
-        self.state.labels = clustering.labels
+            sizes, start = (
+                (wanted.num_clusters, wanted.repeats, wanted.iterations),
+                state.labels if wanted.warm_start else None,
+            )
+            clustering = cluster(state.bank, *sizes, hash(self.cursor.key), wanted.backend, start)
+        state.labels = clustering.labels
         self.journal.record_clustering(clustering.sizes)
 
     def evaluate(self) -> None:

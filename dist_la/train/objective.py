@@ -26,6 +26,11 @@ class Outcome:
     rows: Queries  # what the bank moves towards
     figures: dict[str, Tensor]  # means over all ranks' images
 
+    def read_figures(self) -> dict[str, float]:
+        """In one transfer from the device."""
+        values = torch.stack([value.float() for value in self.figures.values()]).tolist() if self.figures else []
+        return dict(zip(self.figures, values, strict=True))
+
 
 def compute_loss(embeddings: Tensor, batch: Batch, state: State, settings: TrainSettings) -> Outcome:
     """`embeddings` are [views, b, D]. Local Aggregation applies once there is a clustering. Every rank calls this."""
@@ -47,7 +52,7 @@ def compute_loss(embeddings: Tensor, batch: Batch, state: State, settings: Train
         terms, num_close = local_aggregation(first, bank, state.labels, settings.la.k, settings.la.temperature)
         parts.append(("aggregation", settings.la.weight, 0, terms))
         figures |= {
-            "neighbours/background": num_close.new_tensor(min(settings.la.k, bank.size)),
+            "neighbours/background": num_close.new_full((), min(settings.la.k, bank.size)),
             "neighbours/close": num_close.mean(),
             "neighbours/no_close_share": (num_close == 0).double().mean(),
         }

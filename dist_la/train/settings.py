@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
+from dist_la.bank.clustering import Backend
 from dist_la.config import JobSettings, Location, Many, Settings, Share
 from dist_la.data.cursor import StreamSettings
 from dist_la.data.locations import Source, for_storage, redact_line
@@ -25,6 +26,7 @@ FREE_TO_CHANGE = (
     "max_steps",
     "device",
     "precision",
+    "compile",
     "hang_seconds",
     "data",
     "checkpoint",
@@ -71,7 +73,11 @@ class ClusteringSettings(Settings):
     repeats: PositiveInt = 10
     """H."""
     iterations: PositiveInt = 20
-    """Of k-means."""
+    """Of k-means. `sharded` stops sooner when it has converged."""
+    backend: Backend = "faiss"
+    """`faiss` gathers the rows, and `sharded` leaves them on their ranks."""
+    warm_start: bool = False
+    """Start from the previous epoch's clusters instead of random rows."""
 
 
 class SecondViewSettings(Settings):
@@ -79,6 +85,11 @@ class SecondViewSettings(Settings):
     """Contrast two views of each image. This replaces instance recognition, and stays beside the LA loss."""
     temperature: Temperature = 0.2
     """τ."""
+
+
+class SavingSettings(CheckpointSettings):
+    background: bool | None = None
+    """Write checkpoints while training goes on. By default on GPUs."""
 
 
 class MonitorSettings(Settings):
@@ -115,6 +126,8 @@ class TrainSettings(JobSettings):
     """Over all ranks."""
     sync_batchnorm: bool = False
     """Take BatchNorm statistics over all ranks. GPUs only."""
+    compile: bool = False
+    """Run the network through torch.compile, which needs a C++ compiler."""
     init_from: str | None = None
     """An encoder whose weights a new run starts from. The bank then starts from its embeddings."""
     data: DataSettings
@@ -128,7 +141,7 @@ class TrainSettings(JobSettings):
     second_view: SecondViewSettings
     optimizer: OptimizerSettings
     schedule: ScheduleSettings
-    checkpoint: CheckpointSettings
+    checkpoint: SavingSettings
     monitor: MonitorSettings
     evaluate: EvaluateSettings
 

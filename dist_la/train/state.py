@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,7 +18,7 @@ from dist_la.encoder import EMBEDDING, Encoder, load_encoder
 from dist_la.errors import UsageError
 from dist_la.features import Extractor
 from dist_la.runtime import files
-from dist_la.runtime.checkpoints import STATE, save_checkpoint
+from dist_la.runtime.checkpoints import STATE, Part
 from dist_la.runtime.optimizer import build_optimizer, optimizer_tensors, restore_optimizer
 from dist_la.runtime.run_folder import MODEL
 from dist_la.runtime.world import World
@@ -65,8 +66,8 @@ class State:
         cursor.restore(saved)
         return cls(encoder, optimizer, bank, cursor, labels, saved["log_partition"])
 
-    def save(self, folder: Path, keep: bool, **about: object) -> Path:
-        """Every rank calls this."""
+    def as_parts(self) -> tuple[dict[str, Part], dict[str, Any]]:
+        """This rank's files of a checkpoint, and the rest of the state. Every rank calls this."""
         world = self.bank.world
         self.encoder.step = self.step
         parts = bank_parts(self.bank, self.labels)
@@ -75,8 +76,7 @@ class State:
         tensors = [tensor for tensors, _ in parts.values() for tensor in tensors.values()]
         if world.any(not all(tensor.isfinite().all() for tensor in tensors)):
             raise UsageError(f"training has diverged by step {self.step}, which is not saved. Lower optimizer.lr")
-        state = {**about, **self.cursor.saved(), "log_partition": self.log_partition}
-        return save_checkpoint(folder, self.step, state, parts, world, keep)
+        return parts, {**self.cursor.saved(), "log_partition": self.log_partition}
 
 
 def _build_cursor(settings: TrainSettings, index: Index, world: World) -> Cursor:

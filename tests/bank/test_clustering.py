@@ -1,7 +1,9 @@
 import pytest
 import torch
+from sklearn.metrics import adjusted_rand_score
 
 from dist_la import MemoryBank, cluster
+from dist_la.bank import lloyd
 from dist_la.bank.storage import bank_parts, load_bank
 from dist_la.errors import UsageError
 from dist_la.runtime.checkpoints import save_checkpoint
@@ -30,6 +32,59 @@ def test_kmeans_converges_on_all_rows_where_faiss_would_subsample(device):
     (labels,) = cluster(bank, num_clusters=2, iterations=300).labels
     means = torch.stack([bank.rows[labels == label].mean(dim=0) for label in range(2)])
     assert (torch.cdist(bank.rows, means).argmin(dim=1) == labels).float().mean() > 0.999
+
+
+def blobs(size=3000, spread=1.0, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    centres = torch.randn(40, 16, generator=generator)[torch.arange(size) % 40]
+    return 1 + spread * (centres + 0.5 * torch.randn(size, 16, generator=generator))
+
+
+def objective(bank, labels):
+    rows = bank.rows.double()
+    return sum((rows[labels == n] - rows[labels == n].mean(dim=0)).square().sum() for n in labels.unique()) / len(rows)
+
+
+@pytest.mark.parametrize("low_precision", [False, True])
+@pytest.mark.parametrize("spread", [10, 0.003], ids=["wide", "collapsed"])
+def test_an_assignment_is_the_nearest_centroid_in_float64(spread, low_precision, device, monkeypatch):
+    monkeypatch.setattr(lloyd, "has_bf16", lambda _: low_precision)
+    bank = MemoryBank.from_rows(blobs(spread=spread), device)
+    centroids = lloyd.random_rows(bank, 200, (0,))
+    distances = torch.cdist(bank.rows.double(), centroids.double()).square()
+    labels = lloyd.Lloyd(bank).assign(centroids)
+    assert (labels == distances.argmin(dim=1)).float().mean() > 0.98
+    assert distances.gather(1, labels.long()[:, None]).mean() < 1.0002 * distances.amin(dim=1).mean()
+    assert lloyd.means_of(bank, labels, 200, (0,)).objective == pytest.approx(float(objective(bank, labels)), abs=1e-6)
+
+
+def sharded_twice(world):
+    first = cluster(MemoryBank.from_rows(blobs()), 100, 2, backend="sharded")
+    moved = MemoryBank.from_rows(blobs().flip(1))
+    return [first, *(cluster(moved, 100, 2, 1, backend=name, start=first.labels) for name in ("sharded", "faiss"))]
+
+
+def test_sharded_is_as_good_as_faiss_on_any_ranks_and_a_warm_start_follows_the_rows():
+    bank, whole = MemoryBank.from_rows(blobs()), sharded_twice(None)
+    ours, theirs = (sum(objective(bank, each) for each in found.labels) for found in (whole[0], cluster(bank, 100, 2)))
+    assert ours < 1.05 * theirs and adjusted_rand_score(*whole[0].labels) < 0.8
+    # The rows were only reflected, so one iteration from the old clusters must find those again.
+    assert all((warm.labels == whole[0].labels).float().mean() > 0.95 for warm in whole[1:])
+    for rank, parts in enumerate(collectively(3, sharded_twice)):
+        for part, expected in zip(parts, whole, strict=True):
+            assert (part.labels == expected.labels[:, rank::3]).float().mean() > 0.95
+            assert part.sizes.sum(dim=1).tolist() == [3000, 3000]
+
+
+def test_empty_clusters_are_put_to_use_again(device):
+    bank = MemoryBank.from_rows(blobs(), device)
+    assert cluster(bank, 20, backend="sharded", start=torch.zeros(1, 3000, dtype=torch.int32)).sizes.min() > 0
+
+
+def test_a_start_that_does_not_fit_is_refused():
+    for start in (torch.zeros(2, 10), torch.full((1, 10), 3)):
+        with pytest.raises(UsageError, match=r"shape \[1, 10\], and labels from 0 to 2"):
+            cluster(MemoryBank.from_rows(make_rows(10)), 3, start=start)
 
 
 def test_more_clusters_than_rows_are_refused():

@@ -109,6 +109,12 @@ def test_public_layouts(tmp_path):
     assert [name for _, name in items(tmp_path / "ilsvrc")] == ["n01440764", "n01443537"]
 
 
+def test_a_tar_of_one_class_has_its_whole_name_whatever_folders_it_holds(tmp_path):
+    for name in ("st.thomas.tar", "st.tropez.TAR"):
+        write_tar(tmp_path / name, {"a.jpg": JPEG, "more/b.jpg": JPEG})
+    assert [name for _, name in items(tmp_path)] == ["st.thomas"] * 2 + ["st.tropez"] * 2
+
+
 def test_untidy_trees_and_their_plain_tars(tmp_path):
     names = ["café/a.1.jpg", "café/a.2.JPG", "café/deep/b c.jpeg", "dog/a.1.jpg", f"dog/{'long' * 40}.jpg"]
     for name in [

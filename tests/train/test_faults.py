@@ -25,7 +25,7 @@ def with_fault(words, rank, step, fault):
     def faulty(self, batch):
         if self.world.rank == rank and self.cursor.step == step:
             fault()
-        train_step(self, batch)
+        return train_step(self, batch)
 
     loop.Loop.train_step = faulty
     as_command_line(*words)

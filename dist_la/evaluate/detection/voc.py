@@ -37,12 +37,13 @@ def read_split(root: Path, split: str) -> list[Scene]:
     images = {
         path.stem: path for path in root.glob("JPEGImages/*") if is_image_name(path.name) and not is_clutter(path.name)
     }
+    annotations = {path.stem: path for path in root.glob("Annotations/*.[xX][mM][lL]")}
     scenes, empty_boxes = [], 0
     for name in dict.fromkeys(filter(None, map(str.strip, lines))):
         stem = Path(name).stem if name not in images and is_image_name(name) else name
         if stem not in images:
             raise UsageError(f"{listing} lists {name!r}, which has no image in {root / 'JPEGImages'}")
-        things = _read_things(root / "Annotations" / f"{stem}.xml")
+        things = _read_things(annotations.get(stem, root / "Annotations" / f"{stem}.xml"))
         scenes.append(Scene(images[stem], [thing for thing in things if thing]))
         empty_boxes += things.count(None)
     if not any(not thing.difficult for scene in scenes for thing in scene.things):
@@ -56,7 +57,7 @@ def _read_things(path: Path) -> list[Thing | None]:
     """None stands for a box of zero size."""
     things: list[Thing | None] = []
     try:
-        for element in ElementTree.fromstring(path.read_bytes().strip()).findall("object"):
+        for element in ElementTree.fromstring(path.read_bytes().lstrip()).findall("object"):
             name = unicodedata.normalize("NFC", element.findtext("name", "").strip())
             corners = [float(element.findtext(f"bndbox/{tag}") or "nan") for tag in ("xmin", "ymin", "xmax", "ymax")]
             if not name or not all(map(math.isfinite, corners)):

@@ -1,0 +1,1 @@
+"""`dist-la report`: one page that shows what runs have learned."""

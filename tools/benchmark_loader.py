@@ -1,0 +1,117 @@
+"""Time the loader, from shard to finished batch, against a stock webdataset and torchvision pipeline.
+
+python -m tools.benchmark_loader [--images FOLDER]    # full-size JPEGs, which are repeated; else two photographs
+python -m tools.benchmark_loader --start-up           # a cached index of the paper's size
+
+Both have the paper's augmentation, a worker for each core, and one thread in the main process.
+"""
+
+import io
+import os
+import shutil
+import tarfile
+from itertools import cycle, islice
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+import webdataset
+from PIL import Image
+from sklearn.datasets import load_sample_images
+from torchvision import transforms
+
+from dist_la.data.augment import augmented
+from dist_la.data.cursor import Cursor, StreamSettings
+from dist_la.data.index import open_index
+from dist_la.data.views import AugmentSettings, ImageSettings, RandomCrops
+from dist_la.encoder import Encoder
+from dist_la.models.build import ModelSettings
+from dist_la.runtime.hardware import cores_per_rank
+from dist_la.runtime.world import World
+from tools.measuring import PAPER_ROWS, arguments, race, timed
+
+IMAGE, AUGMENT = ImageSettings(), AugmentSettings()
+STOCK = transforms.Compose(
+    [
+        transforms.RandomResizedCrop(224, scale=(0.2, 1)),
+        transforms.RandomGrayscale(0.2),
+        transforms.ColorJitter(0.4, 0.4, 0.4, 0.4),
+        transforms.RandomHorizontalFlip(),
+        transforms.ToTensor(),
+        transforms.Normalize(IMAGE.mean, IMAGE.std),
+    ]
+)
+
+
+def jpeg(image):
+    image.save(content := io.BytesIO(), "JPEG", quality=90)
+    return content.getvalue()
+
+
+def write_shard(path, contents):
+    with tarfile.open(path, "w", format=tarfile.USTAR_FORMAT) as tar:
+        for number, content in enumerate(contents):
+            member = tarfile.TarInfo(f"{number:07d}.jpg")
+            member.size = len(content)
+            tar.addfile(member, io.BytesIO(content))
+
+
+def speed(args, folder):
+    if args.images:
+        files = cycle([path.read_bytes() for path in sorted(args.images.iterdir())])
+    else:
+        files = cycle([jpeg(Image.fromarray(each).resize((500, 375))) for each in load_sample_images().images])
+    shards = [str(folder / f"{number}.tar") for number in range(args.workers)]
+    for shard in shards:
+        write_shard(shard, islice(files, args.batches * args.batch))
+    index, normalise = (
+        open_index(str(folder)),
+        Encoder(ModelSettings(backbone="small"), IMAGE).to(args.device).normalise,
+    )
+
+    def ours(seed):
+        cursor = Cursor(index, args.batch, seed, StreamSettings(workers=args.workers), World(device=args.device))
+        with cursor.rest_of_epoch(RandomCrops(AUGMENT, IMAGE)) as batches:
+            assert sum(len(augmented(each, AUGMENT, cursor.key, args.device, normalise)) for each in batches) == len(
+                index
+            )
+
+    def stock(_):
+        dataset = webdataset.WebDataset(shards, shardshuffle=100).shuffle(2048).decode("pil").to_tuple("jpg")
+        options = {"num_workers": args.workers, "pin_memory": args.device.type == "cuda"}
+        loader = torch.utils.data.DataLoader(dataset.map_tuple(STOCK), args.batch, **options)
+        assert sum(len(images.to(args.device, non_blocking=True)) for (images,) in loader) == len(index)
+
+    seconds = race({"dist_la": ours, "webdataset and torchvision": stock}, args.rounds, args.device, args.warm_up)
+    print(", ".join(f"{name}: {len(index) / spent:.0f} images/s" for name, spent in seconds.items()))
+
+
+def private_memory(pid):
+    """The bytes that a forked process does not share with any other."""
+    lines = Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()
+    return sum(int(line.split()[1]) * 1024 for line in lines if line.startswith("Private_"))
+
+
+def start_up(args, folder):
+    write_shard(folder / "0.tar", [jpeg(Image.new("RGB", (8, 8)))] * -(-args.rows // 1024))
+    for number in range(1, 1024):
+        shutil.copy(folder / "0.tar", folder / f"{number}.tar")
+    print(f"building the index takes {timed(lambda: open_index(str(folder)), args.device)[0]:.1f} s")
+    opening, index = timed(lambda: open_index(str(folder)), args.device)
+    cursor = Cursor(index, args.batch, 0, StreamSettings(workers=args.workers), World())
+    epoch = cursor.rest_of_epoch(RandomCrops(AugmentSettings(size=8), IMAGE))
+    planning, batches = timed(epoch.__enter__, args.device)
+    first, _ = timed(lambda: list(islice(batches, args.workers)), args.device)
+    private = max(private_memory(child.pid) for child in torch.multiprocessing.active_children())
+    size = sum(path.stat().st_size for path in index.cache.iterdir())
+    print(f"{len(index)} images: {opening:.2f} s to open the cached index, {planning + first:.2f} s more to a batch")
+    print(f"the index has {size / 1e6:.0f} MB, and a worker has {private / 1e6:.0f} MB of its own in all")
+    epoch.__exit__(None, None, None)
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    sizes = {"workers": cores_per_rank(), "batch": 128, "batches": 4, "rounds": 3, "warm_up": 1, "rows": PAPER_ROWS}
+    args = arguments(__doc__, images=None, start_up=False, **sizes)
+    with TemporaryDirectory() as shards, TemporaryDirectory() as os.environ["DIST_LA_CACHE"]:
+        (start_up if args.start_up else speed)(args, Path(shards))

@@ -1,0 +1,67 @@
+"""Check a GPU machine: run the CUDA tests and the benchmarks, and write what they say to gpu-check.md.
+
+python -m tools.check_gpu              # `make check-gpu` installs first
+python -m tools.check_gpu --rehearse   # the same commands at toy sizes, on the CPU
+
+Each part has a time limit, and the limits add up to ten minutes.
+"""
+
+import argparse
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+TOY_BANK = "--rows 20000 --rounds 1"
+# The module and its arguments, those of a rehearsal, and the limit in seconds.
+PARTS = [
+    ("pytest -q -rs -k cuda", "pytest -q tests/test_gpu.py -k cpu", 220),
+    ("tools.benchmark_neighbours", f"{TOY_BANK} --k 64", 40),
+    ("tools.benchmark_clustering --rounds 3", f"{TOY_BANK} --clusters 100", 50),
+    ("tools.benchmark_step", f"{TOY_BANK} --clusters 100 --backbone small --size 16 --batch 8 --steps 1", 120),
+    ("tools.benchmark_loader", "--batch 4 --batches 1 --rounds 1 --warm-up 0", 70),
+    ("tools.benchmark_online", "--rounds 1", 40),
+    ("tools.benchmark_scale --ranks 1,2", "--rows 40000 --steps 1", 60),
+]
+
+
+def attempt(words, limit, environment):
+    """The verdict and the output."""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "cwd": Path(__file__).parents[1]}
+    with subprocess.Popen([sys.executable, "-m", *words], env=environment, start_new_session=True, **pipes) as process:
+        try:
+            output = process.communicate(timeout=limit)[0]
+        except subprocess.TimeoutExpired:
+            os.killpg(process.pid, signal.SIGKILL)
+            return "out of time", process.communicate()[0]
+    return "failed" if process.returncode else "passed", output
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--rehearse", action="store_true")
+    parser.add_argument("--out", type=Path, default="gpu-check.md")
+    args = parser.parse_args()
+    if not (args.rehearse or torch.cuda.is_available()):
+        sys.exit("error: torch sees no GPU. --rehearse tries the commands on the CPU")
+    environment = os.environ | ({"CUDA_VISIBLE_DEVICES": ""} if args.rehearse else {})
+    machine = "a rehearsal on the CPU" if args.rehearse else torch.cuda.get_device_name()
+    page, verdicts = f"# {machine}, torch {torch.__version__}\n", set()
+    for command, toy, limit in PARTS:
+        if args.rehearse:
+            command = toy if toy.startswith("pytest") else f"{command} {toy}"
+        start = time.monotonic()
+        verdict, output = attempt(command.split(), limit * (10 if args.rehearse else 1), environment)
+        print(title := f"`python -m {command}`: {verdict}, {time.monotonic() - start:.0f} s", flush=True)
+        args.out.write_text(page := f"{page}\n## {title}\n\n```\n{output}```\n")
+        verdicts.add(verdict)
+    print(f"the results are in {args.out}")
+    sys.exit(verdicts != {"passed"})
+
+
+if __name__ == "__main__":
+    main()
