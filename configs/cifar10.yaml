@@ -1,13 +1,14 @@
-# The best recipe here for a short run on small images: two views, a whitened stem, AdamW.
-epochs: 18
-ir_epochs: 14
-batch_size: 256
-image: {size: 32, crop_fraction: 1.0}
+# The best recipe here for a short run on small images: four small views, a whitened stem, Muon.
+epochs: 8
+ir_epochs: 5
+batch_size: 128
+image: {size: 28, crop_fraction: 1.0}
 augment: {size: 20, min_area: 0.3, jitter: 0.8, hue: 0.1}
-model: {backbone: small-whitened, widths: [48, 96, 192], head: mlp, hidden: 512}
-second_view: {enabled: true, temperature: 0.2}
+model: {backbone: small-whitened, widths: [48, 128, 384], head: linear}
+second_view: {enabled: true, views: 4, temperature: 0.15}
+bank: {mix: 0.8}
 la: {k: 512, temperature: 0.07}
-clustering: {num_clusters: 3000, repeats: 2, iterations: 8}
-optimizer: {kind: adamw, lr: 4e-3, weight_decay: 0.05}
-schedule: {kind: cosine, ramp_epochs: 0.5}
+clustering: {num_clusters: 2500, repeats: 2, backend: sharded, warm_start: true}
+optimizer: {kind: muon, lr: 0.03, weight_decay: 0.05}
+schedule: {kind: linear, ramp_epochs: 0.1}
 monitor: {images: 2000}

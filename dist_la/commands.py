@@ -75,7 +75,7 @@ def _spell(value: object) -> str:
 
 
 COMMANDS = [
-    Command("demo", "", "demo:demo", "Train and evaluate on real digits, with no download."),
+    Command("demo", "", "demo:demo", "Train, evaluate and draw on real digits, with no download."),
     Command("pack", "source out", "pack:pack", "Write images as shuffled webdataset shards."),
     Command("train", "recipe", "train.job:train", "Learn an encoder; run it again to resume.", True),
     Command("eval knn", "encoder", "evaluate.knn:evaluate_knn", "Weighted nearest neighbours.", True),

@@ -21,7 +21,7 @@ _TEST_DIGITS, _TRAINING_COPIES = 500, 2
 
 class DemoSettings(Settings):
     out: Location = Path("runs/demo")
-    """The folder for the shards and the runs."""
+    """The folder for the shards, the runs and the report."""
 
 
 def demo(settings: DemoSettings) -> None:
@@ -40,10 +40,14 @@ def demo(settings: DemoSettings) -> None:
         _run("eval", "knn", out / run)
         scores[title] = files.read_json(out / run / "eval/knn/results.json")["top1"]
 
+    _run("eval", "linear", out / "la", "layers=conv1,conv2,conv3,pooled")
+    _run("eval", "ncm", out / "la", "methods=ncm")
+    _run("report", out / "la", f"out={out}")
+
     print(f"\nkNN accuracy on {_TEST_DIGITS} unseen digits")
     for title, score in scores.items():
         print(f"  {title:18} {score:5.1f}%")
-    print(f"The curves: tensorboard --logdir {out / 'la'}")
+    print(f"Open {out / 'report.html'} to see what it learned.")
 
 
 def scattered_digits() -> dict[str, tuple[np.ndarray, np.ndarray]]:

@@ -1,7 +1,8 @@
 """A backbone with its head and its preprocessing, and the places that one is loaded from."""
 
 import hashlib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -77,6 +78,17 @@ class Encoder(nn.Module):
     def place(self, device: torch.device) -> "Encoder":
         return self.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Eval mode, after which each module has its own mode back."""
+        modes = [(module, module.training) for module in self.modules()]
+        self.eval()
+        try:
+            yield
+        finally:
+            for module, training in modes:
+                module.training = training
+
     def check_layers(self, layers: Collection[str]) -> None:
         known = [*self.backbone.map_names(), POOLED, *([EMBEDDING] if self.model.head != "none" else [])]
         if unknown := [layer for layer in layers if layer not in known]:
@@ -84,14 +96,11 @@ class Encoder(nn.Module):
 
     def check_size(self, size: int) -> None:
         """Refuse a size that the network cannot take, before any work."""
-        training = self.training
         try:
-            with torch.no_grad():
-                self.eval()(self.mean.new_zeros(1, 3, size, size))
+            with torch.no_grad(), self.evaluating():
+                self(self.mean.new_zeros(1, 3, size, size))
         except (RuntimeError, AssertionError) as error:
             raise UsageError(f"{self.model.backbone} cannot take images of {size} px: {error}") from None
-        finally:
-            self.train(training)
 
     def outputs(self, images: Tensor, layers: Collection[str]) -> dict[str, Tensor]:
         """Several layers from one pass: feature maps [B, C, H, W], `pooled` and `embedding`."""
@@ -100,15 +109,16 @@ class Encoder(nn.Module):
             found[EMBEDDING] = F.normalize(self.head(found[POOLED]).float())
         return {layer: found[layer] for layer in layers}
 
-    def take_weights(self, old: "Encoder", name: str) -> None:
-        """The backbone must fit. The head comes along if it does too."""
+    def take_weights(self, old: "Encoder", name: str) -> bool:
+        """The backbone must fit. Returns whether the head did too, and came along."""
         try:
             self.backbone.load_state_dict(old.backbone.state_dict())
         except RuntimeError:
             advice = f"model.backbone={old.model.backbone} model.widths={','.join(map(str, old.model.widths))}"
             raise UsageError(f"the weights of {name} do not fit this model; set {advice}") from None
-        if (old.model.head, old.model.hidden, old.model.dim) == (self.model.head, self.model.hidden, self.model.dim):
+        if fits := all(getattr(old.model, key) == getattr(self.model, key) for key in ("head", "hidden", "dim")):
             self.head.load_state_dict(old.head.state_dict())
+        return fits
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256()

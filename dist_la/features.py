@@ -14,7 +14,7 @@ from dist_la.data.index import Index
 from dist_la.data.loader import LoaderSettings, load
 from dist_la.data.locations import Source
 from dist_la.data.plan import Leg, Plan
-from dist_la.data.views import CentreCrop
+from dist_la.data.views import CentreCrop, Views
 from dist_la.encoder import Encoder
 from dist_la.runtime.hardware import autocast
 from dist_la.runtime.progress import Progress
@@ -69,7 +69,7 @@ class Extractor:
     precision: str = "auto"  # is fp32 here, so that a result does not depend on the hardware
     batch_size: int | None = None  # over all ranks
 
-    def crops(self, index: Index, crop: CentreCrop, ids: np.ndarray | None = None) -> Iterator[tuple[Tensor, Tensor]]:
+    def crops(self, index: Index, crop: Views, ids: np.ndarray | None = None) -> Iterator[tuple[Tensor, Tensor]]:
         """Batches of the network's input [views, b, 3, size, size], and the ids [b], with -1 for padding."""
         world = self.world
         ids = np.arange(len(index)) if ids is None else ids
@@ -99,15 +99,11 @@ class Extractor:
         self, index: Index, layers: Collection[str], ids: np.ndarray | None = None
     ) -> Iterator[tuple[Tensor, dict[str, Tensor]]]:
         """Ids [b] and each layer's vectors [b, C], on the device. All ranks get as many batches, some maybe empty."""
-        training = self.encoder.training
-        self.encoder.eval()
-        try:
+        with self.encoder.evaluating():
             for images, batch_ids in self.crops(index, CentreCrop(self.encoder.image), ids):
                 real = (batch_ids >= 0).nonzero()[:, 0].to(self.world.device)
                 vectors = {layer: pooled(output)[real] for layer, output in self.outputs(images[0], layers).items()}
                 yield batch_ids.to(self.world.device)[real], vectors
-        finally:
-            self.encoder.train(training)
 
     def extract(
         self, index: Index, layers: Collection[str], ids: np.ndarray | None = None

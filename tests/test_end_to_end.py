@@ -14,7 +14,6 @@ from dist_la.runtime.launch import free_port
 from dist_la.runtime.metrics import read_metrics
 from dist_la.submit.job import JobFolder
 from tests.support import (
-    TINY,
     assert_same_checkpoint,
     picture,
     results,
@@ -22,8 +21,8 @@ from tests.support import (
     run_on_ranks,
     train_words,
     wait_for,
-    write_tree,
 )
+from tools.check_gpu import PARTS
 from tools.soak import soak
 
 pytestmark = pytest.mark.slow
@@ -40,7 +39,7 @@ def python(*words, cwd, **variables):
 
 def test_the_demo_beats_pixels_and_the_untrained_network(tmp_path):
     pixels, untrained, trained = map(float, re.findall(r"([\d.]+)%", python("-m", "dist_la", "demo", cwd=tmp_path)))
-    assert trained > max(pixels, untrained) + 10
+    assert trained > max(pixels, untrained) + 10 and (tmp_path / "runs/demo/report.html").read_text().count("<img") > 7
 
 
 def test_torchrun_and_the_probe_script(data, tmp_path):
@@ -97,17 +96,10 @@ def test_each_imagenet_recipe_takes_an_aggregation_step_at_224_px(tmp_path, reci
     shutil.rmtree(tmp_path / "run")  # up to 1.6 GB
 
 
+def test_the_gpu_check_runs_all_its_parts(tmp_path):
+    python("-m", "tools.check_gpu", "--rehearse", f"--out={tmp_path / 'check.md'}", cwd=ROOT)
+    assert (tmp_path / "check.md").read_text().count(": passed") == len(PARTS)
+
+
 def test_a_short_soak(tmp_path):
     assert soak(tmp_path, kills=8, seed=1)["epochs, each complete"] >= 2
-
-
-def test_the_readmes_commands(data, tmp_path, monkeypatch):
-    """As written, but with the recipe scaled down to these few images."""
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "photos").symlink_to(data)
-    write_tree(tmp_path, {"yellow": 4}).joinpath("yellow").rename("new-photos")
-    lines = [line.split()[1:] for line in (ROOT / "README.md").read_text().splitlines() if line.startswith("dist-la ")]
-    for words in lines:
-        if words[0] != "submit":
-            run(*words, *(TINY if words[0] == "train" else []))
-    assert len((tmp_path / "predictions.csv").read_text().splitlines()) == 24

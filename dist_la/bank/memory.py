@@ -63,28 +63,33 @@ class MemoryBank:
 
     def gather(self, embeddings: Tensor, ids: Tensor | Sequence[int], weights: Tensor | None = None) -> Queries:
         """Collect every rank's unit `embeddings` [b, D] of the images `ids` [b]. Weight 0 marks padding."""
+        return self.gather_views(embeddings[None], ids, weights)[0]
+
+    def gather_views(self, views: Tensor, ids: Tensor | Sequence[int], weights: Tensor | None = None) -> list[Queries]:
+        """`gather`, for several `views` [V, b, D] of the same images."""
         device, dim = self.rows.device, self.rows.shape[1]
         ids = torch.as_tensor(ids, device=device)
-        if ids.ndim != 1 or embeddings.shape != (len(ids), dim):
-            raise UsageError(f"expected embeddings [b, {dim}] and ids [b], not {embeddings.shape} and {ids.shape}")
-        weights = torch.ones(len(ids), device=device) if weights is None else torch.as_tensor(weights, device=device)
-        places = weights.nonzero()[:, 0]
-        # float64 holds any id exactly, so one message carries all three.
-        columns = [embeddings.detach().to(device), ids[:, None], weights[:, None]]
-        table, mine = self.world.concatenate(torch.cat([column.double() for column in columns], dim=1)[places])
-        queries = Queries(table[:, :dim].float(), table[:, dim].long(), table[:, dim + 1].float(), mine, places)
-        self._check(queries)
-        return queries
+        if ids.ndim != 1 or views.shape[1:] != (len(ids), dim):
+            raise UsageError(f"expected embeddings [b, {dim}] and ids [b], not {views.shape[1:]} and {ids.shape}")
+        weights = torch.ones(len(ids)) if weights is None else torch.as_tensor(weights)
+        places = weights.nonzero()[:, 0].to(device)
+        # float64 holds any id exactly, so one message carries everything.
+        columns = [*views.detach(), ids[:, None], weights[:, None]]
+        table, mine = self.world.concatenate(torch.cat([each.to(device, torch.float64) for each in columns], 1)[places])
+        vectors, ids, weights = table[:, :-2].float().split(dim, dim=1), table[:, -2].long(), table[:, -1].float()
+        self._check(torch.stack(vectors).norm(dim=2), ids)
+        return [Queries(each.contiguous(), ids, weights, mine, places) for each in vectors]
 
-    def _check(self, queries: Queries) -> None:
-        norms, ids = queries.vectors.norm(dim=1), queries.ids
+    def _check(self, norms: Tensor, ids: Tensor) -> None:
         problems = {
             "an embedding is not finite: training has diverged. Lower the learning rate": ~norms.isfinite(),
             "embeddings must have unit length: apply torch.nn.functional.normalize": ((norms - 1).abs() > 0.02)
             & (norms > 0),
             f"ids must lie between 0 and {self.size - 1}": (ids < 0) | (ids >= self.size),
         }
-        for problem, found in zip(problems, torch.stack(list(problems.values())).any(dim=1).tolist(), strict=True):
+        for problem, found in zip(
+            problems, torch.stack([each.any() for each in problems.values()]).tolist(), strict=True
+        ):
             if found:
                 raise UsageError(problem)
 

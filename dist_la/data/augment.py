@@ -26,9 +26,9 @@ def augmented(
 
     `finish` turns images in [0, 1] into the network's input.
     """
-    views, size = batch.images.shape[:2]
-    draws = uniform((*key, COLOUR_STREAM), batch.ids.numpy(), views * colour.NUM_DRAWS).reshape(size, views, -1)
-    pixels, draws = batch.images.flatten(0, 1), draws.swapaxes(0, 1).reshape(views * size, -1)
+    views = len(batch.images)
+    draws = uniform((*key, COLOUR_STREAM), batch.ids.numpy(), views * colour.NUM_DRAWS)
+    pixels, draws = batch.images.flatten(0, 1), np.concatenate(np.split(draws, views, axis=1))
     count = max(1, _VALUES_IN_CACHE // pixels[0].numel()) if device.type == "cpu" else len(pixels)
     images = torch.empty(pixels.shape, device=device).permute(0, 3, 1, 2)  # channels last, as the networks want it
     for start in range(0, len(pixels), count):

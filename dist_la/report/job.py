@@ -50,7 +50,7 @@ def report(settings: ReportSettings) -> None:
         page = Page(out, ", ".join(run.name for run in runs))
         page.add_section("Runs", records.overview(runs))
         page.add_section("Evaluations", records.evaluations(runs))
-        page.add_section("Training", records.training(runs))
+        page.add_section("Training", [*records.curves(runs), *records.phases(runs)])
         page.add_section("Density", _density({run.name: each for run, each in stored if not _is_online(run)}))
         for number, (run, each) in enumerate(stored, 1):
             prefix = f"run-{number}-" if len(stored) > 1 else ""
@@ -96,7 +96,7 @@ def _density(runs: dict[str, StoredRun]) -> Iterator[Block]:
 
 
 def _as_far_as_possible(parts: Iterable[Iterator[Block]]) -> Iterator[Block]:
-    reasons = {}
+    reasons: dict[str, None] = {}
     for part in parts:
         try:
             yield from part

@@ -73,7 +73,7 @@ def overview(runs: list[Records]) -> Iterator[Block]:
         yield Table(["Run", "Method", "Backbone", "Images", "Steps", "Hardware"], rows)
 
 
-def training(runs: list[Records]) -> Iterator[Block]:
+def curves(runs: list[Records]) -> Iterator[Block]:
     if names := [name for name in _CURVES if any(name in run.series for run in runs)]:
         (figure, all_axes), handles = panels(len(names), height=2.6), {}
         for axes, name in zip(all_axes, names, strict=True):
@@ -88,18 +88,22 @@ def training(runs: list[Records]) -> Iterator[Block]:
             axes.set(xlabel="epoch", ylabel=_CURVES[name])
         add_legend(figure, handles)
         yield Picture("curves", figure, "When Local Aggregation begins, the loss changes its meaning and may jump.")
-    if phases := list(dict.fromkeys(name for run in runs for name in run.series if name.startswith("seconds/"))):
-        (figure, (axes,)), handles = panels(1, height=0.6 + 0.17 * len(phases) * (0.7 + len(runs))), {}
-        timed = [(number, run) for number, run in enumerate(runs) if "seconds/data" in run.series]
-        for place, (number, run) in enumerate(timed):
-            seconds = [run.series[name][:, 1].sum() if name in run.series else 0 for name in phases]
-            places = np.arange(len(phases)) + 0.8 * ((place + 0.5) / len(timed) - 0.5)
-            handles[run.name] = axes.barh(places, seconds, 0.8 / len(timed), color=COLOURS[number % len(COLOURS)])
-            axes.bar_label(handles[run.name], fmt="{:,.1f}", padding=3, fontsize=9)
-        axes.set_yticks(range(len(phases)), [shortened(name.removeprefix("seconds/"), 20) for name in phases])
-        axes.set(xlabel="seconds in all, on the main rank", ylabel="phase", ylim=(len(phases) - 0.5, -0.5))
-        add_legend(figure, handles)
-        yield Picture("phases", figure, "Time per phase. A GPU's work counts in the phase that waits for it.")
+
+
+def phases(runs: list[Records]) -> Iterator[Block]:
+    if not (names := list(dict.fromkeys(name for run in runs for name in run.series if name.startswith("seconds/")))):
+        return
+    timed = [(number, run) for number, run in enumerate(runs) if "seconds/data" in run.series]
+    (figure, (axes,)), bars = panels(1, height=0.6 + 0.17 * len(names) * (0.7 + len(timed))), {}
+    for place, (number, run) in enumerate(timed):
+        seconds = [run.series[name][:, 1].sum() if name in run.series else 0 for name in names]
+        places = np.arange(len(names)) + 0.8 * ((place + 0.5) / len(timed) - 0.5)
+        bars[run.name] = axes.barh(places, seconds, 0.8 / len(timed), color=COLOURS[number % len(COLOURS)])
+        axes.bar_label(bars[run.name], fmt="{:,.1f}", padding=3, fontsize=9)
+    axes.set_yticks(range(len(names)), [shortened(name.removeprefix("seconds/"), 20) for name in names])
+    axes.set(xlabel="seconds in all, on the main rank", ylabel="phase", ylim=(len(names) - 0.5, -0.5))
+    add_legend(figure, bars)
+    yield Picture("phases", figure, "Time per phase. A GPU's work counts in the phase that waits for it.")
 
 
 def evaluations(runs: list[Records]) -> Iterator[Block]:

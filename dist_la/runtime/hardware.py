@@ -41,9 +41,12 @@ def has_bf16(device: torch.device) -> bool:
     return torch.cpu._is_avx512_bf16_supported()
 
 
+def precision_of_training(device: torch.device, precision: str) -> str:
+    return ("bf16" if has_bf16(device) else "fp32") if precision == "auto" else precision
+
+
 def autocast(device: torch.device, precision: str) -> torch.autocast:
-    enabled = precision == "bf16" or (precision == "auto" and has_bf16(device))
-    return torch.autocast(device.type, torch.bfloat16, enabled=enabled)
+    return torch.autocast(device.type, torch.bfloat16, enabled=precision_of_training(device, precision) == "bf16")
 
 
 def send(values: np.ndarray, device: torch.device) -> Tensor:

@@ -10,21 +10,22 @@ from pydantic import Field, PositiveFloat
 from torch import Tensor, nn
 
 from dist_la.config import Many, Settings, Share
+from dist_la.runtime.muon import Muon
 
 
 class OptimizerSettings(Settings):
-    kind: Literal["sgd", "adamw"] = "sgd"
-    """The update rule."""
+    kind: Literal["sgd", "adamw", "muon"] = "sgd"
+    """The update rule. Under `muon`, biases and gains follow AdamW at a seventh of the rate."""
     lr: PositiveFloat = 0.03
     """The peak learning rate. It is not scaled with the batch size."""
     momentum: float = Field(0.9, ge=0, lt=1)
-    """SGD's momentum, or AdamW's β1."""
+    """SGD's or Muon's momentum, or AdamW's β1."""
     weight_decay: float = Field(1e-4, ge=0)
     """Not applied to normalisation layers and biases."""
 
 
 class ScheduleSettings(Settings):
-    kind: Literal["step", "cosine"] = "step"
+    kind: Literal["step", "cosine", "linear"] = "step"
     """How the learning rate falls."""
     milestones: Many[PositiveFloat] = (152, 189)
     """The epochs after which `step` multiplies the rate by `factor`."""
@@ -37,6 +38,8 @@ class ScheduleSettings(Settings):
         """The share of the peak rate that the update after `step` steps takes."""
         epoch = step / steps_per_epoch
         ramp = min(1.0, (step + 1) / max(1.0, self.ramp_epochs * steps_per_epoch))
+        if self.kind == "linear":
+            return ramp * (1 - epoch / epochs)
         if self.kind == "cosine":
             return ramp * (1 + math.cos(math.pi * epoch / epochs)) / 2
         return ramp * self.factor ** sum(epoch >= milestone for milestone in self.milestones)
@@ -48,6 +51,9 @@ def build_optimizer(model: nn.Module, settings: OptimizerSettings) -> torch.opti
         {"params": [parameter for parameter in trained if parameter.ndim > 1], "weight_decay": settings.weight_decay},
         {"params": [parameter for parameter in trained if parameter.ndim <= 1], "weight_decay": 0.0},
     ]
+    if settings.kind == "muon":
+        groups[1]["scale"] = 1 / 7
+        return Muon(groups, settings.lr, betas=(settings.momentum, 0.999), fused=True)
     if settings.kind == "adamw":
         return torch.optim.AdamW(groups, settings.lr, betas=(settings.momentum, 0.999), fused=True)
     return torch.optim.SGD(groups, settings.lr, momentum=settings.momentum, fused=True)

@@ -22,6 +22,7 @@ from dist_la.runtime.checkpoints import list_checkpoints, step_of
 from dist_la.runtime.run_folder import RunFolder
 from dist_la.runtime.world import World
 from dist_la.submit.profile import Profile
+from dist_la.train.derive import derive
 from dist_la.train.job import check_resumable
 from dist_la.train.monitor import Monitor
 from dist_la.train.settings import TrainSettings, check_fit
@@ -53,8 +54,10 @@ def _layers(settings: Settings) -> list[str]:
 def _check_training(settings: TrainSettings, profile: Profile) -> None:
     index = open_index(settings.data.train)
     on_gpus = profile.gpus_per_node and settings.device != "cpu"
-    check_fit(settings, len(index), World(0, profile.num_ranks, torch.device("cuda" if on_gpus else "cpu")))
-    Monitor(settings.data, index, settings.monitor.images, World())
+    world = World(0, profile.num_ranks, torch.device("cuda" if on_gpus else "cpu"))
+    settings = derive(settings, len(index), world)
+    check_fit(settings, len(index), world)
+    Monitor(settings, index, World())
     if checkpoints := [path for path in list_checkpoints(RunFolder(settings.out).checkpoints) if step_of(path)]:
         check_resumable(checkpoints[0], settings, index)  # the newest could be damaged, which the job survives
     encoder = build_encoder(settings, World())
@@ -74,7 +77,8 @@ def plan_evaluations(settings: TrainSettings) -> dict[str, tuple[str, dict[str, 
     if "jobs" not in settings.evaluate.model_fields_set and not _can_evaluate(str(sources["train"]), data.val):
         log.info("no evaluations will follow: they need data.val, and its classes in data.train or data.gallery")
         return {}
-    encoder = Encoder(settings.model, settings.image) if settings.evaluate.jobs else None
+    # A backbone that is still to be derived has layers that only its evaluation can check.
+    encoder = Encoder(settings.model, settings.image) if settings.evaluate.jobs and not settings.derive else None
     for job in settings.evaluate.jobs:
         command, rest = find_command(["eval", *shlex.split(job)])
         tree = command.read([str(settings.out), *rest])
@@ -85,8 +89,9 @@ def plan_evaluations(settings: TrainSettings) -> dict[str, tuple[str, dict[str, 
         wanted = build(command.settings_class, tree)
         if isinstance(wanted, DetectionSettings):
             read_scenes(wanted.data)
-        elif isinstance(wanted, LabelledSettings) and encoder:
-            encoder.check_layers(_layers(wanted))
+        elif isinstance(wanted, LabelledSettings):
+            if encoder:
+                encoder.check_layers(_layers(wanted))
             train, val = (getattr(wanted.data, key) or source for key, source in sources.items())
             if not val:
                 raise UsageError(f"the evaluation {command.name!r} needs data.val")

@@ -13,11 +13,12 @@ from dist_la.runtime.run_folder import RunFolder, refuse_changes
 from dist_la.runtime.stop import Stopped, catch_stop_signals
 from dist_la.runtime.watchdog import enter_phase
 from dist_la.runtime.world import World
+from dist_la.train.derive import derive
 from dist_la.train.journal import Journal
 from dist_la.train.loop import Loop
 from dist_la.train.monitor import Monitor
 from dist_la.train.saver import Saver
-from dist_la.train.settings import FREE_TO_CHANGE, TrainSettings, check_fit
+from dist_la.train.settings import FREE_TO_CHANGE, FREE_UNTIL_AGGREGATION, TrainSettings, check_fit
 from dist_la.train.state import State
 
 log = logging.getLogger(__name__)
@@ -31,8 +32,9 @@ def train(settings: TrainSettings, after_saving: Callable[[], None] | None = Non
     run = RunFolder(settings.out)
     with join(settings, run.error) as world, run.claimed(world):
         index = open_index(settings.data.train, world)
+        settings = world.share(derive(settings, len(index), world) if world.is_main else None)
         check_fit(settings, len(index), world)
-        monitor = Monitor(settings.data, index, settings.monitor.images, world)
+        monitor = Monitor(settings, index, world)
         state, saved = _start_or_resume(settings, index, run, world)
         steps_per_epoch = state.cursor.steps_per_epoch
         last_step = settings.last_step(steps_per_epoch)
@@ -87,4 +89,9 @@ def check_resumable(checkpoint: Path, settings: TrainSettings, index: Index) -> 
             "To carry its weights over to new data, use init_from with another `out`"
         )
     longer = ("epochs",) if settings.epochs > saved["settings"]["epochs"] else ()
-    refuse_changes(settings.out, saved["settings"], settings.stored(), FREE_TO_CHANGE + longer)
+    before, latest_epoch = saved["settings"], (saved["step"] - 1) // -(-len(index) // saved["settings"]["batch_size"])
+    aggregated = settings.aggregates_in(latest_epoch) or (
+        before["method"] == "la" and latest_epoch >= before["ir_epochs"]
+    )
+    free = FREE_TO_CHANGE + longer + (() if aggregated else FREE_UNTIL_AGGREGATION)
+    refuse_changes(settings.out, before, settings.stored(), free)

@@ -15,6 +15,11 @@ from dist_la.runtime.world import World
 
 log = logging.getLogger(__name__)
 _LOG_SECONDS = 5
+_CHECKUP = {
+    "knn/top1": "kNN on a sample {:.1f}%",
+    "features/view_agreement": "{:.1f}% of the views find their partner",
+    "features/effective_rank": "effective rank {:.1f}",
+}
 
 
 class Journal:
@@ -62,10 +67,10 @@ class Journal:
         figures = {"min": sizes.min(), "median": sizes.median(), "max": sizes.max(), "empty": (sizes == 0).sum()}
         self.record({f"clusters/{name}": int(value) for name, value in figures.items()})
 
-    def record_knn(self, scores: Mapping[str, float]) -> None:
-        self.record(scores)
-        if scores:
-            log.info("epoch %.4g: kNN on a sample %.1f%%", self._step / self._steps_per_epoch, scores["knn/top1"])
+    def record_checkup(self, figures: Mapping[str, float]) -> None:
+        self.record(figures)
+        if words := [text.format(figures[name]) for name, text in _CHECKUP.items() if name in figures]:
+            log.info("epoch %.4g: %s", self._step / self._steps_per_epoch, ", ".join(words))
 
     def report_collapse(self) -> None:
         if self._metrics and (words := describe_collapse(self._latest)):

@@ -29,9 +29,12 @@ from dist_la.train.state import State
 class _Embedder(nn.Module):
     """DDP follows `forward` only, and an encoder's own stops at the backbone."""
 
-    def __init__(self, encoder: Encoder) -> None:
+    def __init__(self, encoder: Encoder, freeze_batchnorm: bool) -> None:
         super().__init__()
-        self.encoder = encoder
+        self.encoder = encoder.train()
+        for module in encoder.backbone.modules() if freeze_batchnorm else ():
+            if hasattr(module, "running_mean"):
+                module.eval()
 
     def forward(self, images: Tensor) -> Tensor:
         return self.encoder.embed(images)
@@ -49,10 +52,10 @@ class Loop:
     def __post_init__(self) -> None:
         self.cursor = self.state.cursor
         self.last_step = self.settings.last_step(self.cursor.steps_per_epoch)
-        self.network = data_parallel(_Embedder(self.state.encoder).train(), self.world)
+        self.network = data_parallel(_Embedder(self.state.encoder, self.settings.freeze_batchnorm), self.world)
         if self.settings.compile:
             self.network.compile()
-        self.views = RandomCrops(self.settings.augment, self.settings.image, 1 + self.settings.second_view.enabled)
+        self.views = RandomCrops(self.settings.augment, self.settings.image, self.settings.num_views)
 
     def run(self) -> bool:
         """Train up to the last step and return True, or save on a stop signal and return False."""
@@ -137,4 +140,4 @@ class Loop:
     def evaluate(self) -> None:
         with self.journal.timed("knn"):
             extractor = Extractor(self.state.encoder, self.world, self.settings.data)
-            self.journal.record_knn(self.monitor.measure(extractor, self.state.bank))
+            self.journal.record_checkup(self.monitor.measure(extractor, self.state.bank))

@@ -1,4 +1,4 @@
-"""The loss of one step: instance recognition, Local Aggregation, and the second view's term."""
+"""The loss of one step: instance recognition, Local Aggregation, and the term of several views."""
 
 from dataclasses import dataclass, replace
 
@@ -35,7 +35,7 @@ class Outcome:
 def compute_loss(embeddings: Tensor, batch: Batch, state: State, settings: TrainSettings) -> Outcome:
     """`embeddings` are [views, b, D]. Local Aggregation applies once there is a clustering. Every rank calls this."""
     bank = state.bank
-    views = [bank.gather(view, batch.ids, batch.weights) for view in embeddings]
+    views = bank.gather_views(embeddings, batch.ids, batch.weights)
     rows = first = views[0]
     if not len(first.ids):  # every image of the step was unreadable
         return Outcome(embeddings.sum() * 0, rows, {})
@@ -43,9 +43,9 @@ def compute_loss(embeddings: Tensor, batch: Batch, state: State, settings: Train
     figures: dict[str, Tensor] = {}
 
     if settings.second_view.enabled:
-        pair = view_contrast(first, views[1], settings.second_view.temperature, bank.world)
-        parts += [("instance", 0.5, view, terms) for view, terms in enumerate(pair)]
-        rows = replace(first, vectors=F.normalize(first.vectors + views[1].vectors))
+        by_view = view_contrast(views, settings.second_view.temperature, bank.world)
+        parts += [("instance", 1 / len(views), view, terms) for view, terms in enumerate(by_view)]
+        rows = replace(first, vectors=F.normalize(torch.stack([view.vectors for view in views]).sum(dim=0)))
     elif state.labels is None:
         parts.append(("instance", 1, 0, _recognise_instances(first, state, settings.ir, settings.seed)))
     if state.labels is not None:

@@ -33,6 +33,8 @@ FREE_TO_CHANGE = (
     "monitor",
     "evaluate",
 )
+# And what may differ as long as no step has used it, so that several runs can share a warm-up.
+FREE_UNTIL_AGGREGATION = ("method", "ir_epochs", "la", "clustering")
 
 
 class DataSettings(StreamSettings):
@@ -82,7 +84,9 @@ class ClusteringSettings(Settings):
 
 class SecondViewSettings(Settings):
     enabled: bool = False
-    """Contrast two views of each image. This replaces instance recognition, and stays beside the LA loss."""
+    """Contrast several views of each image. This replaces instance recognition, and stays beside the LA loss."""
+    views: int = Field(2, ge=2, le=64)
+    """How many, with the first. The bank's row moves towards their mean."""
     temperature: Temperature = 0.2
     """τ."""
 
@@ -94,9 +98,9 @@ class SavingSettings(CheckpointSettings):
 
 class MonitorSettings(Settings):
     every_epochs: PositiveInt = 1
-    """How often kNN accuracy is measured during training."""
+    """How often kNN accuracy, the agreement between views and the effective rank are measured."""
     images: NonNegativeInt = 10_000
-    """The most queries, and gallery images to embed, for it. 0 turns it off."""
+    """The most queries, and gallery images to embed, for kNN. 0 turns all three off."""
     log_steps: PositiveInt = 20
     """The loss is logged this often, and at least every five seconds."""
 
@@ -128,8 +132,12 @@ class TrainSettings(JobSettings):
     """Take BatchNorm statistics over all ranks. GPUs only."""
     compile: bool = False
     """Run the network through torch.compile, which needs a C++ compiler."""
+    freeze_batchnorm: bool = False
+    """Keep the backbone's BatchNorm statistics as `init_from` has them."""
     init_from: str | None = None
     """An encoder whose weights a new run starts from. The bank then starts from its embeddings."""
+    derive: Literal["auto", "adapt"] | None = None
+    """Choose the sizes, the rate and the schedule that are not given: to train from scratch, or to tune `init_from`."""
     data: DataSettings
     image: ImageSettings
     augment: AugmentSettings
@@ -148,6 +156,10 @@ class TrainSettings(JobSettings):
     def last_step(self, steps_per_epoch: int) -> int:
         planned = self.epochs * steps_per_epoch
         return planned if self.max_steps is None else min(planned, self.max_steps)
+
+    @property
+    def num_views(self) -> int:
+        return self.second_view.views if self.second_view.enabled else 1
 
     def aggregates_in(self, epoch: int) -> bool:
         return self.method == "la" and epoch >= self.ir_epochs
@@ -188,6 +200,8 @@ def check_fit(settings: TrainSettings, num_images: int, world: World) -> None:
             f"{MIN_IMAGES_PER_RANK}; try batch_size={enough} optimizer.lr={rate:g} "
             "schedule.ramp_epochs=5, fewer ranks, or on GPUs sync_batchnorm=true"
         )
+    if settings.freeze_batchnorm and not settings.init_from:
+        problems.append("freeze_batchnorm needs the statistics of an encoder; add init_from=...")
     if settings.model.head == "none":
         problems.append("training needs model.head=linear or model.head=mlp")
     if problems:

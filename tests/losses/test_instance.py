@@ -1,5 +1,6 @@
 """The instance terms against their formulas in float64, with autograd's gradients."""
 
+import itertools
 import math
 
 import pytest
@@ -24,7 +25,7 @@ def sharded(world):
     first, second, ids = (each.tensor_split(world.size)[world.rank] for each in (first, second, ids))
     queries = bank.gather(first, ids)
     log_partition = estimate_log_partition(queries, bank, negatives, 0.07)
-    views = view_contrast(queries, bank.gather(second, ids), 0.2, world)
+    views = view_contrast(bank.gather_views(torch.stack([first, second]), ids), 0.2, world)
     return (
         log_partition,
         nce(queries, bank, negatives, 0.07, log_partition),
@@ -57,3 +58,25 @@ def test_sharded_terms_equal_the_formulas(size):
     values = F.cross_entropy(scores, torch.arange(14).roll(7), reduction="none")
     assert_matches(got_views[0], values[:7], first, values.sum())
     assert_matches(got_views[1], values[7:], second, values.sum())
+
+
+def three_views(world, size):
+    torch.manual_seed(0)
+    views, bank = F.normalize(torch.randn(3, size, 8), dim=2), MemoryBank.from_rows(torch.randn(9, 8))
+    own = torch.arange(size).tensor_split(world.size)[world.rank]
+    return views, view_contrast(bank.gather_views(views[:, own], own), 0.2, world)
+
+
+@pytest.mark.parametrize("size", [1, 5])
+def test_more_views_equal_the_formula_as_loops(size):
+    views, got = collectively(2, three_views, size)[1]
+    views, values = views.double().requires_grad_(), torch.zeros(3, size, dtype=torch.float64)
+    for view, image, partner in itertools.product(range(3), range(size), range(3)):
+        weights = (views @ views[view, image] / 0.2).exp()
+        negatives = weights.sum() - weights[:, image].sum()
+        values[view, image] -= (
+            (partner != view) / 2 * (weights[partner, image] / (weights[partner, image] + negatives)).log()
+        )
+    torch.testing.assert_close(torch.stack([terms.values for terms in got]).double(), values, rtol=0, atol=1e-4)
+    (gradients,) = torch.autograd.grad(values.sum(), views)
+    torch.testing.assert_close(torch.stack([terms.gradients for terms in got]).double(), gradients, rtol=0, atol=1e-4)
