@@ -1,10 +1,10 @@
-# The best recipe here for a short run on small images: four small views, a whitened stem, Muon.
-epochs: 8
-ir_epochs: 5
+# The best recipe here for a short run on small images: four small views, Muon, and whitening at both ends.
+epochs: 7
+ir_epochs: 4
 batch_size: 128
 image: {size: 28, crop_fraction: 1.0}
 augment: {size: 20, min_area: 0.3, jitter: 0.8, hue: 0.1}
-model: {backbone: small-whitened, widths: [48, 128, 384], head: linear}
+model: {backbone: small-whitened, widths: [48, 128, 384], head: linear, whiten: 0.4}
 second_view: {enabled: true, views: 4, temperature: 0.15}
 bank: {mix: 0.8}
 la: {k: 512, temperature: 0.07}

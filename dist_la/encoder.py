@@ -20,6 +20,7 @@ from dist_la.models.backbone import POOLED
 from dist_la.models.build import ModelSettings, build_backbone, build_head
 from dist_la.models.convert import import_weights
 from dist_la.models.from_timm import PREFIX, default_image_settings
+from dist_la.models.whitening import FeatureWhitening
 from dist_la.runtime import files
 from dist_la.runtime.checkpoints import STATE, Part, list_checkpoints, require_sound
 from dist_la.runtime.run_folder import MODEL, RunFolder
@@ -53,6 +54,7 @@ class Encoder(nn.Module):
         self.step: int | None = None  # of training, if known
         self.backbone = build_backbone(model, image.size, pretrained)
         self.head = build_head(model, self.backbone.num_features)
+        self.whitening = FeatureWhitening(self.backbone.num_features, model.whiten) if model.whiten else nn.Identity()
         self.register_buffer("mean", torch.tensor(image.mean)[:, None, None], persistent=False)
         self.register_buffer("std", torch.tensor(image.std)[:, None, None], persistent=False)
 
@@ -65,7 +67,7 @@ class Encoder(nn.Module):
         return encoder
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.backbone(images)
+        return self.whitening(self.backbone(images))
 
     def embed(self, images: Tensor) -> Tensor:
         """[B, D] unit vectors in float32: what the bank holds."""
@@ -107,7 +109,7 @@ class Encoder(nn.Module):
         found = self.backbone.outputs(images, {POOLED if layer == EMBEDDING else layer for layer in layers})
         if EMBEDDING in layers:
             found[EMBEDDING] = F.normalize(self.head(found[POOLED]).float())
-        return {layer: found[layer] for layer in layers}
+        return {layer: self.whitening(found[layer]) if layer == POOLED else found[layer] for layer in layers}
 
     def take_weights(self, old: "Encoder", name: str) -> bool:
         """The backbone must fit. Returns whether the head did too, and came along."""

@@ -1,7 +1,9 @@
 """`dist-la neighbours` and `dist-la clusters`: look into a run's training images."""
 
+import filecmp
 import logging
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import torch
@@ -17,7 +19,7 @@ from dist_la.encoder import EMBEDDING
 from dist_la.errors import UsageError
 from dist_la.features import Extractor
 from dist_la.runtime.launch import alone
-from dist_la.runtime.tables import read_table, write_table
+from dist_la.runtime.tables import write_table
 from dist_la.runtime.watchdog import enter_phase
 from dist_la.stored_run import MovedData, StoredRun
 
@@ -106,6 +108,7 @@ def _write_new(path: Path, header: list[str], rows: list[list[object]]) -> None:
     if not path.exists():
         write_table(path, header, rows)
         return
-    wanted = [dict(zip(header, ("" if cell is None else str(cell) for cell in row), strict=True)) for row in rows]
-    if path.is_dir() or list(read_table(path)) != wanted:
-        raise UsageError(f"{path} exists and holds something else. Delete it, or choose another `out`")
+    with TemporaryDirectory() as folder:
+        write_table(wanted := Path(folder, "wanted.csv"), header, rows)
+        if not filecmp.cmp(path, wanted, shallow=False):
+            raise UsageError(f"{path} exists and holds something else. Delete it, or choose another `out`")

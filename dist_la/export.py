@@ -33,7 +33,12 @@ def export(settings: ExportSettings) -> None:
         return
     name = foreign_name(encoder.model.backbone, settings.format)
     _, about = encoder.as_part()
-    about = {**about, "model": {**about["model"], "head": "none"}, "library": settings.format, "name": name}
+    about = {
+        **about,
+        "model": {**about["model"], "head": "none", "whiten": 0},
+        "library": settings.format,
+        "name": name,
+    }
     files.write_tensors(settings.out, export_weights(encoder.backbone, settings.format), **about)
     log.info(
         "wrote %s, for %s's %s with strict=False: only the classifier is left out", settings.out, settings.format, name

@@ -14,6 +14,7 @@ from dist_la.bank.memory import MemoryBank
 from dist_la.bank.storage import load_bank
 from dist_la.config import Settings
 from dist_la.data.index import Index, open_index
+from dist_la.data.labels import share_classes
 from dist_la.data.locations import Source, from_storage
 from dist_la.encoder import Encoder, load_encoder, locate
 from dist_la.errors import UsageError
@@ -27,6 +28,8 @@ class MovedData(Settings):
     """The run's training images, if they have moved or their source holds a secret."""
     val: Source | None = None
     """Labelled images; by default the run's data.val."""
+    gallery: Source | None = None
+    """Likewise, its data.gallery."""
 
 
 @dataclass
@@ -60,8 +63,17 @@ class StoredRun:
 
     @cached_property
     def val(self) -> Index | None:
-        stored = self.state["settings"]["data"]["val"]
-        return open_index(self.data.val or from_storage(stored, "data.val")) if self.data.val or stored else None
+        return self._open_optional("val")
+
+    @cached_property
+    def labelled(self) -> Index | None:
+        """The images that vote in kNN, as during training."""
+        own = self.train if share_classes(self.train, self.val or self.train) else self.val
+        return self._open_optional("gallery") or own
+
+    def _open_optional(self, name: str) -> Index | None:
+        given, stored = getattr(self.data, name), self.state["settings"]["data"][name]
+        return open_index(given or from_storage(stored, f"data.{name}")) if given or stored else None
 
     @cached_property
     def _bank_and_clusters(self) -> tuple[MemoryBank, Tensor | None]:

@@ -36,7 +36,7 @@ def page(data, tmp_path_factory):
 
 
 def test_every_figure_is_there_and_names_stay_text(page):
-    found, html = figures(page.with_suffix("")), page.read_text()
+    found, html = figures(page.parent / "report-figures"), page.read_text()
     assert set(found) == {
         *("curves", "phases", "density", "probe-by-layer", "new-classes"),
         *(f"run-1-{name}" for name in ("nearest-rightly", "nearest-wrongly", "map", "clusters")),
@@ -61,11 +61,19 @@ def test_without_labels_and_then_without_the_images(data, tmp_path):
     shutil.copytree(data / "train/red", tmp_path / "photos")
     run(*train_words(tmp_path / "photos", out := tmp_path / "run", "method=ir", "epochs=1"))
     run("report", out)
-    assert set(figures(out / "report")) == {"curves", "phases", "density", "nearest-some", "map", "clusters"}
+    assert set(figures(out / "report-figures")) == {"curves", "phases", "density", "nearest-some", "map", "clusters"}
     (tmp_path / "photos").rename(tmp_path / "moved")
     run("report", out, f"out={tmp_path / 'later.html'}")
-    assert set(figures(tmp_path / "later")) == {"curves", "phases", "density"}
+    assert set(figures(tmp_path / "later-figures")) == {"curves", "phases", "density"}
     assert "Left out: found nothing" in (tmp_path / "later.html").read_text()
+
+
+def test_a_small_labelled_set_serves_unlabelled_training_images(data, tmp_path):
+    (tmp_path / "list.txt").write_text("\n".join(map(str, data.glob("train/*/*"))))
+    run(*train_words(tmp_path / "list.txt", tmp_path, f"data.val={data / 'val'}", "max_steps=5"))
+    run("report", tmp_path, "classes=red,blue")
+    found = figures(tmp_path / "report-figures")
+    assert "nearest-rightly" in found and "red" in found["map"].split() and "green" not in found["map"].split()
 
 
 def test_mistakes_are_named(finished_run, tmp_path):

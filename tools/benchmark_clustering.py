@@ -25,10 +25,15 @@ def judge(bank, labels, num_clusters):
 
 
 def over_epochs(args):
-    """Ours clusters every epoch, each time from the one before. The paper's is run on every `--every`-th."""
+    """Ours clusters every epoch, each time from the one before. The paper's is run on every `--every`-th.
+
+    The first `--skip` checkpoints are left out: the bank is young then, and a run would not cluster it.
+    """
     config, labels, ratios = read_yaml(args.run / "config.yaml"), None, []
     sizes = int(config["clustering"]["num_clusters"]), max(2, int(config["clustering"]["repeats"]))
-    checkpoints = list_checkpoints(args.run / "checkpoints")[int(config["ir_epochs"]) - 1 : -1]
+    checkpoints = list_checkpoints(args.run / "checkpoints")[args.skip :]
+    if len(checkpoints) <= args.every:
+        raise SystemExit(f"{args.run} has too few checkpoints. Train with evaluate.every_epochs=1")
     print(f"m, H = {sizes}. Each triple is seconds, objective, agreement between the clusterings")
     for number, checkpoint in enumerate(checkpoints):
         bank, _ = load_bank(checkpoint, World(device=args.device))
@@ -60,5 +65,5 @@ def one_iteration(args):
 
 
 if __name__ == "__main__":
-    args = arguments(__doc__, run=None, every=1, rows=PAPER_ROWS, clusters=30_000, rounds=1)
+    args = arguments(__doc__, run=None, skip=2, every=1, rows=PAPER_ROWS, clusters=30_000, rounds=1)
     (over_epochs if args.run else one_iteration)(args)

@@ -21,14 +21,16 @@ from tools.measuring import PAPER_ROWS, arguments, clustered_bank, race, spread,
 
 
 def epochs_of(run):
-    """Without the kNN monitor and the checkpoints, which cost both alike and would flatter the ratio."""
+    """Without the monitor, the whitening and the checkpoints, which cost both alike and would flatter the ratio."""
     phases, aggregating = defaultdict(lambda: defaultdict(float)), set()
     for record in read_metrics(run):
         epoch = math.ceil(record["epoch"])
         aggregating |= {epoch} if "losses/aggregation" in record else set()
         for name, value in record.items():
-            if name.startswith("seconds/") and name not in ("seconds/knn", "seconds/checkpoint"):
+            if name.startswith("seconds/") and name not in ("seconds/knn", "seconds/checkpoint", "seconds/whitening"):
                 phases[epoch][name.removeprefix("seconds/")] += value
+    if not set() < aggregating < set(phases):
+        raise SystemExit(f"{run} needs epochs both without and with Local Aggregation")
     totals, relative = [], []
     for title, chosen in {"IR": phases.keys() - aggregating, "LA": aggregating}.items():
         epochs = [phases[epoch] for epoch in chosen]

@@ -12,6 +12,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -36,7 +37,11 @@ def attempt(words, limit, environment):
         try:
             output = process.communicate(timeout=limit)[0]
         except subprocess.TimeoutExpired:
-            os.killpg(process.pid, signal.SIGKILL)
+            os.killpg(process.pid, signal.SIGINT)  # first, so that a test ends the ranks that it started
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(5)
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
             return "out of time", process.communicate()[0]
     return "failed" if process.returncode else "passed", output
 
@@ -48,7 +53,7 @@ def main():
     args = parser.parse_args()
     if not (args.rehearse or torch.cuda.is_available()):
         sys.exit("error: torch sees no GPU. --rehearse tries the commands on the CPU")
-    environment = os.environ | ({"CUDA_VISIBLE_DEVICES": ""} if args.rehearse else {})
+    environment = os.environ | {"PYTHONUNBUFFERED": "1"} | ({"CUDA_VISIBLE_DEVICES": ""} if args.rehearse else {})
     machine = "a rehearsal on the CPU" if args.rehearse else torch.cuda.get_device_name()
     page, verdicts = f"# {machine}, torch {torch.__version__}\n", set()
     for command, toy, limit in PARTS:

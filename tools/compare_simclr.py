@@ -3,8 +3,9 @@
 pip install ".[comparison]"
 python -m tools.compare_simclr --run RUN --out runs/simclr
 
-SimCLR has the run's backbone, view size and crop range, bf16 and channels-last, and lightly's views, head and loss.
-Its optimiser and rate are chosen first, in short runs that are not counted, on held-out training images.
+SimCLR has the run's backbone, whitening, view size and crop range, bf16 and channels-last, and lightly's views,
+head and loss. Its optimiser and rate are chosen first, in short runs that are not counted, on held-out
+training images.
 """
 
 import math
@@ -39,7 +40,7 @@ def train(settings, pictures, choice, seconds, args):
     torch.manual_seed(args.seed)
     encoder = Encoder(settings.model.model_copy(update={"head": "none"}), settings.image).place(args.device)
     encoder.backbone.calibrate(torch.stack([encoder.transform(each) for each in pictures[:512]]).to(args.device))
-    network = torch.nn.Sequential(encoder, SimCLRProjectionHead(encoder.backbone.num_features, 512, 128)).to(
+    network = torch.nn.Sequential(encoder.backbone, SimCLRProjectionHead(encoder.backbone.num_features, 512, 128)).to(
         args.device
     )
     size, scale = settings.augment.size or settings.image.size, settings.augment.min_area
@@ -59,16 +60,22 @@ def train(settings, pictures, choice, seconds, args):
         loss_function(*embeddings.float().chunk(2)).backward()
         optimizer.step()
     print(f"{choice}: {step * args.batch / len(pictures):.1f} epochs in {seconds:.0f} s", flush=True)
+    if settings.model.whiten:
+        encoder.whitening.fit(features(encoder.eval().backbone, encoder, pictures[:4096]))
     return encoder.eval()
 
 
 @torch.no_grad()
+def features(network, encoder, pictures):
+    batches = (torch.stack([*map(encoder.transform, pictures[n : n + 250])]) for n in range(0, len(pictures), 250))
+    return torch.cat([network(batch.to(encoder.mean.device)) for batch in batches])
+
+
 def held_out_accuracy(encoder, pictures, labels):
     """The last of the pictures, which training did not see, against the first."""
     sets = []
     for ids in (torch.arange(_TRIAL_GALLERY), torch.arange(len(pictures))[-_TRIAL_QUERIES:]):
-        batches = (torch.stack([encoder.transform(pictures[id]) for id in part]) for part in ids.split(250))
-        vectors = torch.cat([encoder(batch.to(encoder.mean.device)).cpu() for batch in batches])
+        vectors = features(encoder, encoder, [pictures[id] for id in ids]).cpu()
         sets.append(knn.Points(F.normalize(vectors), torch.tensor(labels[ids.numpy()]).long(), ids))
     return knn.accuracy(*sets, int(labels.max()) + 1, World())[knn.DEFAULT_K]["top1"]
 
@@ -82,7 +89,11 @@ def accuracy(encoder, out, settings):
 def main():
     choices = "sgd:0.3,adamw:0.004,muon:0.01,muon:0.03"
     args = arguments(__doc__, run=None, out=None, choices=choices, trial_seconds=60, temperature=0.2, batch=256, seed=0)
+    if not (args.run and args.out) or args.out.exists():
+        raise SystemExit("give --run, and an --out that does not exist yet")
     settings = find_command(["train"])[0].parse([str(args.run / "config.yaml")])
+    if not settings.data.val:
+        raise SystemExit(f"{args.run} has no data.val to compare on")
     phases = [item for record in read_metrics(args.run) for item in record.items() if item[0].startswith("seconds/")]
     seconds = sum(value for name, value in phases if name != "seconds/knn")
     index = open_index(settings.data.train)

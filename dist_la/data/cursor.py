@@ -34,7 +34,7 @@ class Cursor:
         world: World,
         ids: np.ndarray | None = None,
     ) -> None:
-        self._index, self._batch_size, self._seed, self._settings, self._world = (
+        self.index, self._batch_size, self._seed, self._settings, self._world = (
             index,
             batch_size,
             seed,
@@ -66,9 +66,9 @@ class Cursor:
         if self.between_epochs:
             self._legs, self.unreadable = [], 0
         workers = self._settings.num_workers(self._world.device)
-        leg = Leg(self._world.size, max(1, workers), block_size(self._index), self._settings.shuffle_buffer)
+        leg = Leg(self._world.size, max(1, workers), block_size(self.index), self._settings.shuffle_buffer)
         self._legs = continued(self._legs, leg)
-        plan = Plan.of_epoch(self._index, self._ids, self._batch_size, self._legs, self.key)
+        plan = Plan.of_epoch(self.index, self._ids, self._batch_size, self._legs, self.key)
         with load(plan, views, self._world, workers) as batches:
             yield batches
 
@@ -79,7 +79,7 @@ class Cursor:
         self.step += 1
         self._legs[-1] = replace(self._legs[-1], steps=self._legs[-1].steps + 1)
         self.unreadable += unreadable
-        self._settings.check_unreadable(self.unreadable, self._index)
+        self._settings.check_unreadable(self.unreadable, self.index)
         return bool(stopping)
 
     def saved(self) -> dict[str, Any]:

@@ -28,6 +28,11 @@ def require_labels(data: Labelled) -> None:
         )
 
 
+def share_classes(one: Labelled, other: Labelled) -> bool:
+    """Folders such as 2019/ and 2020/ make classes that are none of the user's, and that no labelled set shares."""
+    return not set(one.classes).isdisjoint(other.classes)
+
+
 def labels_like(data: Labelled, reference: Labelled) -> np.ndarray:
     """[N] the labels of `data`, as positions in the classes of `reference`."""
     position = {name: number for number, name in enumerate(reference.classes)}

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from dist_la.data.index import Index
-from dist_la.data.randomness import uniform
+from dist_la.data.randomness import sample, uniform
 
 WHOLE_SHARDS = 0
 _SEEKABLE_BLOCK = 32  # about 4 MB of ImageNet per seek or request
@@ -34,6 +34,16 @@ def block_size(index: Index) -> int:
     if index.root:
         return 1
     return _SEEKABLE_BLOCK if all(shard.seekable for shard in index.shards) else WHOLE_SHARDS
+
+
+def cheap_sample(index: Index, most: int) -> np.ndarray:
+    """Sorted ids of a fixed sample. Where reading cannot seek, they are the first images of some of the shards."""
+    if block_size(index) != WHOLE_SHARDS:
+        return sample(np.arange(len(index)), most)
+    shards = sample(np.arange(len(index.shards)), 64)
+    starts, stops = index.shard_bounds[shards], index.shard_bounds[shards + 1]
+    each = -(-most // len(shards))
+    return sample(np.concatenate([np.arange(a, min(b, a + each)) for a, b in zip(starts, stops, strict=True)]), most)
 
 
 def continued(legs: Sequence[Leg], new: Leg) -> list[Leg]:

@@ -39,6 +39,8 @@ class ModelSettings(Settings):
     """The width of the MLP head."""
     dim: PositiveInt = 128
     """The size of the embedding, D."""
+    whiten: float = Field(0, ge=0, le=0.5)
+    """Decorrelate the pooled features that `train` leaves, fitted on its images: 0 not at all, 0.5 fully."""
 
     @field_validator("backbone")
     @classmethod

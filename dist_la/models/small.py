@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from dist_la.models.backbone import Backbone
 
 
-class Whitening(nn.Module):
+class PatchWhitening(nn.Module):
     """A fixed convolution that decorrelates 2 × 2 patches, which spares a short run from learning to."""
 
     channels = 24
@@ -34,15 +34,15 @@ class SmallNet(Backbone):
 
     def __init__(self, widths: Sequence[int], whiten: bool) -> None:
         super().__init__()
-        inputs = [Whitening.channels, *widths]
-        self.stem = Whitening() if whiten else _block(3, inputs[0], halve=True)
+        inputs = [PatchWhitening.channels, *widths]
+        self.stem = PatchWhitening() if whiten else _block(3, inputs[0], halve=True)
         self.blocks = nn.ModuleList(_block(inputs[n], width, halve=n < 2) for n, width in enumerate(widths))
         # Averages of ReLUs are all positive. Centred, their cosines tell images apart much better.
         self.centre = nn.BatchNorm1d(widths[-1], affine=False)
         self.num_features, self.starts_from_data = widths[-1], whiten
 
     def calibrate(self, images: Tensor) -> None:
-        if isinstance(self.stem, Whitening):
+        if isinstance(self.stem, PatchWhitening):
             self.stem.calibrate(images)
 
     def stages(self) -> list[nn.Module]:

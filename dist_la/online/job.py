@@ -2,7 +2,6 @@
 
 import logging
 from dataclasses import dataclass, field
-from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -19,7 +18,7 @@ from dist_la.runtime.checkpoints import (
     STATE,
     Part,
     find_resumable,
-    list_checkpoints,
+    latest_state,
     prune_checkpoints,
     save_checkpoint,
 )
@@ -39,13 +38,20 @@ def online(settings: OnlineSettings) -> None:
     """The first seed's run is `out` itself, and the others are run folders in `out/repeats`."""
     folder, runs = RunFolder(settings.out), []
     with alone(settings, folder.error) as world, folder.claimed(world), catch_stop_signals():
-        runs.append(_run(settings, world))
-        for seed in range(settings.seed + 1, settings.seed + settings.repeats):
-            out = settings.out / "repeats" / f"seed-{seed}"
-            with RunFolder(out).claimed(world):
-                runs.append(_run(settings.model_copy(update={"seed": seed, "out": out, "repeats": 1}), world))
-                _write_results(runs[-1:])
+        more = settings.out / "repeats"
+        if (more / f"seed-{settings.seed + settings.repeats}").exists():
+            count = 1 + len(list(more.glob("seed-*")))
+            raise UsageError(f"{settings.out} has {count} seeds, whose result this would replace. Add repeats={count}")
+        runs.append(_run(settings, folder, world))
         _write_results(runs)
+        for seed in range(settings.seed + 1, settings.seed + settings.repeats):
+            out = more / f"seed-{seed}"
+            with RunFolder(out).claimed(world):
+                runs.append(_run(settings.model_copy(update={"seed": seed, "out": out, "repeats": 1}), folder, world))
+                _write_results(runs[-1:])
+                RunFolder(out).update(state="done")
+            _write_results(runs)
+        folder.update(state="done")
 
 
 @dataclass
@@ -127,11 +133,11 @@ class Run:
         prune_checkpoints(self.folder.checkpoints, self.settings.checkpoint.keep)
 
 
-def _run(settings: OnlineSettings, world: World) -> Run:
-    """Start or resume a run, and take it to its last step."""
+def _run(settings: OnlineSettings, top: RunFolder, world: World) -> Run:
+    """Start or resume a run, and take it to its last step. `top` is the first seed's folder, which speaks for all."""
     stream, folder = Stream.open(settings, world.device), RunFolder(settings.out)
     if checkpoint := find_resumable(folder.checkpoints, world):
-        saved = _check_resumable(checkpoint, stream)
+        _check_resumable(saved := files.read_json(checkpoint / STATE), stream)
         log.info("resuming from %s", checkpoint)
         learner = OnlineLearner.load(checkpoint, **settings.model_dump(include={"device", "precision", "compile"}))
         run = Run(stream, learner, saved["step"], saved["unreadable"], saved["tests"])
@@ -144,21 +150,21 @@ def _run(settings: OnlineSettings, world: World) -> Run:
     with MetricsLog(folder.path, run.step) as metrics, Progress("stream", run.last_step, run.step) as progress:
         while run.step < run.last_step:
             if stop_requested():
-                folder.update(state="stopped")
+                for each in {folder, top}:
+                    each.update(state="stopped")
                 raise Stopped
             run.learn_task(metrics, progress)
     if run.step:
         run.learner.encoder.step = run.step
         run.learner.encoder.save(folder.export)
-    folder.update(state="done")
     return run
 
 
 def check_stream(settings: OnlineSettings) -> None:
     """Refuse what the job would refuse, without starting it."""
     stream = Stream.open(settings, torch.device("cpu"))
-    if checkpoints := list_checkpoints(RunFolder(settings.out).checkpoints):
-        _check_resumable(checkpoints[0], stream)
+    if saved := latest_state(RunFolder(settings.out).checkpoints):
+        _check_resumable(saved, stream)
     else:
         _new_learner(settings.model_copy(update={"device": "cpu"}))
 
@@ -167,15 +173,14 @@ def _new_learner(settings: OnlineSettings) -> OnlineLearner:
     return OnlineLearner(**settings.model_dump(include=set(LearnerSettings.model_fields)))
 
 
-def _check_resumable(checkpoint: Path, stream: Stream) -> dict[str, Any]:
-    """The checkpoint's state, if the stream and the settings are still its own."""
-    saved, out = files.read_json(checkpoint / STATE), stream.settings.out
+def _check_resumable(saved: dict[str, Any], stream: Stream) -> None:
+    """`saved` is a checkpoint's state."""
+    out = stream.settings.out
     if "tests" not in saved:
         raise UsageError(f"{out} is a run of `train`. Choose another `out`; init_from={out} starts from its weights")
     if changed := [name for name, now in _fingerprints(stream).items() if now != saved["data"][name]]:
         raise UsageError(f"data.{changed[0]} does not hold the images that {out} began with. Choose another `out`")
     refuse_changes(out, saved["settings"], stream.settings.stored(), FREE_TO_CHANGE)
-    return saved
 
 
 def _fingerprints(stream: Stream) -> dict[str, str]:

@@ -41,7 +41,8 @@ class OnlineLearner:
     """
 
     def __init__(self, **settings: Any) -> None:
-        wanted = build(LearnerSettings, nest(settings.items()))
+        plain = {key: str(value) if isinstance(value, Path) else value for key, value in settings.items()}
+        wanted = build(LearnerSettings, nest(plain.items()))
         self._set_up(wanted, _first_encoder(wanted))
 
     def _set_up(self, settings: LearnerSettings, encoder: Encoder) -> None:
@@ -69,7 +70,8 @@ class OnlineLearner:
 
     def predict(self, images: Any, readout: Readout = "ncm") -> np.ndarray:
         """Each image's label: the class with the nearest mean in the buffer, or with `er` also by `softmax`."""
-        codes = self.read_out(self.features(as_pixels(images, self.encoder.image)), readout)
+        with autocast(self.device, "fp32"):  # whatever the caller has set
+            codes = self.read_out(self.features(as_pixels(images, self.encoder.image)), readout)
         return np.array(self.classes)[codes]
 
     def review(self) -> None:
@@ -133,8 +135,9 @@ class OnlineLearner:
     def _training(self) -> Iterator[None]:
         """Train mode and seeded dropout, whatever the caller has set, and without changing what the caller draws."""
         gpus = [self.device] if self.device.type == "cuda" else []
-        with torch.random.fork_rng(gpus), torch.enable_grad():
-            torch.manual_seed(hash((self.settings.seed, self.updates)))
+        with torch.random.fork_rng(gpus), torch.enable_grad(), autocast(self.device, "fp32"):
+            for generator in [torch.default_generator, *(torch.cuda.default_generators[gpu.index] for gpu in gpus)]:
+                generator.manual_seed(hash((self.settings.seed, self.updates)))
             self.encoder.train()
             try:
                 yield
@@ -216,6 +219,8 @@ class OnlineLearner:
 
 def _first_encoder(settings: LearnerSettings) -> Encoder:
     model, image = settings.model.model_dump(), settings.image.model_dump()
+    if settings.model.whiten:
+        raise UsageError("model.whiten needs a sample of all the images, which a stream does not have")
     if settings.method == "er":
         model["head"] = "none"
     old = load_encoder(settings.init_from) if settings.init_from else None

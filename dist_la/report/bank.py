@@ -33,7 +33,7 @@ from dist_la.stored_run import StoredRun
 
 _LOCAL, _BACKGROUND = 30, (1000, 4096)  # ranks among an image's neighbours
 _DENSITY_IMAGES, _TESTED_IMAGES, _MAPPED_IMAGES, _CLUSTERED_IMAGES = 1024, 200, 150, 20_000
-_ROWS, _COLUMNS = 6, 10
+_ROWS, _COLUMNS, _VOTERS = 6, 10, 500
 Densities = tuple[np.ndarray, np.ndarray, str]
 
 
@@ -65,26 +65,17 @@ def density(measured: Mapping[str, Densities]) -> Iterator[Block]:
 
 
 def nearest_images(run: StoredRun, prefix: str) -> Iterator[Block]:
-    train, val = run.train, run.val
-    labelled = bool(set(train.classes) & set((val or train).classes))
-    source = val or train
-    labels = labels_like(source, train) if labelled else np.zeros(len(source), int)
-    chosen = sample(np.flatnonzero(labels >= 0), _TESTED_IMAGES if labelled else 2 * _ROWS)
-    ids, vectors = Extractor(run.encoder, run.world).extract(source, [EMBEDDING], chosen)
-    order = torch.randperm(len(ids), generator=torch.Generator().manual_seed(0)).to(ids.device)  # folders are sorted
-    queries = knn.Points(vectors[EMBEDDING][order], torch.from_numpy(labels).to(ids)[ids[order]], ids[order])
+    train, source = run.train, run.val or run.labelled or run.train
+    labels = labels_like(source, run.labelled) if run.labelled else np.zeros(len(source), int)
+    queries = _embed(run, source, labels, _TESTED_IMAGES if run.labelled else 2 * _ROWS)
     same_set, own_ids = source.fingerprint == train.fingerprint, queries.ids.tolist()
     nearest = [
         [id for id in row if not (same_set and id == own)][: _COLUMNS - 1]
         for own, row in zip(own_ids, run.nearest(queries.vectors, _COLUMNS)[1].tolist(), strict=True)
     ]
-    if labelled:
-        gallery, k = knn.Points.of_bank(run.bank, train.labels), min(knn.DEFAULT_K, max(1, len(train) // 10))
-        ((_, votes),) = knn.votes(
-            gallery, queries, len(train.classes), run.world, [k], knn.DEFAULT_TEMPERATURE, same_set
-        )
-        pairs = list(zip(queries.labels.tolist(), votes[k].argmax(dim=1).tolist(), strict=True))
-        names = [shortened(name, 22) for name in train.classes]
+    if run.labelled:
+        pairs = list(zip(queries.labels.tolist(), _vote(run, run.labelled, source, queries), strict=True))
+        names = [shortened(name, 22) for name in run.labelled.classes]
         titles = [names[true] + (f"\ntaken for {names[said]}" if said != true else "") for true, said in pairs]
         groups = {
             f"{how} classified": [place for place, (true, said) in enumerate(pairs) if (true == said) == right][:_ROWS]
@@ -99,19 +90,38 @@ def nearest_images(run: StoredRun, prefix: str) -> Iterator[Block]:
         figure = image_rows(
             rows, [titles[place] for place in places], "the image, then its nearest training images", True
         )
-        caption = f"{kind.capitalize()} {'training' if same_set else 'validation'} images"
-        yield Picture(f"{prefix}nearest-{kind.split()[0]}", figure, caption + ", by the bank's kNN vote." * labelled)
+        caption = f"{kind.capitalize()} images" + (", by a kNN vote in the embedding." if run.labelled else ".")
+        yield Picture(f"{prefix}nearest-{kind.split()[0]}", figure, caption)
+
+
+def _embed(run: StoredRun, index: Index, labels: np.ndarray, most: int) -> knn.Points:
+    """A sample of the images whose label is not negative, in a random order, since folders are sorted by class."""
+    chosen = sample(np.flatnonzero(labels >= 0), most)
+    ids, vectors = Extractor(run.encoder, run.world).extract(index, [EMBEDDING], chosen)
+    order = torch.randperm(len(ids), generator=torch.Generator().manual_seed(0)).to(ids.device)
+    return knn.Points(vectors[EMBEDDING][order], torch.tensor(labels).to(ids)[ids[order]], ids[order])
+
+
+def _vote(run: StoredRun, voters: Index, source: Index, queries: knn.Points) -> list[int]:
+    in_bank, same_set = voters is run.train, voters.fingerprint == source.fingerprint
+    gallery = knn.Points.of_bank(run.bank, voters.labels) if in_bank else _embed(run, voters, voters.labels, _VOTERS)
+    k = min(knn.DEFAULT_K, max(1, len(gallery.ids) // 10))
+    ((_, votes),) = knn.votes(gallery, queries, len(voters.classes), run.world, [k], knn.DEFAULT_TEMPERATURE, same_set)
+    return votes[k].argmax(dim=1).tolist()
 
 
 def class_map(run: StoredRun, prefix: str, wanted: Sequence[str]) -> Iterator[Block]:
-    train = run.train
-    names = choose_classes(train.classes, wanted) if train.classes else []
-    members = {name: np.flatnonzero(train.labels == train.classes.index(name)) for name in names}
-    members = members or {"unlabelled": np.arange(len(train))}
-    groups = {id: name for name, ids in members.items() for id in sample(ids, _MAPPED_IMAGES // len(members)).tolist()}
-    images = thumbnails(train, list(groups))
-    figure = image_map(run.rows(groups).cpu().numpy(), [images[id] for id in groups], list(groups.values()))
-    caption = "Training images, placed so that their distances are nearly those in the embedding."
+    index = run.labelled or run.train
+    names = choose_classes(index.classes, wanted) if run.labelled else []
+    members = [np.flatnonzero(index.labels == index.classes.index(name)) for name in names] or [np.arange(len(index))]
+    groups = np.full(len(index), -1)
+    for number, ids in enumerate(members):
+        groups[sample(ids, _MAPPED_IMAGES // len(members))] = number
+    points = _embed(run, index, groups, _MAPPED_IMAGES)
+    points = points.where(points.labels.argsort(stable=True))
+    images, titles = thumbnails(index, points.ids.tolist()), [(names or ["unlabelled"])[n] for n in points.labels]
+    figure = image_map(points.vectors.cpu().numpy(), [images[id] for id in points.ids.tolist()], titles)
+    caption = "Images, placed so that their distances are nearly those in the embedding."
     yield Picture(f"{prefix}map", figure, caption + " `classes=` chooses others." * bool(names))
 
 

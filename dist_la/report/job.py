@@ -68,7 +68,7 @@ def report(settings: ReportSettings) -> None:
                 ]
             page.add_section(f"Inside {run.name}", _as_far_as_possible(parts))
         page.write()
-    log.info("the report is %s, and its figures are in %s", out, out.with_suffix(""))
+    log.info("the report is %s, and its figures are in %s", out, page.figures)
 
 
 def _is_online(run: records.Records) -> bool:
@@ -79,7 +79,9 @@ def _check_classes(wanted: Sequence[str], runs: Sequence[tuple[records.Records, 
     known: list[str] = []
     for run, each in runs if wanted else ():
         known += (
-            files.read_tensors(each.checkpoint / PREDICTIONS)[1]["classes"] if _is_online(run) else each.train.classes
+            files.read_tensors(each.checkpoint / PREDICTIONS)[1]["classes"]
+            if _is_online(run)
+            else (each.labelled or each.train).classes
         )
     if unknown := [name for name in wanted if name not in known]:
         raise UsageError(f"there is no class {some(unknown)}. The classes: {some(known) or 'none'}")

@@ -54,10 +54,11 @@ def legible(text: object) -> str:
 
 
 class Page:
-    """The figures also go into the folder that is named like the page, as SVG and PNG."""
+    """The figures also go into a folder beside it, as SVG and PNG."""
 
     def __init__(self, path: Path, title: str) -> None:
         self._path, self._title = path, _text(title)
+        self.figures = path.with_name(f"{path.stem}-figures")
         self._headings: list[str] = []
         self._body: list[str] = []
 
@@ -87,7 +88,7 @@ class Page:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing")  # in the page, the browser's own fonts draw the text
             picture.figure.savefig(content := io.BytesIO(), format=kind)
-        with files.written_aside(self._path.with_suffix("") / f"{picture.name}.{kind}") as aside:
+        with files.written_aside(self.figures / f"{picture.name}.{kind}") as aside:
             aside.write_bytes(content.getvalue())
         return content.getvalue()
 

@@ -4,6 +4,7 @@ import logging
 import zlib
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -119,6 +120,14 @@ def find_resumable(folder: Path, world: World) -> Path | None:
         faults = [f"{path}: {fault}" for path, fault in damaged.items()]
         raise UsageError("\n  ".join(["every checkpoint is damaged. Restore one, or choose another `out`:", *faults]))
     enter_phase("starting")
+    return None
+
+
+def latest_state(folder: Path) -> dict[str, Any] | None:
+    """Of the newest checkpoint past step 0 whose state can be read. A quick look, which changes nothing."""
+    for path in filter(step_of, reversed(list_checkpoints(folder))):
+        with suppress(UsageError):
+            return files.read_json(path / STATE)
     return None
 
 

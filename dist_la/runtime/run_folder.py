@@ -88,14 +88,18 @@ class RunFolder:
         files.write_json(self.record, self.read_record() | facts)
 
 
-def refuse_changes(folder: Path, before: Mapping[str, Any], now: Mapping[str, Any], free: Collection[str]) -> None:
-    """Refuse to continue with other settings. `free` lists the keys and sections that may change."""
+def find_changes(before: Mapping[str, Any], now: Mapping[str, Any], free: Collection[str]) -> list[str]:
+    """In words. `free` lists the keys and sections to pass over."""
     before, now = flatten(before), flatten(now)
-    changes = [
+    return [
         f"{key} was {before[key]} and is now {value}"
         for key, value in now.items()
         if before.get(key, value) != value and key not in free and key.partition(".")[0] not in free
     ]
-    if changes:
+
+
+def refuse_changes(folder: Path, before: Mapping[str, Any], now: Mapping[str, Any], free: Collection[str]) -> None:
+    """Refuse to continue with settings that differ and are not `free` to."""
+    if changes := find_changes(before, now, free):
         advice = f"{folder} holds a run with other settings. Put them back to resume it, or choose another `out`:"
         raise UsageError("\n  ".join([advice, *changes]))

@@ -10,7 +10,7 @@ import torch
 from dist_la.commands import find_command
 from dist_la.config import Settings, build, merge
 from dist_la.data.index import open_index
-from dist_la.data.labels import match_labels
+from dist_la.data.labels import match_labels, share_classes
 from dist_la.data.locations import for_storage, redact_line
 from dist_la.encoder import Encoder, load_encoder
 from dist_la.errors import UsageError
@@ -18,7 +18,7 @@ from dist_la.evaluate.detection.job import DetectionSettings, read_scenes
 from dist_la.evaluate.labelled import LabelledSettings, Task
 from dist_la.online.job import check_stream
 from dist_la.online.settings import OnlineSettings
-from dist_la.runtime.checkpoints import list_checkpoints, step_of
+from dist_la.runtime.checkpoints import latest_state
 from dist_la.runtime.run_folder import RunFolder
 from dist_la.runtime.world import World
 from dist_la.submit.profile import Profile
@@ -58,15 +58,15 @@ def _check_training(settings: TrainSettings, profile: Profile) -> None:
     settings = derive(settings, len(index), world)
     check_fit(settings, len(index), world)
     Monitor(settings, index, World())
-    if checkpoints := [path for path in list_checkpoints(RunFolder(settings.out).checkpoints) if step_of(path)]:
-        check_resumable(checkpoints[0], settings, index)  # the newest could be damaged, which the job survives
+    if saved := latest_state(RunFolder(settings.out).checkpoints):
+        check_resumable(saved, settings, index)
     encoder = build_encoder(settings, World())
-    if settings.init_from and not checkpoints:
+    if settings.init_from and not saved:
         encoder.take_weights(load_encoder(settings.init_from), settings.init_from)
 
 
 def _can_evaluate(train: str, val: str | None) -> bool:
-    return bool(val and set(open_index(train).classes) & set(open_index(val).classes))
+    return bool(val and share_classes(open_index(train), open_index(val)))
 
 
 def plan_evaluations(settings: TrainSettings) -> dict[str, tuple[str, dict[str, Any]]]:

@@ -8,8 +8,7 @@ from typing import Any
 from dist_la.config import build, flatten, nest
 from dist_la.encoder import load_encoder
 from dist_la.errors import UsageError
-from dist_la.runtime import files
-from dist_la.runtime.checkpoints import STATE, list_checkpoints, step_of
+from dist_la.runtime.checkpoints import latest_state
 from dist_la.runtime.run_folder import RunFolder
 from dist_la.runtime.world import World
 from dist_la.train.settings import MIN_IMAGES_PER_RANK, TrainSettings
@@ -24,7 +23,7 @@ _SIZES = (
     "la.k",
     "clustering.num_clusters",
 )
-_NETWORK = ("model.backbone", "model.widths", "augment.size")
+_NETWORK = ("model.backbone", "model.widths", "model.whiten", "augment.size")
 _IMAGE = tuple(f"image.{name}" for name in ("size", "crop_fraction", "interpolation", "mean", "std"))
 
 
@@ -33,7 +32,8 @@ def derive(settings: TrainSettings, num_images: int, world: World) -> TrainSetti
     if not settings.derive:
         return settings
     given = flatten(settings.model_dump(exclude_unset=True))
-    if stored := _stored(settings):
+    saved = latest_state(RunFolder(settings.out).checkpoints) or {}
+    if stored := flatten(saved["settings"]) if "fingerprint" in saved else None:
         choices = {key: stored[key] for key in (*_SIZES, *_NETWORK, *_IMAGE) if key in stored}
     else:
         choices = (_to_adapt if settings.derive == "adapt" else _from_scratch)(given, num_images, world)
@@ -47,36 +47,35 @@ def derive(settings: TrainSettings, num_images: int, world: World) -> TrainSetti
     return build(TrainSettings, nest(choices.items()), nest(given.items()))
 
 
-def _stored(settings: TrainSettings) -> dict[str, Any] | None:
-    """A run that has not saved a step starts afresh, and the newest checkpoint may be a damaged one."""
-    for checkpoint in filter(step_of, reversed(list_checkpoints(RunFolder(settings.out).checkpoints))):
-        try:
-            return flatten(files.read_json(checkpoint / STATE)["settings"])
-        except UsageError:
-            continue
-    return None
-
-
 def _from_scratch(given: Mapping[str, Any], num_images: int, world: World) -> dict[str, Any]:
-    if world.device.type == "cuda":
-        network = {"model.backbone": "resnet18" if num_images < 200_000 else "resnet50", "augment.size": 128}
-        network |= {"image.size": 160, "image.crop_fraction": 0.875}
+    on_gpus = world.device.type == "cuda"
+    large = "resnet18" if num_images < 200_000 else "resnet50"
+    backbone = given.get("model.backbone", large if on_gpus else "small-whitened")
+    usual, view, crop_fraction = (
+        (28, 20, 1) if backbone.startswith("small") or "32px" in backbone else (160, 128, 0.875)
+    )
+    size = given.get("image.size", usual)
+    view = given.get("augment.size") or max(8, view * size // usual)
+    network = {
+        "model.backbone": backbone,
+        "image.size": size,
+        "image.crop_fraction": crop_fraction,
+        "augment.size": view,
+    }
+    if on_gpus:  # a budget of images to see
         epochs = _within(10_000_000 * world.size / num_images, 20, 200)
     else:
-        network = {"model.backbone": "small-whitened", "augment.size": 20, "image.size": 28, "image.crop_fraction": 1}
-        epochs = _within(400_000 * world.size / num_images, 3, 20)
-    if given.get("model.backbone", network["model.backbone"]) != network["model.backbone"] or "image.size" in given:
-        network = {key: value for key, value in network.items() if key == "model.backbone"}  # the sizes went with it
+        epochs = _within(350_000 * (20 / view) ** 2 * world.size / num_images, 3, 20)
     epochs, batch_size = given.get("epochs", epochs), given.get("batch_size", _batch_size(num_images, world))
     steps = epochs * math.ceil(num_images / batch_size)
     return network | {
         "batch_size": batch_size,
         "epochs": epochs,
-        "ir_epochs": epochs * 2 // 3,
-        "optimizer.lr": _rounded(0.03 * min(1, (4000 / steps) ** 0.25)),  # a longer run wants shorter steps
+        "ir_epochs": epochs * 3 // 5,
+        "optimizer.lr": _rounded(0.03 * min(1, (3000 / steps) ** 0.25)),  # a longer run wants shorter steps
         "schedule.ramp_epochs": _rounded(epochs * max(0.01, min(0.1, 40 / steps))),
         "la.k": _within(num_images / 100, min(32, num_images // 2), 4096),
-        "clustering.num_clusters": _within(num_images / 17, 2, 30_000),
+        "clustering.num_clusters": _within(num_images / 20, 2, 30_000),
     }
 
 
@@ -84,9 +83,9 @@ def _to_adapt(given: Mapping[str, Any], num_images: int, world: World) -> dict[s
     if not given.get("init_from"):
         raise UsageError("derive=adapt needs an encoder to start from, such as init_from=timm:resnet18.a1_in1k")
     start = load_encoder(given["init_from"])
-    network = {"model.backbone": start.model.backbone, "model.widths": start.model.widths}
-    budget = (1_000_000 if world.device.type == "cuda" else 100_000) * world.size  # images to see
-    epochs = given.get("epochs", _within(budget / num_images, 2, 10))
+    network = flatten({"model": start.model.model_dump(include={"backbone", "widths", "whiten"})})
+    budget = (1_000_000 if world.device.type == "cuda" else 50_000) * world.size  # images to see
+    epochs = given.get("epochs", _within(budget / num_images, 1, 10))
     batch_size = given.get("batch_size", _batch_size(num_images, world))
     return (
         network

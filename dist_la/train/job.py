@@ -1,15 +1,15 @@
 """Start or resume a run, and export its encoder at the end."""
 
 import logging
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from dist_la.data.index import Index, open_index
 from dist_la.errors import UsageError
 from dist_la.runtime import files
 from dist_la.runtime.checkpoints import STATE, find_resumable, step_of
 from dist_la.runtime.launch import join
-from dist_la.runtime.run_folder import RunFolder, refuse_changes
+from dist_la.runtime.run_folder import RunFolder, find_changes, refuse_changes
 from dist_la.runtime.stop import Stopped, catch_stop_signals
 from dist_la.runtime.watchdog import enter_phase
 from dist_la.runtime.world import World
@@ -65,7 +65,7 @@ def _start_or_resume(settings: TrainSettings, index: Index, run: RunFolder, worl
     """The state, and whether a checkpoint holds it."""
     checkpoint = find_resumable(run.checkpoints, world)
     if checkpoint and step_of(checkpoint):
-        check_resumable(checkpoint, settings, index)
+        check_resumable(files.read_json(checkpoint / STATE), settings, index)
         log.info("resuming from %s", checkpoint)
         return State.restore(checkpoint, settings, index, world), True
     if not checkpoint:
@@ -78,20 +78,22 @@ def _start_or_resume(settings: TrainSettings, index: Index, run: RunFolder, worl
     return state, False
 
 
-def check_resumable(checkpoint: Path, settings: TrainSettings, index: Index) -> None:
-    saved = files.read_json(checkpoint / STATE)
+def check_resumable(saved: Mapping[str, Any], settings: TrainSettings, index: Index) -> None:
+    """`saved` is a checkpoint's state."""
+    before, now = saved["settings"], settings.stored()
     if "fingerprint" not in saved:
         raise UsageError(f"{settings.out} is a run of `online`. Choose another `out`")
     if saved["fingerprint"] != index.fingerprint:
         raise UsageError(
             f"data.train has changed: {index.source} does not hold the images, in the order and with the labels, that "
-            f"{settings.out} was trained on ({saved['settings']['data']['train']}). "
+            f"{settings.out} was trained on ({before['data']['train']}). "
             "To carry its weights over to new data, use init_from with another `out`"
         )
-    longer = ("epochs",) if settings.epochs > saved["settings"]["epochs"] else ()
-    before, latest_epoch = saved["settings"], (saved["step"] - 1) // -(-len(index) // saved["settings"]["batch_size"])
-    aggregated = settings.aggregates_in(latest_epoch) or (
-        before["method"] == "la" and latest_epoch >= before["ir_epochs"]
-    )
-    free = FREE_TO_CHANGE + longer + (() if aggregated else FREE_UNTIL_AGGREGATION)
-    refuse_changes(settings.out, before, settings.stored(), free)
+    free = FREE_TO_CHANGE + (("epochs",) if settings.epochs > before["epochs"] else ())
+    epoch = (saved["step"] - 1) // -(-len(index) // before["batch_size"])  # of the latest step
+    if not settings.aggregates_in(epoch) and (before["method"] == "ir" or epoch < before["ir_epochs"]):
+        # Forgetting to repeat method=ir must not turn a baseline into LA.
+        free += FREE_UNTIL_AGGREGATION + (("method",) if "method" in settings.model_fields_set else ())
+    refuse_changes(settings.out, before, now, free)
+    for change in find_changes(before, now, FREE_TO_CHANGE):
+        log.warning("%s", change)

@@ -18,6 +18,7 @@ from dist_la.runtime.optimizer import set_rate
 from dist_la.runtime.parallel import data_parallel
 from dist_la.runtime.stop import stop_requested
 from dist_la.runtime.world import World
+from dist_la.train.calibration import fit_whitening
 from dist_la.train.journal import Journal
 from dist_la.train.monitor import Monitor
 from dist_la.train.objective import compute_loss
@@ -55,6 +56,7 @@ class Loop:
         self.network = data_parallel(_Embedder(self.state.encoder, self.settings.freeze_batchnorm), self.world)
         if self.settings.compile:
             self.network.compile()
+        self.extractor = Extractor(self.state.encoder, self.world, self.settings.data)
         self.views = RandomCrops(self.settings.augment, self.settings.image, self.settings.num_views)
 
     def run(self) -> bool:
@@ -69,6 +71,8 @@ class Loop:
                 self.recluster()
             if self.train_epoch():
                 return cursor.step == self.last_step
+            with self.journal.timed("checkpoint"):
+                self.saver.finish()  # a failure in what follows must not cost the epoch
             self.journal.record({"unreadable": cursor.unreadable})
             if cursor.between_epochs:  # any network starts out collapsed
                 self.journal.report_collapse()
@@ -85,6 +89,9 @@ class Loop:
                     batch = next(batches)
                 stopping = self.train_step(batch)
                 leaving = stopping or cursor.between_epochs or cursor.step == self.last_step
+                if leaving and not stopping:
+                    with self.journal.timed("whitening"):
+                        fit_whitening(self.extractor, cursor.index)
                 if leaving or cursor.step % self.settings.checkpoint.every_steps == 0:
                     self.journal.flush()
                     with self.journal.timed("checkpoint"):
@@ -126,8 +133,6 @@ class Loop:
 
     def recluster(self) -> None:
         wanted, state = self.settings.clustering, self.state
-        with self.journal.timed("checkpoint"):
-            self.saver.finish()  # a kill during a long clustering must not cost the epoch before it
         with self.journal.timed("clustering", unbounded=True):
             sizes, start = (
                 (wanted.num_clusters, wanted.repeats, wanted.iterations),
@@ -139,5 +144,4 @@ class Loop:
 
     def evaluate(self) -> None:
         with self.journal.timed("knn"):
-            extractor = Extractor(self.state.encoder, self.world, self.settings.data)
-            self.journal.record_checkup(self.monitor.measure(extractor, self.state.bank))
+            self.journal.record_checkup(self.monitor.measure(self.extractor, self.state.bank))

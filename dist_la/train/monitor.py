@@ -10,13 +10,13 @@ from torch import Tensor
 from dist_la import knn
 from dist_la.bank.memory import MemoryBank
 from dist_la.data.index import Index, open_index
-from dist_la.data.labels import labels_like
+from dist_la.data.labels import labels_like, share_classes
+from dist_la.data.plan import cheap_sample
 from dist_la.data.randomness import sample
 from dist_la.data.views import RandomCrops
 from dist_la.encoder import EMBEDDING
 from dist_la.errors import UsageError
 from dist_la.features import Extractor
-from dist_la.models.backbone import POOLED
 from dist_la.runtime.world import World
 from dist_la.train.settings import TrainSettings
 
@@ -44,9 +44,7 @@ class Monitor:
             if index and not index.classes:
                 raise UsageError(f"{index.source} has no labels, which data.val and data.gallery need")
         self._train, self._most_images = train, settings.monitor.images
-        # Folders such as 2019/ and 2020/ make classes that are none of the user's.
-        labelled = set(train.classes) & set((val or train).classes)
-        self._gallery = gallery or (train if labelled else val)
+        self._gallery = gallery or (train if share_classes(train, val or train) else val)
         self._queries = val or self._gallery
         if self._gallery and self._queries:
             self._query_labels = labels_like(self._queries, self._gallery)
@@ -64,17 +62,12 @@ class Monitor:
 
     def _health(self, extractor: Extractor) -> dict[str, float]:
         """What needs no labels, from the pooled features of the same two random views of some images each time."""
-        encoder, parts = extractor.encoder, []
-        crops = RandomCrops(self._augment, encoder.image, count=2)
-        ids = sample(np.arange(len(self._train)), min(_HEALTH_IMAGES, self._most_images))
-        with encoder.evaluating():
-            for images, batch_ids in extractor.crops(self._train, crops, ids):
-                features = extractor.outputs(images.flatten(0, 1), [POOLED])[POOLED].unflatten(0, (2, -1))
-                parts.append(features.transpose(0, 1)[batch_ids >= 0])
-        features = extractor.world.concatenate(torch.cat(parts))[0].nan_to_num(0, 0, 0).double()
-        if not len(features):
+        crops = RandomCrops(self._augment, extractor.encoder.image, count=2)
+        ids = cheap_sample(self._train, min(_HEALTH_IMAGES, self._most_images))
+        features = extractor.backbone_features(self._train, crops, ids).nan_to_num(0, 0, 0).double()
+        if not features.numel():
             return {}
-        first, second = F.normalize(features - features.mean(dim=(0, 1)), dim=2).unbind(dim=1)
+        first, second = F.normalize(features - features.mean(dim=(0, 1)), dim=2)
         found = (first @ second.T).argmax(dim=1) == torch.arange(len(first), device=first.device)
         return {
             "features/view_agreement": 100 * float(found.double().mean()),

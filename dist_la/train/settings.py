@@ -34,7 +34,7 @@ FREE_TO_CHANGE = (
     "evaluate",
 )
 # And what may differ as long as no step has used it, so that several runs can share a warm-up.
-FREE_UNTIL_AGGREGATION = ("method", "ir_epochs", "la", "clustering")
+FREE_UNTIL_AGGREGATION = ("ir_epochs", "la", "clustering")
 
 
 class DataSettings(StreamSettings):

@@ -4,31 +4,26 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dist_la.bank.memory import MemoryBank
 from dist_la.bank.storage import bank_parts, load_bank
 from dist_la.data.cursor import Cursor
 from dist_la.data.index import Index
-from dist_la.data.randomness import sample
-from dist_la.data.views import CentreCrop
 from dist_la.encoder import EMBEDDING, Encoder, load_encoder
 from dist_la.errors import UsageError
 from dist_la.features import Extractor
-from dist_la.models.backbone import POOLED
 from dist_la.runtime import files
 from dist_la.runtime.checkpoints import STATE, Part
 from dist_la.runtime.hardware import precision_of_training
 from dist_la.runtime.optimizer import build_optimizer, optimizer_tensors, restore_optimizer
 from dist_la.runtime.run_folder import MODEL
 from dist_la.runtime.world import World
+from dist_la.train.calibration import fit_whitening, start_head, start_stem
 from dist_la.train.settings import TrainSettings
 
 _OPTIMIZER = "optimizer.safetensors"
-_CALIBRATION_IMAGES, _HEAD_IMAGES = 512, 4096
 
 
 @dataclass
@@ -51,11 +46,12 @@ class State:
         extractor = Extractor(encoder, world, settings.data, precision_of_training(world.device, settings.precision))
         if settings.init_from:
             if not encoder.take_weights(load_encoder(settings.init_from), settings.init_from):
-                _start_head(extractor, index)
+                start_head(extractor, index)
             for ids, vectors in extractor.batches(index, [EMBEDDING]):
                 bank.update(ids, vectors[EMBEDDING], mix=1)
         else:
-            _calibrate(extractor, index)
+            start_stem(extractor, index)
+        fit_whitening(extractor, index)
         return cls(encoder, build_optimizer(encoder, settings.optimizer), bank, _build_cursor(settings, index, world))
 
     @classmethod
@@ -97,34 +93,3 @@ def build_encoder(settings: TrainSettings, world: World) -> Encoder:
     for size in {settings.image.size, settings.augment.size or settings.image.size}:
         encoder.check_size(size)
     return encoder
-
-
-def _calibrate(extractor: Extractor, index: Index) -> None:
-    """Show the backbone a sample of the images, if it starts from the data."""
-    encoder, world = extractor.encoder, extractor.world
-    if encoder.backbone.starts_from_data:
-        crops = extractor.crops(index, CentreCrop(encoder.image), sample(np.arange(len(index)), _CALIBRATION_IMAGES))
-        images = torch.cat([images[0][ids >= 0] for images, ids in crops])
-        encoder.backbone.calibrate(world.concatenate(images)[0])
-        world.synchronise(encoder.buffers())
-
-
-@torch.no_grad()
-def _start_head(extractor: Extractor, index: Index) -> None:
-    """Point a new linear head along the features' principal directions, half whitened.
-
-    The first neighbours are then those of the pretrained features, and no gradient comes from a random head's noise.
-    """
-    head, world = extractor.encoder.head, extractor.world
-    if not isinstance(head, nn.Linear):
-        return
-    _, vectors = extractor.extract(index, [POOLED], sample(np.arange(len(index)), _HEAD_IMAGES))
-    features = world.concatenate(vectors[POOLED])[0].double()
-    mean = features.mean(dim=0)
-    _, spreads, directions = torch.linalg.svd(features - mean, full_matrices=False)
-    count = int((spreads[: head.out_features] > 1e-4 * spreads[0]).sum())
-    if count:  # else all the images are alike
-        weight = directions[:count] * (spreads[:count] / spreads[:count].square().mean().sqrt())[:, None] ** -0.5
-        head.weight.copy_(F.pad(weight, (0, 0, 0, head.out_features - count)))
-        head.bias.copy_(-head.weight.double() @ mean)
-    world.synchronise(head.parameters())

@@ -11,7 +11,7 @@ import pytest
 from dist_la.data import tars, transport
 from dist_la.data.index import open_index
 from dist_la.data.labels import labels_like
-from dist_la.data.plan import Leg, Plan, Route, block_size
+from dist_la.data.plan import Leg, Plan, Route, block_size, cheap_sample
 from dist_la.data.reader import read
 from dist_la.errors import UsageError
 from tests.support import encoded, picture, write_tar, write_tree
@@ -175,6 +175,12 @@ def test_a_sparse_read_over_http_asks_again_rather_than_skip(server, tmp_path):
     server.requests.clear()
     assert list(read(index, Route.straight(index, np.array([0, 2])))) == [(0, JPEG), (2, JPEG)]
     assert len(server.requests) == 2
+
+
+def test_a_sample_of_shards_that_cannot_seek_needs_only_their_beginnings(data):
+    piped = open_index(f"pipe:cat {data}/shards/shard-00000{{0..2}}.tar")
+    assert cheap_sample(piped, 6).tolist() == [0, 1, 41, 42, 82, 83] and len(cheap_sample(piped, 999)) == 101
+    assert len(cheap_sample(open_index(str(data / "shards")), 50)) == 50
 
 
 def test_missing_shards_are_named(data, tmp_path):

@@ -43,6 +43,8 @@ def test_results_over_seeds_and_the_run_is_an_encoder(data, tmp_path):
     assert both["top1_by_seed"] == [alone["top1"], second["top1"]] and both["top1"] > 90
     assert alone["top1_interval"] is None and both["top1_interval"] >= 0
     assert set(both["by_readout"]) == {"ncm", "softmax"} and both["tasks"] == [["blue"], ["green"], ["red"]]
+    with pytest.raises(UsageError, match="Add repeats=2"):
+        run(*online_words(data, tmp_path, "method=er"))
     run("eval", "knn", tmp_path)
     assert results(tmp_path, "knn")["top1"] > 90
 
@@ -79,6 +81,14 @@ def test_a_run_that_is_stopped_and_killed_ends_like_an_unbroken_one(data, tmp_pa
     run(*words, "data.workers=1")
     assert_same_checkpoint(tmp_path / "whole", tmp_path / "broken")
     assert results(tmp_path / "whole", "online") == results(tmp_path / "broken", "online")
+
+
+def test_a_job_is_not_done_until_its_last_seed_is(data, tmp_path, capsys):
+    (tmp_path / "repeats/seed-1/checkpoints").mkdir(parents=True)
+    with pytest.raises(UsageError, match="not a run folder"):
+        run(*online_words(data, tmp_path, "repeats=2"))
+    run("status", tmp_path)
+    assert capsys.readouterr().out.split()[1] == "failed" and results(tmp_path, "online")["seeds"] == [0]
 
 
 def test_it_starts_from_the_weights_and_the_normalisation_of_a_run(data, finished_run, tmp_path):

@@ -88,8 +88,9 @@ def test_a_saved_learner_continues_bit_for_bit_and_leaves_the_callers_generator_
     learner.save(tmp_path / "learner")
     twin = OnlineLearner.load(tmp_path / "learner", device="cpu")
     for each in (learner, twin):
-        with torch.no_grad():
+        with torch.no_grad(), torch.autocast("cpu", enabled=each is twin):
             each.observe(pictures("blue", 20), ["blue"] * 20)
+            assert each.predict(pictures("red", 1)) == ["red"]
     torch.testing.assert_close(learner.as_part()[0], twin.as_part()[0], rtol=0, atol=0)
     assert twin.classes == ["red", "green", "blue"] and torch.equal(before, torch.get_rng_state())
 

@@ -75,13 +75,15 @@ def test_adapt_starts_the_bank_from_the_features_and_keeps_their_statistics(data
 
 def test_runs_can_share_a_warm_up_but_not_undo_aggregation(data, finished_run, tmp_path):
     run(*train_words(data / "shards", tmp_path, "method=ir", "la.k=3", "max_steps=5"))
-    run(*train_words(data / "shards", tmp_path))
+    with pytest.raises(UsageError, match="method was ir and is now la"):  # unless it is asked for
+        run(*train_words(data / "shards", tmp_path))
+    run(*train_words(data / "shards", tmp_path, "method=la"))
     assert_same_checkpoint(tmp_path, finished_run)
     with pytest.raises(UsageError, match="method was la and is now ir"):
         run(*train_words(data / "shards", tmp_path, "method=ir"))
     run(*train_words(data / "shards", tmp_path / "late", "method=ir", "max_steps=6"))
     with pytest.raises(UsageError, match="method was ir and is now la"):
-        run(*train_words(data / "shards", tmp_path / "late"))
+        run(*train_words(data / "shards", tmp_path / "late", "method=la"))
 
 
 def test_the_effective_rank_counts_equal_directions():

@@ -123,6 +123,22 @@ def test_folders_that_are_no_classes_do_not_stop_training(data, tmp_path):
     assert list(series(tmp_path / "run", "knn/top1")) == [0, 1]
 
 
+def test_whitening_evens_out_the_features_and_changes_no_step(data, tmp_path):
+    for power in (0, 0.4):
+        run(*train_words(data / "shards", tmp_path / str(power), f"model.whiten={power}", "epochs=2", recipe="cifar10"))
+    plain, whitened = (load_encoder(tmp_path / name) for name in ("0", "0.4"))
+    torch.testing.assert_close(plain.backbone.state_dict(), whitened.backbone.state_dict(), rtol=0, atol=0)
+    images = torch.stack([plain.transform(Image.open(path)) for path in data.glob("train/*/*")])
+    with torch.no_grad():
+        before, after = (torch.linalg.eigvalsh(encoder(images).T.cov()) for encoder in (plain, whitened))
+        torch.testing.assert_close(whitened.outputs(images, ["pooled", "embedding"])["pooled"], whitened(images))
+        torch.testing.assert_close(whitened.outputs(images, ["embedding"])["embedding"], plain.embed(images))
+    floor = 0.01 + (16 / 101) ** 2
+    torch.testing.assert_close(
+        after, before * ((before / before.mean() + floor) / (1 + floor)) ** -0.8, rtol=0.02, atol=1e-4
+    )
+
+
 def test_a_collapse_is_reported_in_words(data, tmp_path, caplog):
     (tmp_path / "same").mkdir()
     for number in range(30):
