@@ -5,8 +5,9 @@ init_from: timm:resnet18.a1_in1k
 freeze_batchnorm: true
 ir_epochs: 0
 model: {head: linear}
-augment: {min_area: 0.5, grey: 0.05, jitter: 0.5, brightness: 0.2, contrast: 0.2, saturation: 0.2, hue: 0.05}
-ir: {loss: infonce}
+augment: {min_area: 0.25, jitter: 0.8, hue: 0.1}
+ir: {loss: infonce, temperature: 0.1}
+la: {temperature: 0.1}
 clustering: {repeats: 3, backend: sharded, warm_start: true}
 optimizer: {kind: adamw, weight_decay: 0}
 schedule: {kind: linear}

@@ -53,9 +53,7 @@ def measure(folder, batch, steps):
 
 def main():
     args = arguments(__doc__, rows=PAPER_ROWS, ranks="1,2,4,8", batch=128, steps=3)
-    print(
-        "rows, ranks, the MB that the fullest rank holds and works in, and the MB that a rank sends in a step, on average"
-    )
+    print("rows, ranks, MB that the fullest rank holds and works in, MB that the average rank sends in a step")
     for size in (args.rows // 10, args.rows):
         with TemporaryDirectory() as folder:
             bank, labels = clustered_bank(size, 128, 10, "cpu")

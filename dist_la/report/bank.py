@@ -47,16 +47,17 @@ def measure_density(run: StoredRun) -> Densities:
     return cosines[:, 1 : local + 1].mean(dim=1).numpy(), cosines[:, first:].mean(dim=1).numpy(), words
 
 
-def density(measured: Mapping[str, Densities]) -> Iterator[Block]:
+def density(measured: Mapping[str, Densities], all_runs: Sequence[str]) -> Iterator[Block]:
+    """A run has the same stroke in every figure, by its place in `all_runs`."""
     if not measured:
         return
     (figure, all_axes), handles = panels(2, height=3.2), {}
     for column, (axes, kind) in enumerate(zip(all_axes, ("local", "background"), strict=True)):
         columns = [np.asarray(each[column]) for each in measured.values()]
         edges = np.histogram_bin_edges(np.concatenate(columns).astype(float), 40)
-        for number, (name, values) in enumerate(zip(measured, columns, strict=True)):
+        for name, values in zip(measured, columns, strict=True):
             shares = 100 * np.histogram(values, edges)[0] / len(values)
-            handles[name] = axes.stairs(shares, edges, linewidth=2, **stroke(number))
+            handles[name] = axes.stairs(shares, edges, linewidth=2, **stroke(all_runs.index(name)))
         axes.set(xlabel=f"{kind} density (mean cosine)", ylabel="share of the images (%)")
     add_legend(figure, handles)
     ranks = "; ".join(dict.fromkeys(words for *_, words in measured.values()))
@@ -121,8 +122,8 @@ def class_map(run: StoredRun, prefix: str, wanted: Sequence[str]) -> Iterator[Bl
     points = points.where(points.labels.argsort(stable=True))
     images, titles = thumbnails(index, points.ids.tolist()), [(names or ["unlabelled"])[n] for n in points.labels]
     figure = image_map(points.vectors.cpu().numpy(), [images[id] for id in points.ids.tolist()], titles)
-    caption = "Images, placed so that their distances are nearly those in the embedding."
-    yield Picture(f"{prefix}map", figure, caption + " `classes=` chooses others." * bool(names))
+    caption = "Images, placed so that their distances follow those in the embedding, as far as a plane allows."
+    yield Picture(f"{prefix}map", figure, caption + " The setting classes= chooses others." * bool(names))
 
 
 def cluster_images(run: StoredRun, prefix: str) -> Iterator[Block]:

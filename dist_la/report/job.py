@@ -39,7 +39,8 @@ def report(settings: ReportSettings) -> None:
         if not (RunFolder(path).record.exists() or RunFolder(path).evaluations.is_dir()):
             raise UsageError(f"{path} is not a run folder")
     above = os.path.commonpath([path.parent for path in paths])
-    runs = [records.Records(str(path.relative_to(above)), RunFolder(path)) for path in paths]
+    alike = len({path.name for path in paths}) < len(paths)
+    runs = [records.Records(str(path.relative_to(above)) if alike else path.name, RunFolder(path)) for path in paths]
     out = settings.out or paths[0]
     out = out if out.suffix.lower() in (".html", ".htm") else out / "report.html"
     classes = [unicodedata.normalize("NFC", name) for name in settings.classes]
@@ -51,7 +52,7 @@ def report(settings: ReportSettings) -> None:
         page.add_section("Runs", records.overview(runs))
         page.add_section("Evaluations", records.evaluations(runs))
         page.add_section("Training", [*records.curves(runs), *records.phases(runs)])
-        page.add_section("Density", _density({run.name: each for run, each in stored if not _is_online(run)}))
+        page.add_section("Density", _density({run.name: each for run, each in stored if not _is_online(run)}, runs))
         for number, (run, each) in enumerate(stored, 1):
             prefix = f"run-{number}-" if len(stored) > 1 else ""
             if _is_online(run):
@@ -87,14 +88,14 @@ def _check_classes(wanted: Sequence[str], runs: Sequence[tuple[records.Records, 
         raise UsageError(f"there is no class {some(unknown)}. The classes: {some(known) or 'none'}")
 
 
-def _density(runs: dict[str, StoredRun]) -> Iterator[Block]:
+def _density(banks: dict[str, StoredRun], runs: Sequence[records.Records]) -> Iterator[Block]:
     measured = {}
-    for name, run in runs.items():
+    for name, run in banks.items():
         try:
             measured[name] = bank.measure_density(run)
         except UsageError as error:
             yield f"Left out: {error}."
-    yield from bank.density(measured)
+    yield from bank.density(measured, [run.name for run in runs])
 
 
 def _as_far_as_possible(parts: Iterable[Iterator[Block]]) -> Iterator[Block]:

@@ -19,10 +19,10 @@ from dist_la.runtime.run_folder import RunFolder
 _CURVES = {
     "loss": "loss",
     "losses/aggregation": "LA's part of the loss",
-    "knn/top1": "kNN accuracy on a sample (%)",
+    "knn/top1": "sampled kNN top-1 (%)",
     "features/effective_rank": "effective rank",
-    "features/view_agreement": "agreement between views (%)",
-    "neighbours/close": "close background neighbours",
+    "features/view_agreement": "view agreement (%)",
+    "neighbours/close": "close neighbours",
     "lr": "learning rate",
     "images_per_second": "images per second",
 }
@@ -109,7 +109,7 @@ def phases(runs: list[Records]) -> Iterator[Block]:
 def evaluations(runs: list[Records]) -> Iterator[Block]:
     results = [(run.name, name, found) for run in runs for name, found in run.results.items()]
     if not results:
-        yield "None yet. `dist-la eval knn RUN` makes one, given labelled images."
+        yield "None yet. The command dist-la eval knn makes one, given labelled images."
         return
     figures = [key for key in ("top1", "top5", "ap50") if any(key in found for *_, found in results)]
     titles = {"top1": "Top-1 (%)", "top5": "Top-5 (%)", "ap50": "AP50 (%)"}
@@ -124,7 +124,7 @@ def evaluations(runs: list[Records]) -> Iterator[Block]:
         if "by_layer" in found
     }
     yield from _lines(
-        "probe-by-layer", probes, "layer", "top-1 (%)", "Linear probes. `layers=` of `eval linear` adds layers."
+        "probe-by-layer", probes, "layer", "top-1 (%)", "Linear probes. The setting layers= of eval linear adds layers."
     )
     added = {
         f"{run}: {name}, {method}": {str(each["shots"]): each["new"] for each in measured["new_classes"]["added"]}

@@ -95,7 +95,7 @@ def _to_adapt(given: Mapping[str, Any], num_images: int, world: World) -> dict[s
             "epochs": epochs,
             "optimizer.lr": _rounded(3e-4 * math.sqrt(min(batch_size, 512) / 128)),
             "schedule.ramp_epochs": _rounded(epochs / 10),
-            "la.k": _within(num_images / 10, min(32, num_images // 2), 4096),
+            "la.k": _within(num_images / 5, min(32, num_images // 2), 4096),
             "clustering.num_clusters": _within(num_images / 20, 2, 30_000),
         }
     )
