@@ -9,6 +9,7 @@ import torch
 from sklearn.metrics import adjusted_rand_score
 
 from dist_la import cluster
+from dist_la.bank.clustering import warm_starts
 from dist_la.bank.lloyd import Lloyd, means_of, random_rows
 from dist_la.bank.storage import load_bank
 from dist_la.config import read_yaml
@@ -37,7 +38,8 @@ def over_epochs(args):
     print(f"m, H = {sizes}. Each triple is seconds, objective, agreement between the clusterings")
     for number, checkpoint in enumerate(checkpoints):
         bank, _ = load_bank(checkpoint, World(device=args.device))
-        methods = {"sharded": {"backend": "sharded", "start": labels}} | ({} if number % args.every else {"paper": {}})
+        start = warm_starts(labels, args.skip + number) if number else None
+        methods = {"sharded": {"backend": "sharded", "start": start}} | ({} if number % args.every else {"paper": {}})
         line, seconds = checkpoint.name + (", warm" if number else ", cold"), []
         for name, options in methods.items():
             spent, found = timed(lambda b=bank, n=number, o=options: cluster(b, *sizes, seed=n, **o), args.device)
@@ -46,7 +48,7 @@ def over_epochs(args):
             seconds.append(spent)
         ratios += [seconds[1] / seconds[0]] if number and len(seconds) > 1 else []
         print(line, flush=True)
-    print(f"a warm start is {spread(ratios, '.1f')} × as fast")
+    print(f"after its first epoch, ours is {spread(ratios, '.1f')} × as fast")
 
 
 def one_iteration(args):

@@ -111,7 +111,7 @@ def start_up(args, folder):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    sizes = {"workers": cores_per_rank(), "batch": 128, "batches": 4, "rounds": 3, "warm_up": 1, "rows": PAPER_ROWS}
+    sizes = {"workers": cores_per_rank(), "batch": 128, "batches": 10, "rounds": 3, "warm_up": 0, "rows": PAPER_ROWS}
     args = arguments(__doc__, images=None, start_up=False, **sizes)
     with TemporaryDirectory() as shards, TemporaryDirectory() as os.environ["DIST_LA_CACHE"]:
         (start_up if args.start_up else speed)(args, Path(shards))

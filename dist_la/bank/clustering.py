@@ -17,12 +17,18 @@ log = logging.getLogger(__name__)
 
 Backend = Literal["faiss", "sharded"]
 Starts = Sequence[Tensor | None]
+_WARM_EPOCHS = 4
 
 
 @dataclass(frozen=True)
 class Clustering:
     labels: Tensor  # [H, this rank's rows] int32, stored row by row because the loss reads a row's H labels at once
     sizes: Tensor  # [H, m] rows per cluster, over all ranks
+
+
+def warm_starts(labels: Tensor, epoch: int) -> Starts:
+    """The repeats take turns to start afresh. Always warm, they would slowly come to agree with one another."""
+    return [own if (epoch + repeat) % _WARM_EPOCHS else None for repeat, own in enumerate(labels)]
 
 
 def cluster(
@@ -32,7 +38,7 @@ def cluster(
     iterations: int = 20,
     seed: int = 0,
     backend: Backend = "faiss",
-    start: Tensor | None = None,
+    start: Tensor | Starts | None = None,
 ) -> Clustering:
     """Cluster the bank `repeats` times. Every rank calls this.
 
@@ -47,13 +53,18 @@ def cluster(
         )
     if backend not in get_args(Backend):
         raise UsageError(f"the back end must be faiss or sharded, not {backend!r}")
-    world, shape = bank.world, [repeats, len(bank.rows)]
-    if start is not None and world.any(
-        list(start.shape) != shape or bool(((start < 0) | (start >= num_clusters)).any())
-    ):
+    world, seeds = bank.world, [hash((seed, repeat)) % 2**31 for repeat in range(repeats)]
+    starts = [
+        each if each is None else each.to(world.device) for each in ([None] * repeats if start is None else start)
+    ]
+    fit = [
+        each.shape == (len(bank.rows),) and not ((each < 0) | (each >= num_clusters)).any()
+        for each in starts
+        if each is not None
+    ]
+    if world.any(len(starts) != repeats or not all(fit)):
+        shape = [repeats, len(bank.rows)]
         raise UsageError(f"`start` must have the shape {shape}, and labels from 0 to {num_clusters - 1}")
-    seeds = [hash((seed, repeat)) % 2**31 for repeat in range(repeats)]
-    starts = [None] * repeats if start is None else list(start.to(world.device))
     labels = torch.empty(len(bank.rows), repeats, dtype=torch.int32, device=world.device).T
     with torch.autocast(world.device.type, enabled=False):
         {"faiss": _by_faiss, "sharded": _by_lloyd}[backend](bank, num_clusters, iterations, seeds, starts, labels)

@@ -12,7 +12,7 @@ from dist_la.data.randomness import uniform
 from dist_la.data.views import BOX_DRAWS, AugmentSettings, random_box
 from dist_la.runtime.hardware import send
 
-_VALUES_IN_CACHE = 1 << 19  # colour takes dozens of passes, so a CPU makes them over a few images at a time
+_VALUES_IN_CACHE = 1 << 17  # colour takes dozens of passes, so a CPU makes them over a few images at a time
 
 
 def augmented(
@@ -29,8 +29,11 @@ def augmented(
     views = len(batch.images)
     draws = uniform((*key, COLOUR_STREAM), batch.ids.numpy(), views * colour.NUM_DRAWS)
     pixels, draws = batch.images.flatten(0, 1), np.concatenate(np.split(draws, views, axis=1))
-    count = max(1, _VALUES_IN_CACHE // pixels[0].numel()) if device.type == "cpu" else len(pixels)
-    images = torch.empty(pixels.shape, device=device).permute(0, 3, 1, 2)  # channels last, as the networks want it
+    if device.type != "cpu":
+        return finish(colour.recolour(colour.to_float(pixels, device), draws, settings))
+    count = max(1, _VALUES_IN_CACHE // pixels[0].numel())
+    # Channels last, as the networks want it. NumPy asks for huge pages, which spares most page faults.
+    images = torch.from_numpy(np.empty(pixels.shape, np.float32)).permute(0, 3, 1, 2)
     for start in range(0, len(pixels), count):
         part = slice(start, start + count)
         images[part] = finish(colour.recolour(colour.to_float(pixels[part], device), draws[part], settings))

@@ -1,16 +1,19 @@
-"""The geometry of a view, which loader workers cut with Pillow: random crops and the centre crop."""
+"""The geometry of a view, which loader workers cut: random crops and the centre crop."""
 
 import math
 from dataclasses import dataclass
 from typing import Annotated, Literal, Protocol
 
 import numpy as np
+import torch
+import torch.nn.functional as F
 from PIL import Image
 from pydantic import Field
 
 from dist_la.config import Many, Settings, Share
 
 Positive = Annotated[float, Field(gt=0)]
+_LARGE_VIEW = 64  # from this side on, torch resizes faster than Pillow, for all its overhead
 BOX_DRAWS = 23  # a place, a flip, and ten tries of an area and a ratio
 
 
@@ -94,9 +97,22 @@ class RandomCrops:
         views = []
         for each in draws:
             left, top, width, height, flipped = random_box(image.width, image.height, self.augment, each)
-            view = pixels(image.resize((self.size,) * 2, self.image.resample, (left, top, left + width, top + height)))
-            views.append(view[:, ::-1] if flipped else view)
+            box = left, top, left + width, top + height
+            if self.size < _LARGE_VIEW:
+                views.append(pixels(_mirrored(image.resize((self.size,) * 2, self.image.resample, box), flipped)))
+            else:
+                views.append(_resize(pixels(_mirrored(image.crop(box), flipped)), self.size, self.image.interpolation))
         return views
+
+
+def _mirrored(image: Image.Image, flipped: int) -> Image.Image:
+    return image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if flipped else image
+
+
+def _resize(values: np.ndarray, size: int, interpolation: str) -> np.ndarray:
+    """Pillow's filters, by torch's vectorised code."""
+    image = torch.from_numpy(values.copy())[None].permute(0, 3, 1, 2)
+    return F.interpolate(image, size, mode=interpolation, antialias=True)[0].permute(1, 2, 0).numpy()
 
 
 def random_box(full_width: int, full_height: int, augment: AugmentSettings, draws: list[float]) -> tuple[int, ...]:

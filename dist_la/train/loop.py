@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from dist_la.bank.clustering import cluster
+from dist_la.bank.clustering import cluster, warm_starts
 from dist_la.data.augment import augmented
 from dist_la.data.loader import Batch
 from dist_la.data.views import RandomCrops
@@ -134,9 +134,9 @@ class Loop:
     def recluster(self) -> None:
         wanted, state = self.settings.clustering, self.state
         with self.journal.timed("clustering", unbounded=True):
-            sizes, start = (
-                (wanted.num_clusters, wanted.repeats, wanted.iterations),
-                state.labels if wanted.warm_start else None,
+            sizes = wanted.num_clusters, wanted.repeats, wanted.iterations
+            start = (
+                warm_starts(state.labels, self.cursor.epoch) if wanted.warm_start and state.labels is not None else None
             )
             clustering = cluster(state.bank, *sizes, hash(self.cursor.key), wanted.backend, start)
         state.labels = clustering.labels

@@ -79,7 +79,7 @@ class ClusteringSettings(Settings):
     backend: Backend = "faiss"
     """`faiss` gathers the rows, and `sharded` leaves them on their ranks."""
     warm_start: bool = False
-    """Start from the previous epoch's clusters instead of random rows."""
+    """Start from the previous epoch's clusters instead of random rows. Each repeat starts afresh every fourth epoch."""
 
 
 class SecondViewSettings(Settings):

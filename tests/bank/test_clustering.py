@@ -4,6 +4,7 @@ from sklearn.metrics import adjusted_rand_score
 
 from dist_la import MemoryBank, cluster
 from dist_la.bank import lloyd
+from dist_la.bank.clustering import warm_starts
 from dist_la.bank.storage import bank_parts, load_bank
 from dist_la.errors import UsageError
 from dist_la.runtime.checkpoints import save_checkpoint
@@ -74,6 +75,14 @@ def test_sharded_is_as_good_as_faiss_on_any_ranks_and_a_warm_start_follows_the_r
         for part, expected in zip(parts, whole, strict=True):
             assert (part.labels == expected.labels[:, rank::3]).float().mean() > 0.95
             assert part.sizes.sum(dim=1).tolist() == [3000, 3000]
+
+
+def test_warm_repeats_take_turns_to_start_afresh():
+    bank = MemoryBank.from_rows(blobs())
+    before = cluster(bank, 100, 4, backend="sharded").labels
+    for epoch, afresh in [(4, 0), (5, 3)]:
+        after = cluster(bank, 100, 4, seed=epoch, backend="sharded", start=warm_starts(before, epoch)).labels
+        assert ((after == before).float().mean(dim=1) < 0.5).nonzero().tolist() == [[afresh]]
 
 
 def test_empty_clusters_are_put_to_use_again(device):

@@ -10,7 +10,7 @@ from torchvision import transforms
 
 from dist_la.data import colour, images
 from dist_la.data.randomness import uniform
-from dist_la.data.views import AugmentSettings, CentreCrop, ImageSettings, RandomCrops
+from dist_la.data.views import BOX_DRAWS, AugmentSettings, CentreCrop, ImageSettings, RandomCrops, random_box
 from tests.support import encoded, picture
 
 CLEAN = picture(0, noise=60)
@@ -76,11 +76,23 @@ def test_random_crops_have_torchvisions_distribution(size):
     assert ks_2samp(ours, theirs).pvalue.min() > 0.001
 
 
-def test_batched_colour_is_torchvisions_image_by_image(device):
+@pytest.mark.parametrize("interpolation", ["bilinear", "bicubic"])
+def test_a_large_view_is_torchvisions_resized_crop(interpolation):
+    image, settings = picture(2, size=(150, 110)), ImageSettings(size=70, interpolation=interpolation)
+    draws = uniform((0,), np.arange(12), BOX_DRAWS).tolist()
+    for view, each in zip(RandomCrops(AugmentSettings(), settings)(image, draws), draws, strict=True):
+        left, top, width, height, flipped = random_box(150, 110, AugmentSettings(), each)
+        plain = TF.resized_crop(image, top, left, height, width, [70, 70], settings.resample)
+        np.testing.assert_allclose(view, np.asarray(TF.hflip(plain) if flipped else plain, int), atol=2)
+
+
+@pytest.mark.parametrize("at_once", [1, 60])
+def test_batched_colour_is_torchvisions_image_by_image(at_once, device):
     torch.manual_seed(0)
     batch, draws = torch.rand(60, 3, 6, 5), uniform((0,), np.arange(60), colour.NUM_DRAWS)
     changes = [TF.adjust_brightness, TF.adjust_contrast, TF.adjust_saturation, TF.adjust_hue]
-    ours = colour.recolour(batch.clone().to(device), draws, AugmentSettings(jitter=0.8)).cpu()
+    parts = zip(batch.clone().to(device).split(at_once), np.split(draws, 60 // at_once), strict=True)
+    ours = torch.cat([colour.recolour(*part, AugmentSettings(jitter=0.8)) for part in parts]).cpu()
     for image, draw, got in zip(batch, draws, ours, strict=True):
         image = TF.rgb_to_grayscale(image, 3) if draw[0] < 0.2 else image
         for change in draw[6:].argsort() if draw[1] < 0.8 else []:
