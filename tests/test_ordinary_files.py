@@ -130,6 +130,7 @@ def test_a_list_in_another_encoding_is_refused_with_the_remedy(trees, finished_r
         run("embed", finished_run, f"data={as_a_spreadsheet(trees, tmp_path, 'utf-16')}", f"out={tmp_path}/vectors")
 
 
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 def test_a_very_large_photograph_is_used_and_one_past_the_limit_is_named(finished_run, tmp_path, caplog):
     Image.new("L", (8000, 6000), 90).save(tmp_path / "large.jpg")
     Image.new("L", (32, 24), 90).save(tmp_path / "small.jpg")

@@ -19,7 +19,7 @@ class Muon(torch.optim.AdamW):
     """The first group of parameters holds the matrices and the convolutions."""
 
     @torch.no_grad()
-    def step(self, closure: Any = None) -> None:
+    def step(self, closure: Any = None) -> Any:
         group = self.param_groups[0]
         beta, rate = group["betas"][0], group["lr"]
         for weight in (weight for weight in group["params"] if weight.grad is not None):

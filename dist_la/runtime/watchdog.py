@@ -87,7 +87,10 @@ class Watchdog:
         while not self._done.wait(_POLL_SECONDS):
             try:
                 if self._store.check(["error"]):
-                    _leave(f"rank {self._world.rank} stops, because {_last_line(self._store.get('error').decode())}")
+                    cause = _last_line(self._store.get("error").decode())
+                    if self._world.is_main:  # it holds the store, without which the others would blame their own errors
+                        time.sleep(3 * _POLL_SECONDS)
+                    _leave(f"rank {self._world.rank} stops, because {cause}")
                 self._store.add(f"beats/{self._world.rank}", 1)
                 if beats != (beats := self._store.add(f"beats/{self._neighbour}", 0)):
                     self._neighbour_seen = time.monotonic()

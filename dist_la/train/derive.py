@@ -83,12 +83,15 @@ def _to_adapt(given: Mapping[str, Any], num_images: int, world: World) -> dict[s
     if not given.get("init_from"):
         raise UsageError("derive=adapt needs an encoder to start from, such as init_from=timm:resnet18.a1_in1k")
     start = load_encoder(given["init_from"])
-    network = flatten({"model": start.model.model_dump(include={"backbone", "widths", "whiten"})})
+    # More whitening would raise kNN accuracy further, and cost classes of few examples.
+    network = {"model.backbone": start.model.backbone, "model.whiten": start.model.whiten or 0.15}
+    widths = {"model.widths": start.model.widths} if start.model.backbone.startswith("small") else {}
     budget = (1_000_000 if world.device.type == "cuda" else 50_000) * world.size  # images to see
     epochs = given.get("epochs", _within(budget / num_images, 1, 10))
     batch_size = given.get("batch_size", _batch_size(num_images, world))
     return (
         network
+        | widths
         | flatten({"image": start.image.model_dump()})
         | {
             "batch_size": batch_size,

@@ -111,7 +111,7 @@ def detect_until_the_third_step(words):
 
 
 def test_a_stopped_detector_resumes_to_the_same_result(finished_run, voc, tmp_path):
-    changes = ["epochs=10", "checkpoint_steps=2", *FROM_NOTHING]
+    changes = ["epochs=20", "precision=fp32", "checkpoint_steps=2", *FROM_NOTHING]
     run_on_ranks(2, *detect_words(finished_run, voc, tmp_path / "whole", *changes))
     words = detect_words(finished_run, voc, tmp_path / "cut", *changes)
     with Ranks(2, detect_until_the_third_step, words) as ranks:
