@@ -20,7 +20,7 @@ import torch
 TOY_BANK = "--rows 20000 --rounds 1"
 # The module and its arguments, those of a rehearsal, and the limit in seconds.
 PARTS = [
-    ("pytest -q -rs -k cuda", "pytest -q tests/test_gpu.py -k cpu", 220),
+    ("pytest -q -rs -k cuda", "pytest -q tests/test_gpu.py -k collectives", 220),
     ("tools.benchmark_neighbours", f"{TOY_BANK} --k 64", 40),
     ("tools.benchmark_clustering --rounds 3", f"{TOY_BANK} --clusters 100", 50),
     ("tools.benchmark_step", f"{TOY_BANK} --clusters 100 --backbone small --size 16 --batch 8 --steps 1", 120),
