@@ -16,7 +16,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from dist_la.runtime.metrics import read_metrics
 from dist_la.submit.job import JobFolder
-from tests.support import assert_same_checkpoint, results, run_on_ranks, train_words, wait_for
+from tests.support import assert_same_checkpoint, online_words, results, run_on_ranks, train_words, wait_for
 from tests.train.test_faults import newest_step
 
 pytestmark = pytest.mark.slow
@@ -166,3 +166,11 @@ def test_a_job_that_cannot_save_in_time_is_still_requeued(cluster, data, tmp_pat
     job.wait_until_training(restarts=1)
     cluster("scancel", job.job)
     job.wait_for_an_empty_queue()
+
+
+def test_a_stream_is_learned_with_all_its_seeds(cluster, data, tmp_path):
+    job = Submission(cluster, data, tmp_path)
+    job.dist_la("submit", tmp_path / "profile.yaml", *online_words(data, job.out, "repeats=2"))
+    job.wait_for_an_empty_queue()
+    assert (shown := job.status()).startswith("state: done") and "result: online: top1" in shown
+    assert len(results(job.out, "online")["top1_by_seed"]) == 2
