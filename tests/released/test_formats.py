@@ -1,0 +1,100 @@
+"""What the release wrote opens in this version, and gives the results that the release got from it."""
+
+import csv
+import json
+import shutil
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import dist_la
+from dist_la.classifiers import load_estimator
+from dist_la.data.index import open_index
+from tests.support import results, run
+
+METHODS = ["ncm", "ncmml", "ncmc", "lmnn"]
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("released")
+    with tarfile.open(Path(__file__).with_name("format-1.tar.xz")) as tar:
+        tar.extractall(folder, filter="data")
+    for path in [*folder.rglob("*.yaml"), *folder.rglob("*.json")]:
+        path.write_text(path.read_text().replace("/tmp/dist_la-release", str(folder)))
+    return folder
+
+
+@pytest.fixture
+def expected(root, monkeypatch):
+    monkeypatch.chdir(root)
+    monkeypatch.setenv("DIST_LA_CACHE", str(root / "cache"))
+    return json.loads((root / "expected.json").read_text())
+
+
+def pictures():
+    return [Image.open(path) for path in sorted(Path("val").glob("*/*.png"))]
+
+
+@torch.no_grad()
+def assert_features(name, wanted, tolerance):
+    encoder = dist_la.load_encoder(name)
+    found = encoder(torch.stack([encoder.transform(picture) for picture in pictures()]))[:, :8]
+    assert (found - torch.tensor(wanted)).norm() <= tolerance * torch.tensor(wanted).norm()
+
+
+def test_runs_and_exports_give_their_features(expected):
+    for name, features in expected["features"].items():
+        assert_features(name, features, 1e-4)
+
+
+def test_shards_hold_their_images_and_labels(expected):
+    index = open_index("shards")
+    found = {index.key(id): index.class_name(id) for id in range(len(index))}
+    assert found == {f"{name}/{number}.png": name for name in ("blue", "green", "red") for number in range(10)}
+
+
+@pytest.mark.parametrize("name", ["nce", "cifar10", "auto", "adapt", "online"])
+def test_a_stopped_run_ends_as_it_would_have(name, expected, tmp_path):
+    """Muon multiplies in bf16 where the processor has it, so its runs agree less closely."""
+    copy = shutil.copytree(f"runs/{name}", tmp_path / name)
+    run("online" if name == "online" else "train", copy / "config.yaml", f"out={copy}")
+    assert json.loads((copy / "run.json").read_text())["state"] == "done"
+    assert_features(copy, expected["finished"][name], 0.1 if name in ("cifar10", "auto") else 0.005)
+
+
+def test_a_stopped_probe_resumes(expected, caplog):
+    with caplog.at_level("INFO", "dist_la"):
+        run("eval", "linear", "runs/finished", "recipe=pooled", "epochs=2", "batch_size=8", "rates=0.1")
+    assert "resuming from" in caplog.text and len(list(Path("runs/finished/eval").glob("linear*"))) == 1
+
+
+def test_features_stand_in_for_their_images(expected, tmp_path):
+    run("eval", "knn", "encoder.safetensors", "data.train=features", "data.val=val", f"out={tmp_path}")
+    assert results(tmp_path, "knn")["top1"] == results(Path("runs/finished"), "knn")["top1"]
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_classifier_predicts_as_it_did(method, expected, tmp_path):
+    run("classifier", "predict", f"classifiers/{method}", "data=val", f"out={tmp_path / 'found.csv'}")
+    found = csv.DictReader((tmp_path / "found.csv").read_text().splitlines())
+    for row, wanted in zip(found, expected["classifiers"][method], strict=True):
+        assert (row["key"], row["class_1"]) == (wanted["key"], wanted["class_1"])
+        for column in ("probability_1", "distance"):
+            assert float(row[column]) == pytest.approx(float(wanted[column]), abs=2e-3)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_an_estimator_predicts_as_it_did(method, expected):
+    found = load_estimator(Path(f"estimators/{method}.safetensors")).predict_proba(
+        np.load("features/features.npy")[1::2]
+    )
+    np.testing.assert_allclose(found, expected["estimators"][method], atol=1e-4)
+
+
+def test_a_learner_predicts_as_it_did(expected):
+    assert dist_la.OnlineLearner.load("learner.safetensors").predict(pictures()).tolist() == expected["learner"]
