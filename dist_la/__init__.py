@@ -7,9 +7,9 @@ if TYPE_CHECKING:
     from dist_la.bank.clustering import cluster
     from dist_la.bank.memory import MemoryBank
     from dist_la.classifiers import LMNN, NCM, NCMC, NCMML
-    from dist_la.encoder import load_encoder
+    from dist_la.encoders.encoder import load_encoder
+    from dist_la.jobs.online.learner import OnlineLearner
     from dist_la.losses.aggregation import local_aggregation_loss
-    from dist_la.online.learner import OnlineLearner
 
 __version__ = "0.1.0"
 __all__ = [
@@ -26,9 +26,9 @@ __all__ = [
 
 _MODULES = {
     "MemoryBank": "bank.memory",
-    "OnlineLearner": "online.learner",
+    "OnlineLearner": "jobs.online.learner",
     "cluster": "bank.clustering",
-    "load_encoder": "encoder",
+    "load_encoder": "encoders.encoder",
     "local_aggregation_loss": "losses.aggregation",
     **dict.fromkeys(["LMNN", "NCM", "NCMC", "NCMML"], "classifiers"),
 }

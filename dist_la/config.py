@@ -7,12 +7,14 @@ and a number of a folder named `007`.
 import difflib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import copy
+from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 import yaml
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic_core import to_jsonable_python
 
 from dist_la.errors import UsageError
 
@@ -38,6 +40,16 @@ S = TypeVar("S", bound=Settings)
 Many = Annotated[tuple[T, ...], BeforeValidator(_split_list)]  # `[1, 2]` in a recipe, `1,2` on a command line
 Share = Annotated[float, Field(ge=0, le=1)]
 Location = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+
+
+@dataclass(frozen=True)
+class IfNotStored:
+    """Marks a setting whose default differs from what the versions without it did.
+
+    `Annotated[bool, IfNotStored(False)] = True` is false for a run or a file that was stored without this setting.
+    """
+
+    value: Any
 
 
 def with_defaults(**defaults: Any) -> Callable[[type[S]], type[S]]:
@@ -147,6 +159,16 @@ def fields(kind: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, Any]]
             yield from fields(field.annotation, f"{prefix}{name}.")
         else:
             yield prefix + name, field
+
+
+def as_stored(kind: type[Settings], tree: Mapping[str, Any]) -> dict[str, Any]:
+    """Complete the settings that an earlier version stored, so that they mean what they meant then."""
+    lacking = {}
+    for key, field in fields(kind):
+        if not field.is_required():
+            marked = [each.value for each in field.metadata if isinstance(each, IfNotStored)]
+            lacking[key] = to_jsonable_python(marked[0] if marked else field.get_default(call_default_factory=True))
+    return merge(nest(lacking.items()), tree)
 
 
 def build(kind: type[S], *trees: Mapping[str, Any]) -> S:

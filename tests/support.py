@@ -10,10 +10,10 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
-from dist_la.commands import find_command
+from dist_la.cli.commands import find_command
 from dist_la.config import JobSettings
-from dist_la.runtime.checkpoints import list_checkpoints
 from dist_la.runtime.launch import join
+from dist_la.storage.checkpoints import list_checkpoints
 from tools.ranks import Ranks
 
 COLOURS = {"blue": (40, 60, 200), "green": (50, 190, 60), "red": (200, 50, 40), "yellow": (210, 200, 40)}

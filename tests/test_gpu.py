@@ -10,12 +10,13 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from dist_la import MemoryBank, cluster, local_aggregation_loss
-from dist_la.runtime import checkpoints, metrics, watchdog
-from dist_la.runtime.checkpoints import list_checkpoints, step_of
-from dist_la.runtime.metrics import read_metrics
-from dist_la.train import loop
+from dist_la.jobs.train import loop
+from dist_la.runtime import watchdog
+from dist_la.storage import checkpoints, metrics
+from dist_la.storage.checkpoints import list_checkpoints, step_of
+from dist_la.storage.metrics import read_metrics
+from tests.jobs.train.test_faults import die, with_fault
 from tests.support import as_command_line, assert_same_checkpoint, run, run_on_ranks, train_words
-from tests.train.test_faults import die, with_fault
 from tools.ranks import Ranks
 
 

@@ -13,8 +13,8 @@ from dist_la.bank.clustering import warm_starts
 from dist_la.bank.lloyd import Lloyd, means_of, random_rows
 from dist_la.bank.storage import load_bank
 from dist_la.config import read_yaml
-from dist_la.runtime.checkpoints import list_checkpoints
 from dist_la.runtime.world import World
+from dist_la.storage.checkpoints import list_checkpoints
 from tools.measuring import PAPER_ROWS, arguments, clustered_bank, race, spread, timed
 
 

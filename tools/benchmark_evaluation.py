@@ -12,12 +12,12 @@ import torch.nn.functional as F
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.preprocessing import normalize
 
-from dist_la import knn
 from dist_la.data.labels import match_labels
-from dist_la.evaluate.logistic import fit_tuned, held_out_ids
+from dist_la.encoders import knn
+from dist_la.encoders.stored_features import StoredFeatures
+from dist_la.jobs.evaluate.logistic import fit_tuned, held_out_ids
 from dist_la.runtime.hardware import describe
 from dist_la.runtime.world import World
-from dist_la.stored_features import StoredFeatures
 from tools.compare_classifiers import tuned_logistic_regression
 from tools.measuring import working_memory
 

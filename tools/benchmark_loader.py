@@ -24,7 +24,7 @@ from dist_la.data.augment import augmented
 from dist_la.data.cursor import Cursor, StreamSettings
 from dist_la.data.index import open_index
 from dist_la.data.views import AugmentSettings, ImageSettings, RandomCrops
-from dist_la.encoder import Encoder
+from dist_la.encoders.encoder import Encoder
 from dist_la.models.build import ModelSettings
 from dist_la.runtime.hardware import cores_per_rank
 from dist_la.runtime.world import World

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 from dist_la import MemoryBank, load_encoder, local_aggregation_loss
-from dist_la.commands import find_command
+from dist_la.cli.commands import find_command
 from dist_la.data.augment import random_views
 from dist_la.data.colour import to_float
 from dist_la.data.index import open_index

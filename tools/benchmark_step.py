@@ -13,10 +13,10 @@ import torch.nn.functional as F
 
 from dist_la import cluster, local_aggregation_loss
 from dist_la.data.views import ImageSettings
-from dist_la.encoder import Encoder
+from dist_la.encoders.encoder import Encoder
 from dist_la.models.build import ModelSettings
 from dist_la.runtime.hardware import autocast
-from dist_la.runtime.metrics import read_metrics
+from dist_la.storage.metrics import read_metrics
 from tools.measuring import PAPER_ROWS, arguments, clustered_bank, race, spread, timed
 
 

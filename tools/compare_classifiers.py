@@ -23,7 +23,7 @@ from dist_la.classifiers import LMNN, NCM, NCMC, NCMML
 from dist_la.classifiers.learned import hold_out
 from dist_la.classifiers.protocols import new_class_protocol
 from dist_la.data.labels import require_labels
-from dist_la.stored_features import StoredFeatures
+from dist_la.encoders.stored_features import StoredFeatures
 
 Data = tuple[np.ndarray, np.ndarray]
 

@@ -18,18 +18,18 @@ from lightly.loss import NTXentLoss
 from lightly.models.modules import SimCLRProjectionHead
 from lightly.transforms import SimCLRTransform
 
-from dist_la import knn
-from dist_la.commands import find_command
+from dist_la.cli.commands import find_command
 from dist_la.data.images import decode
 from dist_la.data.index import open_index
 from dist_la.data.plan import Route
 from dist_la.data.reader import read
-from dist_la.encoder import Encoder
-from dist_la.runtime import files
+from dist_la.encoders import knn
+from dist_la.encoders.encoder import Encoder
+from dist_la.optim.optimizer import OptimizerSettings, build_optimizer, set_rate
 from dist_la.runtime.hardware import autocast
-from dist_la.runtime.metrics import read_metrics
-from dist_la.runtime.optimizer import OptimizerSettings, build_optimizer, set_rate
 from dist_la.runtime.world import World
+from dist_la.storage import files
+from dist_la.storage.metrics import read_metrics
 from tools.measuring import arguments
 
 _TRIAL_GALLERY, _TRIAL_QUERIES = 10_000, 5_000

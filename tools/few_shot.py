@@ -9,7 +9,7 @@ import numpy as np
 
 from dist_la import NCM
 from dist_la.classifiers.features import rows_by_class
-from dist_la.stored_features import StoredFeatures
+from dist_la.encoders.stored_features import StoredFeatures
 
 
 def main():

@@ -5,12 +5,12 @@ import argparse
 import torch
 import torch.nn.functional as F
 
-from dist_la import knn
 from dist_la.data.index import open_index
 from dist_la.data.labels import match_labels
 from dist_la.data.views import CentreCrop, ImageSettings
-from dist_la.encoder import Encoder
-from dist_la.features import Extractor
+from dist_la.encoders import knn
+from dist_la.encoders.encoder import Encoder
+from dist_la.encoders.extractor import Extractor
 from dist_la.models.build import ModelSettings
 from dist_la.runtime.world import World
 

@@ -22,7 +22,7 @@ from dist_la.classifiers import save_estimator
 from dist_la.cli import main
 from dist_la.data.cursor import Cursor
 from dist_la.runtime import stop
-from dist_la.runtime.files import FORMAT
+from dist_la.storage.files import FORMAT
 
 ROOT = Path("/tmp/dist_la-release")  # run folders name their data by this path, which the test replaces
 COLOURS = {"blue": (90, 100, 150), "green": (95, 145, 100), "red": (150, 95, 90)}

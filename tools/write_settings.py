@@ -3,9 +3,9 @@
 import json
 from pathlib import Path
 
-from dist_la.cli import HELP
-from dist_la.commands import COMMANDS, describe_settings
-from dist_la.submit.profile import Profile
+from dist_la.cli.commands import COMMANDS, describe_settings
+from dist_la.cli.program import HELP
+from dist_la.cli.submit.profile import Profile
 
 PAGE = Path(__file__).parents[1] / "docs/settings.md"
 INTRODUCTION = """# Settings

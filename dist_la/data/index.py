@@ -18,13 +18,14 @@ import numpy as np
 
 from dist_la.data import tars
 from dist_la.data.locations import redact
+from dist_la.data.reading import ReadingSettings
 from dist_la.data.sources import MANIFEST, Files, Shards, resolve
 from dist_la.data.transport import Shard
 from dist_la.errors import UsageError
-from dist_la.runtime import files
 from dist_la.runtime.progress import Progress
 from dist_la.runtime.watchdog import enter_phase
 from dist_la.runtime.world import World
+from dist_la.storage import files
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +70,7 @@ class Index:
         return f"{self.key(id)} in {self.shards[int(self.shard_of(np.array(id)))].name}"
 
 
-def open_index(source: str, world: World | None = None) -> Index:
+def open_index(source: str, world: World | None = None, reading: ReadingSettings | None = None) -> Index:
     """Index a source, or load its index from the cache. Every rank calls this, and they share the work."""
     world = world or World()
     enter_phase("indexing", unbounded=True)

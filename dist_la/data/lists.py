@@ -8,7 +8,7 @@ from pathlib import Path
 from dist_la.data.images import IMAGE_SUFFIXES, is_image_name
 from dist_la.data.locations import LIST_ROOT
 from dist_la.errors import UsageError
-from dist_la.runtime.tables import unescaped
+from dist_la.storage.tables import unescaped
 
 _PATH_COLUMNS = ("path", "filepath", "filename", "file", "image", "imagepath", "key", "imageid")
 _LABEL_COLUMNS = ("label", "class", "classname", "category", "target", "predictionstring")

@@ -14,12 +14,13 @@ from pydantic import Field
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from dist_la.config import Settings, Share
+from dist_la.config import Share
 from dist_la.data.images import Unreadable, decode
 from dist_la.data.index import Index
 from dist_la.data.plan import Plan, Route
 from dist_la.data.randomness import uniform
 from dist_la.data.reader import Content, read
+from dist_la.data.reading import ReadingSettings
 from dist_la.data.views import Views
 from dist_la.errors import UsageError
 from dist_la.runtime.hardware import cores_per_rank
@@ -31,7 +32,7 @@ log = logging.getLogger(__name__)
 CROP_STREAM, COLOUR_STREAM = 101, 102
 
 
-class LoaderSettings(Settings):
+class LoaderSettings(ReadingSettings):
     workers: int | None = Field(None, ge=0, le=256)
     """Loader processes per rank. By default the rank's spare cores on a GPU, and a quarter of them on the CPU."""
     max_unreadable: Share = 0.01

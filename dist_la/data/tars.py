@@ -15,7 +15,7 @@ from itertools import accumulate, pairwise
 from dist_la.data.images import is_clutter, is_image_name
 from dist_la.data.transport import Shard, ShardStream
 from dist_la.errors import UsageError
-from dist_la.runtime.files import FORMAT
+from dist_la.storage.files import FORMAT
 
 
 @dataclass

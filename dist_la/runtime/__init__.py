@@ -1,1 +1,1 @@
-"""Processes, signals and files: what any job needs in order to run."""
+"""What a job needs in order to run: ranks, devices, signals and the watchdog."""

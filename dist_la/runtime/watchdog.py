@@ -18,8 +18,8 @@ from typing import NoReturn
 import torch.distributed as dist
 
 from dist_la.errors import UsageError
-from dist_la.runtime.files import FolderInUse, write_json
 from dist_la.runtime.world import World
+from dist_la.storage.files import FolderInUse, write_json
 
 _POLL_SECONDS = 0.5
 

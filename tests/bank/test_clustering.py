@@ -7,7 +7,7 @@ from dist_la.bank import lloyd
 from dist_la.bank.clustering import warm_starts
 from dist_la.bank.storage import bank_parts, load_bank
 from dist_la.errors import UsageError
-from dist_la.runtime.checkpoints import save_checkpoint
+from dist_la.storage.checkpoints import save_checkpoint
 from tests.support import collectively
 
 

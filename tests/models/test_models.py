@@ -10,7 +10,7 @@ from torch._subclasses import FakeTensorMode
 
 from dist_la import load_encoder
 from dist_la.data.views import ImageSettings
-from dist_la.encoder import Encoder
+from dist_la.encoders.encoder import Encoder
 from dist_la.errors import UsageError
 from dist_la.models.build import ModelSettings
 from tests.support import picture, run, train_words

@@ -1,0 +1,1 @@
+"""Load a network, run it over a source, and read stored features and runs."""

@@ -1,0 +1,123 @@
+"""Run an encoder over a source."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from pydantic import PositiveInt
+from torch import Tensor
+
+from dist_la.config import JobSettings, Settings
+from dist_la.data.colour import to_float
+from dist_la.data.index import Index
+from dist_la.data.loader import LoaderSettings, load
+from dist_la.data.locations import Source
+from dist_la.data.plan import Leg, Plan
+from dist_la.data.views import CentreCrop, Views
+from dist_la.encoders.encoder import Encoder
+from dist_la.runtime.hardware import autocast
+from dist_la.runtime.progress import Progress
+from dist_la.runtime.watchdog import enter_phase
+from dist_la.runtime.world import World
+
+
+class ImageChanges(Settings):
+    size: int | None = None
+    """The side of the centre crop; by default the encoder's own."""
+    crop_fraction: float | None = None
+    """The share of the shorter side that it keeps; likewise."""
+    interpolation: str | None = None
+    """bilinear or bicubic; likewise."""
+
+
+class EncoderJobSettings(JobSettings):
+    """What the jobs that run a trained encoder share."""
+
+    encoder: str
+    """A run folder, one of its checkpoints, an export, or timm:<name>."""
+    batch_size: PositiveInt | None = None
+    """Over all ranks; by default what suits the device and the image size."""
+    image: ImageChanges
+
+
+class SourceSettings(LoaderSettings):
+    source: Source
+    """The images. `data=` is short for this."""
+
+
+def images_at_once(device: torch.device, size: int) -> int:
+    """A batch that suits a forward pass."""
+    return 256 if device.type == "cuda" else min(256, max(16, (1 << 19) // size**2))
+
+
+def pooled(output: Tensor) -> Tensor:
+    """A layer's output as float32 vectors: a feature map is averaged."""
+    return output.float().mean(dim=(2, 3)) if output.ndim == 4 else output.float()
+
+
+@dataclass(frozen=True)
+class Extractor:
+    """Features of centre crops, in eval mode. Every rank calls each method, and gets its own share of the images.
+
+    Unreadable images are named and left out.
+    """
+
+    encoder: Encoder
+    world: World
+    loader: LoaderSettings = field(default_factory=LoaderSettings)
+    precision: str = "auto"  # is fp32 here, so that a result does not depend on the hardware
+    batch_size: int | None = None  # over all ranks
+
+    def crops(self, index: Index, crop: Views, ids: np.ndarray | None = None) -> Iterator[tuple[Tensor, Tensor]]:
+        """Batches of the network's input [views, b, 3, size, size], and the ids [b], with -1 for padding."""
+        world = self.world
+        ids = np.arange(len(index)) if ids is None else ids
+        per_rank = images_at_once(world.device, crop.size)
+        batch_size = min(len(ids), (self.batch_size or per_rank * world.size) // crop.count)
+        workers = self.loader.num_workers(world.device)
+        plan = Plan(index, ids, max(world.size, batch_size), Leg(world.size, max(1, workers), 1, 0), key=None)
+        unreadable = 0
+        enter_phase("extracting features")
+        with load(plan, crop, world, workers) as batches, Progress("features", plan.num_steps, unit="batch") as bar:
+            for batch in batches:
+                unreadable += int(world.reduce(torch.tensor([len(batch.unreadable)], device=world.device)))
+                self.loader.check_unreadable(unreadable, index)
+                images = self.encoder.normalise(to_float(batch.images.flatten(0, 1), world.device))
+                yield images.unflatten(0, (crop.count, -1)), batch.ids.where(batch.weights > 0, -1)
+                enter_phase("extracting features")
+                bar.advance()
+
+    @torch.no_grad()
+    def outputs(self, images: Tensor, layers: Collection[str]) -> dict[str, Tensor]:
+        # cuDNN's default, TF32, would make fp32 features depend on the GPU and the batch.
+        exact = torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False)
+        with autocast(self.world.device, "bf16" if self.precision == "bf16" else "fp32"), exact:
+            return self.encoder.outputs(images, layers)
+
+    def batches(
+        self, index: Index, layers: Collection[str], ids: np.ndarray | None = None
+    ) -> Iterator[tuple[Tensor, dict[str, Tensor]]]:
+        """Ids [b] and each layer's vectors [b, C], on the device. All ranks get as many batches, some maybe empty."""
+        with self.encoder.evaluating():
+            for images, batch_ids in self.crops(index, CentreCrop(self.encoder.image), ids):
+                real = (batch_ids >= 0).nonzero()[:, 0].to(self.world.device)
+                vectors = {layer: pooled(output)[real] for layer, output in self.outputs(images[0], layers).items()}
+                yield batch_ids.to(self.world.device)[real], vectors
+
+    def extract(
+        self, index: Index, layers: Collection[str], ids: np.ndarray | None = None
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """All of `batches`, joined."""
+        all_ids, outputs = zip(*self.batches(index, layers, ids), strict=True)
+        return torch.cat(all_ids), {layer: torch.cat([each[layer] for each in outputs]) for layer in layers}
+
+    @torch.no_grad()
+    def backbone_features(self, index: Index, crop: Views, ids: np.ndarray) -> Tensor:
+        """[views, n, C] of all ranks' images, before any whitening."""
+        with self.encoder.evaluating(), autocast(self.world.device, "bf16" if self.precision == "bf16" else "fp32"):
+            parts = [
+                self.encoder.backbone(images.flatten(0, 1)).unflatten(0, (crop.count, -1)).transpose(0, 1)[own >= 0]
+                for images, own in self.crops(index, crop, ids)
+            ]
+        return self.world.concatenate(torch.cat(parts).float())[0].transpose(0, 1)

@@ -1,0 +1,1 @@
+"""The jobs. Each has `check(settings)` and `run(settings, context)`, and none imports another."""

@@ -1,0 +1,222 @@
+"""Fine-tune the detector, then measure AP50."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain, pairwise
+from pathlib import Path
+from statistics import fmean
+from typing import Any, Self, TypeVar
+
+import numpy as np
+import torch
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from torch import Tensor
+
+from dist_la.config import Location, Many, Settings
+from dist_la.data.images import Unreadable, decode
+from dist_la.data.index import fingerprint_of
+from dist_la.data.labels import some
+from dist_la.data.randomness import uniform
+from dist_la.data.views import pixels
+from dist_la.encoders.encoder import Encoder, load_shared
+from dist_la.errors import UsageError
+from dist_la.jobs.evaluate.detection.model import Detector, DetectorSettings
+from dist_la.jobs.evaluate.detection.precision import Detection, average_precision
+from dist_la.jobs.evaluate.detection.voc import Scene, read_split
+from dist_la.jobs.evaluate.results import EvalSettings, Subject, result_folder
+from dist_la.jobs.evaluate.resuming import Saver
+from dist_la.optim.optimizer import OptimizerSettings, ScheduleSettings, build_optimizer, set_rate
+from dist_la.runtime.launch import join
+from dist_la.runtime.parallel import data_parallel
+from dist_la.runtime.progress import Progress
+from dist_la.runtime.stop import Stopped, catch_stop_signals, stop_requested
+from dist_la.runtime.watchdog import enter_phase
+from dist_la.runtime.world import World
+
+T = TypeVar("T")
+_MAX_GRADIENT_NORM = 10.0  # self-supervised features come at any scale, and the new heads start at none
+
+
+class VocData(Settings):
+    source: Location
+    """The folder that holds Annotations, ImageSets and JPEGImages. `data=` is short for this."""
+    train_split: str = "trainval"
+    """The list in ImageSets/Main to train on."""
+    val_split: str = "test"
+    """The one to test on."""
+
+
+class DetectionOptimizer(OptimizerSettings):
+    lr: PositiveFloat = 0.01
+    """The peak learning rate. It is not scaled with the batch size."""
+
+
+class DetectionSchedule(ScheduleSettings):
+    milestones: Many[PositiveFloat] = (19, 25)
+    """The epochs after which `step` multiplies the rate by `factor`."""
+    ramp_epochs: NonNegativeFloat = 1
+    """The rate rises linearly over this many epochs."""
+
+
+class DetectionSettings(EvalSettings):
+    epochs: PositiveInt = 28
+    """Of fine-tuning."""
+    batch_size: PositiveInt = 16
+    """Over all ranks."""
+    random_start: bool = False
+    """Keep only the encoder's architecture, and train all of it, BatchNorm too: the baseline."""
+    checkpoint_steps: PositiveInt = 500
+    """Save this often, and on a stop signal."""
+    data: VocData
+    detector: DetectorSettings
+    optimizer: DetectionOptimizer
+    schedule: DetectionSchedule
+
+    @model_validator(mode="after")
+    def _sees_whole_images(self) -> Self:
+        if self.image.model_dump(exclude_none=True):
+            raise ValueError("a detector takes no centre crop; set detector.min_side instead of image.*")
+        return self
+
+
+def evaluate_detection(settings: DetectionSettings) -> None:
+    with join(settings) as world:
+        torch.backends.cudnn.benchmark = False  # it would tune anew for each size of image
+        data = settings.data
+        train, val, classes = read_scenes(data)
+        if settings.batch_size < world.size:
+            raise UsageError(f"batch_size={settings.batch_size} is less than the {world.size} ranks")
+        encoder, origin = load_shared(settings.encoder, {}, world)
+        about = {"train": _describe(train, data.source), "val": _describe(val, data.source)}
+        with result_folder("detect", settings, Subject(encoder, origin, about, None), world) as folder:
+            if folder.is_done():
+                return
+            detector = _build_detector(encoder, len(classes), settings).to(world.device)
+            with catch_stop_signals():
+                _fine_tune(detector, train, classes, settings, folder.path, world)
+            by_class = _test(detector, val, classes, world)
+            folder.write({"ap50": round(fmean(by_class.values()), 3), "by_class": by_class})
+
+
+def read_scenes(data: VocData) -> tuple[list[Scene], list[Scene], list[str]]:
+    """Both splits, and the class names."""
+    train, val = read_split(data.source, data.train_split), read_split(data.source, data.val_split)
+    classes = sorted({thing.name for scene in train for thing in scene.things})
+    if unknown := sorted({thing.name for scene in val for thing in scene.things} - set(classes)):
+        raise UsageError(f"{data.val_split} has classes that {data.train_split} lacks: {some(unknown)}")
+    return train, val, classes
+
+
+def _describe(scenes: Sequence[Scene], source: Path) -> dict[str, Any]:
+    facts = [(scene.image.name, repr(scene.things)) for scene in scenes]
+    return {"source": str(source), "fingerprint": fingerprint_of(facts), "images": len(scenes)}
+
+
+def _build_detector(encoder: Encoder, num_classes: int, settings: DetectionSettings) -> Detector:
+    torch.manual_seed(settings.seed)
+    if not settings.random_start:
+        return Detector(encoder, num_classes, settings.detector, settings.precision)
+    fresh = Encoder(encoder.model, encoder.image).place(encoder.mean.device)
+    if fresh.backbone.starts_from_data:
+        fresh.backbone.stages()[0].load_state_dict(encoder.backbone.stages()[0].state_dict())  # fixed, not learned
+    return Detector(
+        fresh,
+        num_classes,
+        DetectorSettings(**{**dict(settings.detector), "frozen_stages": 0, "batchnorm": "train"}),
+        settings.precision,
+    )
+
+
+def _fine_tune(
+    detector: Detector,
+    scenes: Sequence[Scene],
+    classes: list[str],
+    settings: DetectionSettings,
+    folder: Path,
+    world: World,
+) -> None:
+    optimizer = build_optimizer(detector, settings.optimizer)
+    saver = Saver(folder, detector, optimizer, world)
+    first_step = (saver.restore() or {"step": 0})["step"]
+    network = data_parallel(detector.train(), world)
+    steps_per_epoch = -(-len(scenes) // settings.batch_size)
+    last_step = settings.epochs * steps_per_epoch
+
+    def load(step: int) -> tuple[list[Tensor], list[dict[str, Tensor]]]:
+        """The last batch of an epoch is filled from its first, since the losses take no weights."""
+        epoch, place = divmod(step, steps_per_epoch)
+        order, flip = uniform((settings.seed, epoch), np.arange(len(scenes)), 2).T
+        batch = order.argsort()[(place * settings.batch_size + np.arange(settings.batch_size)) % len(scenes)]
+        examples = [_example(scenes[id], classes, flip[id] < 0.5, world) for id in batch[world.rank :: world.size]]
+        return [image for image, _ in examples], [target for _, target in examples]
+
+    with Progress("fine-tuning", last_step, first_step) as progress:
+        for step, (images, targets) in enumerate(_ahead(load, range(first_step, last_step)), first_step):
+            enter_phase("fine-tuning")
+            torch.manual_seed(hash((settings.seed, step, world.rank)))  # anchors and regions are sampled
+            loss = sum(network(images, targets).values())
+            assert isinstance(loss, Tensor)
+            if not loss.isfinite():
+                raise UsageError(f"the loss is not finite at step {step}. Lower optimizer.lr")
+            optimizer.zero_grad()
+            (loss * len(images) * world.size / settings.batch_size).backward()
+            torch.nn.utils.clip_grad_norm_(detector.parameters(), _MAX_GRADIENT_NORM)
+            set_rate(
+                optimizer, settings.optimizer.lr * settings.schedule.factor_at(step, steps_per_epoch, settings.epochs)
+            )
+            optimizer.step()
+            stopping = world.any(stop_requested())
+            if stopping or step + 1 == last_step or (step + 1) % settings.checkpoint_steps == 0:
+                saver.save({"step": step + 1})
+            if stopping:
+                raise Stopped
+            progress.note(f"loss {loss.item():.3f}")
+            progress.advance()
+
+
+def _ahead(load: Callable[[int], T], numbers: range) -> Iterator[T]:
+    """Load in a thread, one item ahead. Detection is far slower than decoding."""
+    with ThreadPoolExecutor(1) as pool:
+        futures = (pool.submit(load, number) for number in numbers)
+        for current, _ in pairwise(chain(futures, [None])):
+            assert current
+            yield current.result()
+
+
+def _example(scene: Scene, classes: list[str], flip: bool, world: World) -> tuple[Tensor, dict[str, Tensor]]:
+    """The image in [0, 1], and its objects that are not difficult."""
+    try:
+        image = torch.tensor(pixels(decode(scene.image.read_bytes()))).permute(2, 0, 1)
+    except (OSError, Unreadable) as error:
+        raise UsageError(f"cannot read {scene.image}: {error}. Mend it, or take it out of its split") from None
+    things = [thing for thing in scene.things if not thing.difficult]
+    boxes = torch.tensor([thing.box for thing in things]).view(-1, 4)
+    if flip:
+        image, boxes[:, [0, 2]] = image.flip(2), image.shape[2] - boxes[:, [2, 0]]
+    labels = torch.tensor([classes.index(thing.name) + 1 for thing in things], dtype=torch.long)
+    return image.to(world.device) / 255, {"boxes": boxes.to(world.device), "labels": labels.to(world.device)}
+
+
+@torch.no_grad()
+def _test(detector: Detector, scenes: Sequence[Scene], classes: list[str], world: World) -> dict[str, float]:
+    """AP50 of each class that has an object to find."""
+    world.synchronise(detector.buffers())
+    detector.eval()
+    mine, found = range(world.rank, len(scenes), world.size), defaultdict(list)
+    with Progress("detecting", len(mine), unit="image") as progress:
+        for id, (image, _) in zip(
+            mine, _ahead(lambda id: _example(scenes[id], classes, False, world), mine), strict=True
+        ):
+            enter_phase("detecting")
+            (output,) = detector([image])
+            for label, score, box in zip(*(output[key].tolist() for key in ("labels", "scores", "boxes")), strict=True):
+                found[classes[label - 1]].append(Detection(id, score, tuple(box)))
+            progress.advance()
+    enter_phase("scoring detections", unbounded=True)
+    everyone, by_class = world.gather_objects(found), {}
+    for name in classes:
+        truth = [[thing for thing in scene.things if thing.name == name] for scene in scenes]
+        if (precision := average_precision([each for part in everyone for each in part[name]], truth)) is not None:
+            by_class[name] = round(precision, 3)
+    return by_class

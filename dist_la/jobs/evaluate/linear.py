@@ -1,0 +1,179 @@
+"""`dist-la eval linear`: the quick probe, the paper's, and the pooled single-crop one."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
+from torch import Tensor
+
+from dist_la.config import Many
+from dist_la.data.augment import augmented
+from dist_la.data.cursor import Cursor
+from dist_la.data.index import Index
+from dist_la.data.views import AugmentSettings, CentreCrop, RandomCrops
+from dist_la.encoders.knn import count_hits, percentages
+from dist_la.errors import UsageError
+from dist_la.jobs.evaluate.heads import Heads
+from dist_la.jobs.evaluate.labelled import LabelledSettings, Task
+from dist_la.jobs.evaluate.logistic import fit_tuned, held_out_ids
+from dist_la.jobs.evaluate.results import result_folder
+from dist_la.jobs.evaluate.resuming import Saver
+from dist_la.optim.optimizer import ScheduleSettings, set_rate
+from dist_la.runtime.launch import join
+from dist_la.runtime.parallel import data_parallel
+from dist_la.runtime.progress import Progress
+from dist_la.runtime.stop import Stopped, catch_stop_signals
+from dist_la.runtime.watchdog import enter_phase
+from dist_la.runtime.world import World
+
+_SGD_ONLY = ("epochs", "rates", "momentum", "weight_decay", "crops", "augment", "schedule")
+Figures = dict[str, dict[str, float]]  # by layer
+
+
+class ProbeSchedule(ScheduleSettings):
+    milestones: Many[PositiveFloat] = (30, 60)
+    """The epochs after which `step` multiplies the rate by `factor`."""
+
+
+class LinearSettings(LabelledSettings):
+    solver: Literal["lbfgs", "sgd"] = "lbfgs"
+    """`lbfgs` is the quick probe, on features extracted once. `sgd` trains on augmented images, as set below."""
+    layers: Many[str] = Field(("pooled",), min_length=1)
+    """Each gets a head, and the last gives `top1`. `lbfgs` averages a feature map, and `sgd` flattens it."""
+    held_out: float = Field(0.1, gt=0, le=0.5)
+    """The share of the training images on which the penalty, or one of several rates, is chosen."""
+    epochs: PositiveInt = 90
+    """Of `sgd`."""
+    rates: Many[PositiveFloat] = Field((0.01,), min_length=1)
+    """The learning rates of `sgd`."""
+    momentum: float = Field(0.9, ge=0, lt=1)
+    """Of `sgd`."""
+    weight_decay: float = Field(1e-4, ge=0)
+    """Of `sgd`."""
+    crops: Annotated[Literal[1, 10], BeforeValidator(int)] = 1
+    """How many crops of a validation image `sgd` averages the probabilities of."""
+    checkpoint_steps: PositiveInt = 2000
+    """`sgd` saves this often, after each epoch, and on a stop signal."""
+    augment: AugmentSettings
+    schedule: ProbeSchedule
+
+    @model_validator(mode="after")
+    def _used_by_the_solver(self) -> Self:
+        given = self.model_dump(exclude_unset=True)
+        if self.solver == "lbfgs" and (unused := [name for name in _SGD_ONLY if given.get(name)]):
+            raise ValueError(f"the quick probe has no {', '.join(unused)}; add recipe=paper or recipe=pooled")
+        if self.augment.size:
+            raise ValueError("a probe trains at the size that it is tested at; set image.size, not augment.size")
+        return self
+
+    def protocol(self) -> dict[str, Any]:
+        if self.solver == "sgd":
+            return {**super().protocol(), "batch_size": self.batch_size or 128}
+        return {name: value for name, value in super().protocol().items() if name not in _SGD_ONLY}
+
+
+def evaluate_linear(settings: LinearSettings) -> None:
+    with join(settings) as world:
+        task = Task.open(settings, settings.layers, world)
+        with result_folder("linear", settings, task.subject, world) as folder:
+            if folder.is_done():
+                return
+            if settings.solver == "lbfgs":
+                by_layer = _quick_probe(task, settings, world)
+            else:
+                by_layer = _sgd_probe(task, settings, folder.path, world)
+            folder.write({**by_layer[settings.layers[-1]], "by_layer": by_layer})
+
+
+def _quick_probe(task: Task, settings: LinearSettings, world: World) -> Figures:
+    train, val = task.train_points(settings.layers), task.val_points(settings.layers)
+    held_out = torch.from_numpy(held_out_ids(len(task.train), settings.held_out, settings.seed)).to(world.device)
+    figures = {}
+    for layer, points in train.items():
+        model, penalty = fit_tuned(points, torch.isin(points.ids, held_out), task.num_classes, world)
+        figures[layer] = {**model.accuracy(val[layer], world), "penalty": penalty}
+    return figures
+
+
+def _sgd_probe(task: Task, settings: LinearSettings, folder: Path, world: World) -> Figures:
+    train, val, encoder = task.train, task.val, task.subject.encoder
+    if not isinstance(train, Index) or not isinstance(val, Index):
+        raise UsageError("solver=sgd augments images, so it cannot take stored features")
+    if (batch_size := settings.protocol()["batch_size"]) < world.size:
+        raise UsageError(f"batch_size={batch_size} is less than the {world.size} ranks")
+    size = encoder.image.size
+    example = task.extractor.outputs(torch.zeros(1, 3, size, size, device=world.device), settings.layers)
+    heads = Heads(example, settings.rates, task.num_classes).to(world.device)
+
+    choosing = len(settings.rates) > 1
+    held_out = held_out_ids(len(train), settings.held_out, settings.seed) if choosing else np.zeros(0, np.int64)
+    cursor = Cursor(
+        train, batch_size, settings.seed, settings.data, world, np.setdiff1d(np.arange(len(train)), held_out)
+    )
+    with catch_stop_signals():
+        _train_heads(heads, task, cursor, settings, folder, world)
+
+    crop = CentreCrop(encoder.image, settings.crops)
+    scores = _test_heads(heads, task, val, task.val_labels, crop)
+    checks = _test_heads(heads, task, train, train.labels, crop, held_out) if choosing else scores
+    figures = {}
+    for layer in settings.layers:
+        key = max(((layer, rate) for rate in settings.rates), key=lambda key: checks[key]["top1"])
+        figures[layer] = {**scores[key], "rate": key[1]}
+    return figures
+
+
+def _train_heads(
+    heads: Heads, task: Task, cursor: Cursor, settings: LinearSettings, folder: Path, world: World
+) -> None:
+    encoder, optimizer = task.subject.encoder, heads.optimizer(settings.momentum, settings.weight_decay)
+    saver = Saver(folder, heads, optimizer, world)
+    if saved := saver.restore():
+        cursor.restore(saved)
+    network, views = data_parallel(heads, world), RandomCrops(settings.augment, encoder.image)
+    with Progress("probing", settings.epochs * cursor.steps_per_epoch, cursor.step) as progress:
+        while cursor.epoch < settings.epochs:
+            with cursor.rest_of_epoch(views) as batches:
+                for batch in batches:
+                    enter_phase("probing")
+                    images = augmented(batch, settings.augment, cursor.key, world.device, encoder.normalise)
+                    logits = network(task.extractor.outputs(images, settings.layers))
+                    labels = torch.from_numpy(task.train.labels[batch.ids.numpy()]).to(world.device, torch.long)
+                    set_rate(
+                        optimizer, settings.schedule.factor_at(cursor.step, cursor.steps_per_epoch, settings.epochs)
+                    )
+                    optimizer.zero_grad()
+                    _cross_entropy(logits, labels, batch.weights.to(world.device), world).backward()
+                    optimizer.step()
+                    stopping = cursor.advance(batch)
+                    if stopping or cursor.between_epochs or cursor.step % settings.checkpoint_steps == 0:
+                        saver.save(cursor.saved())
+                    if stopping:
+                        raise Stopped
+                    progress.advance()
+
+
+def _cross_entropy(logits: Tensor, labels: Tensor, weights: Tensor, world: World) -> Tensor:
+    """Summed over the heads, and scaled so that DDP's average is the mean over the real images."""
+    losses = F.cross_entropy(logits.permute(1, 2, 0), labels[:, None].expand(-1, len(logits)), reduction="none")
+    return weights @ losses.sum(dim=1) * world.size / world.reduce(weights.sum()).clamp(min=1)
+
+
+@torch.no_grad()
+def _test_heads(
+    heads: Heads, task: Task, index: Index, labels: np.ndarray, crop: CentreCrop, ids: np.ndarray | None = None
+) -> dict[tuple[str, float], dict[str, float]]:
+    extractor, layers = task.extractor, {layer for layer, _ in heads.keys}
+    world = extractor.world
+    hits, count = torch.zeros(len(heads.keys), 2, dtype=torch.long, device=world.device), 0
+    for images, batch_ids in extractor.crops(index, crop, ids):
+        chances = heads(extractor.outputs(images.flatten(0, 1), layers)).softmax(dim=2)
+        chances = chances.unflatten(1, (crop.count, -1)).mean(dim=1)[:, batch_ids >= 0]
+        truth = torch.from_numpy(labels[batch_ids[batch_ids >= 0].numpy()]).to(hits)
+        hits += torch.stack([count_hits(each, truth) for each in chances])
+        count += len(truth)
+    count = int(world.reduce(torch.tensor([count], device=world.device)))
+    return {key: percentages(each, count) for key, each in zip(heads.keys, world.reduce(hits), strict=True)}

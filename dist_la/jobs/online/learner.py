@@ -1,0 +1,241 @@
+"""A classifier that learns from a stream, with no task boundaries and no number of classes known ahead."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from statistics import fmean
+from typing import Any, Literal
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dist_la.classifiers.ncm import NCM
+from dist_la.config import build, nest
+from dist_la.data.augment import random_views
+from dist_la.data.colour import to_float
+from dist_la.data.views import ImageSettings
+from dist_la.encoders.encoder import Encoder, load_encoder
+from dist_la.encoders.extractor import images_at_once
+from dist_la.errors import UsageError
+from dist_la.jobs.online.inputs import Label, as_labels, as_pixels
+from dist_la.jobs.online.reservoir import Reservoir
+from dist_la.jobs.online.settings import LearnerSettings
+from dist_la.losses.supervised import supervised_contrast
+from dist_la.models.build import ModelSettings
+from dist_la.runtime.hardware import autocast, choose_device
+from dist_la.storage import files
+from dist_la.storage.checkpoints import Part, list_checkpoints
+from dist_la.storage.run_folder import LEARNER, RunFolder
+
+Readout = Literal["ncm", "softmax"]
+_REVIEW_RATE = 0.1
+
+
+class OnlineLearner:
+    """Supervised Contrastive Replay. The keywords are settings of `dist-la online`, such as `image={"size": 64}`.
+
+    Images are Pillow images, or arrays or tensors [H, W, 3] or [3, H, W] of uint8 or of floats in [0, 1].
+    Labels are all text or all integers.
+    """
+
+    def __init__(self, **settings: Any) -> None:
+        plain = {key: str(value) if isinstance(value, Path) else value for key, value in settings.items()}
+        wanted = build(LearnerSettings, nest(plain.items()))
+        self._set_up(wanted, _first_encoder(wanted))
+
+    def _set_up(self, settings: LearnerSettings, encoder: Encoder) -> None:
+        self.settings, self.device = settings, choose_device(settings.device)
+        self.encoder = encoder.place(self.device).eval()
+        self.encoder.check_size(settings.image.size)
+        self.buffer = Reservoir(settings.memory, settings.image.size, settings.seed)
+        self.classes: list[Label] = []  # in the order of arrival; the buffer's labels are positions here
+        self.updates = 0
+        self._codes: dict[Label, int] = {}
+        # ER's last layer: a row of weights and a bias for each class so far.
+        self._softmax = nn.Parameter(torch.zeros(0, encoder.backbone.num_features + 1, device=self.device))
+        self._means: NCM | None = None
+        self._network: Callable[[Tensor], Tensor] = encoder.embed if settings.method == "scr" else encoder
+        self._compiled = torch.compile(self._network, dynamic=False) if settings.compile else self._network
+
+    @property
+    def readouts(self) -> tuple[Readout, ...]:
+        return ("ncm", "softmax") if self.settings.method == "er" else ("ncm",)
+
+    def observe(self, images: Any, labels: Any) -> float:
+        """Take a step for every `batch_size` of the images, and return the mean loss."""
+        pixels = as_pixels(images, self.encoder.image)
+        return self.learn(pixels, as_labels(labels, len(pixels), self.classes))
+
+    def predict(self, images: Any, readout: Readout = "ncm") -> np.ndarray:
+        """Each image's label: the class with the nearest mean in the buffer, or with `er` also by `softmax`."""
+        with autocast(self.device, "fp32"):  # whatever the caller has set
+            codes = self.read_out(self.features(as_pixels(images, self.encoder.image)), readout)
+        return np.array(self.classes)[codes]
+
+    def review(self) -> None:
+        """A pass over the buffer at a tenth of the rate, which the paper makes after each task."""
+        slots, size = self.buffer.draw(len(self.buffer), self.updates), self.settings.num_replayed
+        for part in slots[: len(slots) // size * size or None].split(size) if len(slots) else ():
+            self._update([(self.buffer.images[part], self.buffer.labels[part])], _REVIEW_RATE * self.settings.lr)
+
+    def learn(self, pixels: Tensor, labels: list[Label]) -> float:
+        """`observe`, for uint8 `pixels` [B, size, size, 3]."""
+        losses = []
+        for start in range(0, len(labels), size := self.settings.batch_size):
+            new = pixels[start : start + size], self._encode(labels[start : start + size])
+            slots = self.buffer.draw(self.settings.num_replayed, self.updates)
+            replayed = [(self.buffer.images[slots], self.buffer.labels[slots])] if len(slots) else []
+            losses.append(self._update([new, *replayed], self.settings.lr))
+            self.buffer.offer(*new)
+        return fmean(losses or [0])
+
+    def _update(self, batches: list[tuple[Tensor, Tensor]], rate: float) -> float:
+        """One step of SGD on batches of pixels and labels."""
+        self._means = None
+        with self._training():
+            loss = (self._contrast if self.settings.method == "scr" else self._cross_entropy)(batches)
+            if not loss.isfinite():
+                raise UsageError(f"the loss is not finite at update {self.updates}. Lower lr")
+            loss.backward()
+        with torch.no_grad():
+            trained = [each for each in (*self.encoder.parameters(), self._softmax) if each.grad is not None]
+            torch.optim.SGD(trained, rate, foreach=True).step()
+            for parameter in trained:
+                parameter.grad = None
+        self.updates += 1
+        return loss.item()
+
+    def _contrast(self, batches: list[tuple[Tensor, Tensor]]) -> Tensor:
+        pixels, labels = (torch.cat(column) for column in zip(*batches, strict=True))
+        images = to_float(pixels, self.device)
+        changed = random_views(images, self.settings.augment, (self.settings.seed, self.updates))
+        embeddings = torch.cat([self._forward(images), self._forward(changed)])  # each with its own statistics
+        return supervised_contrast(embeddings, labels.repeat(2).to(self.device), self.settings.temperature)
+
+    def _cross_entropy(self, batches: list[tuple[Tensor, Tensor]]) -> Tensor:
+        logits = [self._logits(self._forward(to_float(pixels, self.device))) for pixels, _ in batches]
+        losses = [F.cross_entropy(each, y.to(self.device)) for each, (_, y) in zip(logits, batches, strict=True)]
+        return torch.stack(losses).sum()
+
+    def _forward(self, images: Tensor) -> Tensor:
+        count, settings = len(images), self.settings
+        # Only the usual sizes are worth compiling for.
+        usual = count - settings.batch_size in (0, settings.num_replayed) or count == settings.num_replayed
+        # BatchNorm may refuse a single image; two copies have the same statistics.
+        images = self.encoder.normalise(images if count > 1 else images.repeat(2, 1, 1, 1))
+        with autocast(self.device, settings.precision):
+            return (self._compiled if usual else self._network)(images)[:count].float()
+
+    def _logits(self, features: Tensor) -> Tensor:
+        return F.linear(features, self._softmax[:, :-1], self._softmax[:, -1])
+
+    @contextmanager
+    def _training(self) -> Iterator[None]:
+        """Train mode and seeded dropout, whatever the caller has set, and without changing what the caller draws."""
+        gpus = [self.device] if self.device.type == "cuda" else []
+        with torch.random.fork_rng(gpus), torch.enable_grad(), autocast(self.device, "fp32"):
+            for generator in [torch.default_generator, *(torch.cuda.default_generators[gpu.index] for gpu in gpus)]:
+                generator.manual_seed(hash((self.settings.seed, self.updates)))
+            self.encoder.train()
+            try:
+                yield
+            finally:
+                self.encoder.eval()
+
+    def _encode(self, labels: list[Label]) -> Tensor:
+        for label in labels:
+            if self._codes.setdefault(label, len(self.classes)) == len(self.classes):
+                self.classes.append(label)
+        if self.settings.method == "er" and (missing := len(self.classes) - len(self._softmax)):
+            self._softmax = nn.Parameter(F.pad(self._softmax.detach(), (0, 0, 0, missing)))
+        return torch.tensor([self._codes[label] for label in labels])
+
+    @torch.no_grad()
+    def features(self, pixels: Tensor) -> Tensor:
+        """The backbone's output [B, C] for uint8 `pixels` [B, size, size, 3]."""
+        parts = pixels.split(images_at_once(self.device, self.settings.image.size))
+        return torch.cat([self.encoder(self.encoder.normalise(to_float(part, self.device))) for part in parts])
+
+    @torch.no_grad()
+    def read_out(self, features: Tensor, readout: Readout) -> np.ndarray:
+        """[B] positions in `classes`. A class that has no exemplar is never among them."""
+        if readout not in self.readouts:
+            raise UsageError(f"method={self.settings.method} reads out by {' or '.join(self.readouts)}, not {readout}")
+        if not len(self.buffer):
+            raise UsageError("the learner has observed nothing yet, so it knows no class to predict")
+        if not len(features):
+            return np.zeros(0, np.int64)
+        if readout == "softmax":
+            present = self.buffer.labels.unique().to(self.device)
+            return present[self._logits(features)[:, present].argmax(dim=1)].cpu().numpy()
+        self._means = self._means or self._fit_means()
+        return self._means.predict(F.normalize(features).cpu().numpy())
+
+    def _fit_means(self) -> NCM:
+        """The paper normalises the exemplars' features, and their means again."""
+        present, codes = self.buffer.labels.unique(return_inverse=True)
+        features = F.normalize(self.features(self.buffer.images)).cpu()
+        sums = features.new_zeros(len(present), features.shape[1]).index_add_(0, codes, features)
+        return NCM(device=self.device).fit(F.normalize(sums).numpy(), present.numpy())
+
+    def save(self, path: str | Path) -> None:
+        """Write one file, with the buffer's images in it."""
+        tensors, about = self.as_part()
+        files.write_tensors(Path(path).expanduser(), tensors, **about)
+
+    def as_part(self) -> Part:
+        weights, encoder = self.encoder.as_part()
+        if not all(tensor.isfinite().all() for tensor in weights.values()):
+            raise UsageError(f"training has diverged by update {self.updates}, which is not saved. Lower lr")
+        tensors = {"images": self.buffer.images, "labels": self.buffer.labels, "softmax": self._softmax}
+        about = {"classes": self.classes, "updates": self.updates, "seen": self.buffer.seen, "encoder": encoder}
+        settings = self.settings.model_dump(mode="json", exclude={"device", "compile"})
+        return tensors | {f"encoder.{name}": each for name, each in weights.items()}, about | {"learner": settings}
+
+    @classmethod
+    def load(cls, path: str | Path, **changes: Any) -> "OnlineLearner":
+        """Continue from what `save` wrote, or from a run or a checkpoint of `dist-la online`.
+
+        `changes` are settings that leave what is stored alone, such as `device` or `lr`.
+        """
+        if fixed := {key.partition(".")[0] for key in changes} & {"method", "memory", "model", "image", "init_from"}:
+            raise UsageError(f"a stored learner keeps its {', '.join(sorted(fixed))}")
+        if (path := Path(path).expanduser()).is_dir():
+            path = [path, *list_checkpoints(RunFolder(path).checkpoints)][-1] / LEARNER
+        tensors, about = files.read_tensors(path)
+        if "learner" not in about:
+            raise UsageError(f"{path} does not hold an online learner")
+        learner, encoder = cls.__new__(cls), Encoder.described_by(about["encoder"])
+        encoder.load_state_dict(_under("encoder.", tensors))
+        learner._set_up(build(LearnerSettings, about["learner"], nest(changes.items())), encoder)
+        learner._encode(about["classes"])
+        learner._softmax = nn.Parameter(tensors["softmax"].to(learner.device, copy=True))
+        learner.buffer.restore(tensors["images"], tensors["labels"], about["seen"])
+        learner.updates = about["updates"]
+        return learner
+
+
+def _first_encoder(settings: LearnerSettings) -> Encoder:
+    model, image = settings.model.model_dump(), settings.image.model_dump()
+    if settings.model.whiten:
+        raise UsageError("model.whiten needs a sample of all the images, which a stream does not have")
+    if settings.method == "er":
+        model["head"] = "none"
+    old = load_encoder(settings.init_from) if settings.init_from else None
+    if old:
+        model |= {"backbone": old.model.backbone, "widths": old.model.widths}
+        image |= {"mean": old.image.mean, "std": old.image.std}
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(settings.seed)
+        encoder = Encoder(build(ModelSettings, model), build(ImageSettings, image))
+    if old:
+        encoder.take_weights(old, str(settings.init_from))
+    elif encoder.backbone.starts_from_data:
+        raise UsageError(f"{model['backbone']} must see a sample of all the images first, so a stream needs init_from")
+    return encoder
+
+
+def _under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}

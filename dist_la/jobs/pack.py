@@ -1,0 +1,161 @@
+"""`dist-la pack`: write any source as shuffled webdataset shards."""
+
+import io
+import json
+import logging
+import multiprocessing
+import tarfile
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+from pydantic import Field
+from webdataset import TarWriter
+
+from dist_la.config import Location
+from dist_la.data import tars
+from dist_la.data.images import Unreadable, decode, open_image
+from dist_la.data.index import Index, open_index
+from dist_la.data.loader import LoaderSettings
+from dist_la.data.locations import Source
+from dist_la.data.plan import WHOLE_SHARDS, Leg, Plan, Route, block_size
+from dist_la.data.reader import Content, read
+from dist_la.data.sources import MANIFEST, UNFINISHED
+from dist_la.data.transport import Shard
+from dist_la.errors import UsageError
+from dist_la.runtime.hardware import cores_per_rank
+from dist_la.runtime.progress import Progress
+from dist_la.runtime.stop import die_with_parent, hold_stop_signals
+from dist_la.storage import files
+
+log = logging.getLogger(__name__)
+
+
+class PackSettings(LoaderSettings):
+    source: Source
+    """Any data source."""
+    out: Location
+    """The folder for the shards."""
+    shard_size: int = Field(1250, ge=1, le=1_000_000)
+    """Images per shard."""
+    max_side: int | None = Field(None, ge=8)
+    """Shrink images whose longer side exceeds this. All others keep their own bytes."""
+    quality: int = Field(95, ge=1, le=100)
+    """The JPEG quality of shrunk images."""
+    seed: int = Field(0, ge=0, lt=2**31)
+    """Decides the order."""
+    workers: int | None = Field(None, ge=0, le=256)
+    """Processes that write shards; by default one per core."""
+
+
+def pack(settings: PackSettings) -> None:
+    """Shards appear one by one, whole. Until the last has, a marker keeps other jobs from reading the folder."""
+    out = settings.out
+    if out.resolve().is_relative_to(Path(settings.source).resolve()):
+        raise UsageError(f"{out} lies inside the source. Put the shards elsewhere")
+    index = open_index(settings.source)
+    recipe = {
+        "fingerprint": index.fingerprint,
+        **settings.model_dump(include={"shard_size", "max_side", "quality", "seed"}),
+    }
+    with files.locked(out):
+        _claim(out, recipe)
+        packer = _Packer(index, _shuffle(index, settings), settings)
+        names, counts = [packer.path(number).name for number in range(-(-len(index) // settings.shard_size))], []
+        with Progress("packing", len(names), unit="shard") as progress:
+            for count in _write_all(packer, len(names), settings.workers or cores_per_rank()):
+                counts.append(count)
+                settings.check_unreadable(min(len(index), len(counts) * settings.shard_size) - sum(counts), index)
+                progress.advance()
+        split = {"num_samples": sum(counts), "filenames": names, "shard_lengths": counts}
+        files.write_json(out / MANIFEST, {"recipe": recipe, "classes": index.classes, "splits": {"all": split}})
+        files.remove(out / UNFINISHED)
+    log.info("packed %d images of %d classes into %d shards in %s", sum(counts), len(index.classes), len(names), out)
+
+
+def _claim(out: Path, recipe: dict[str, object]) -> None:
+    """Accept an empty folder, or one that this same command has begun or finished."""
+    notes = [path for path in (out / UNFINISHED, out / MANIFEST) if path.exists()]
+    if notes and (before := files.read_json(notes[0]).get("recipe", {})) != recipe:
+        changed = [key.replace("fingerprint", "the images") for key in recipe if before.get(key) != recipe[key]]
+        raise UsageError(f"{out} was packed otherwise ({', '.join(changed)} changed). Delete it, or pack elsewhere")
+    if not notes and any(not path.name.startswith(".") for path in out.iterdir()):
+        raise UsageError(f"{out} is not empty. Pack into a new folder")
+    files.remove_partial_files(out)
+    if not notes:
+        files.write_json(out / UNFINISHED, {"recipe": recipe})
+
+
+def _shuffle(index: Index, settings: PackSettings) -> np.ndarray:
+    """A full shuffle, unless the source cannot seek: then each new shard draws on a few of the old."""
+    leg = Leg(1, 1, WHOLE_SHARDS if block_size(index) == WHOLE_SHARDS else 1, buffer=settings.shard_size)
+    plan = Plan(index, np.arange(len(index)), len(index), leg, (settings.seed,))
+    if leg.block != WHOLE_SHARDS:
+        return plan.order
+    route = plan.route(0, 0)
+    return route.ids[route.handed]
+
+
+@dataclass(frozen=True)
+class _Packer:
+    index: Index
+    order: np.ndarray
+    settings: PackSettings
+
+    def path(self, number: int) -> Path:
+        return self.settings.out / f"shard-{number:06d}.tar"
+
+    def write(self, number: int) -> int:
+        """Write a shard unless it is there, and count its images."""
+        if self.path(number).exists():
+            return len(tars.scan(Shard.at(str(self.path(number)))).keys)
+        first, count = number * self.settings.shard_size, 0
+        route = Route.straight(self.index, self.order[first : first + self.settings.shard_size])
+        with (
+            files.written_aside(self.path(number)) as aside,
+            aside.open("wb") as file,
+            TarWriter(file, encoder=False, mtime=0, format=tarfile.USTAR_FORMAT) as writer,
+        ):
+            for position, (id, content) in enumerate(read(self.index, route), first):
+                try:
+                    writer.write({"__key__": f"{position:010d}", **self._sample(id, content)})
+                    count += 1
+                except Unreadable as error:
+                    log.warning("leaving out an unreadable image, %s: %s", self.index.describe(id), error)
+        return count
+
+    def _sample(self, id: int, content: Content) -> dict[str, bytes]:
+        if isinstance(content, Unreadable):
+            raise content
+        image, most = open_image(content), self.settings.max_side
+        suffix = {"JPEG": "jpg", "MPO": "jpg"}.get(str(image.format), str(image.format).lower())
+        if most and max(image.size) > most:
+            image, buffer = decode(content, min_side=most), io.BytesIO()
+            image.thumbnail((most, most), Image.Resampling.LANCZOS)
+            image.save(buffer, "JPEG", quality=self.settings.quality)
+            suffix, content = "jpg", buffer.getvalue()
+        note = {"dist_la": files.FORMAT, "key": self.index.key(id), "class": self.index.class_name(id)}
+        label = {"cls": b"%d" % self.index.labels[id]} if self.index.classes else {}
+        return {suffix: content, "json": json.dumps(note).encode(), **label}
+
+
+_packer: _Packer  # forked workers inherit it, instead of receiving the index with each task
+
+
+def _write(number: int) -> int:
+    return _packer.write(number)
+
+
+def _write_all(packer: _Packer, num_shards: int, workers: int) -> Iterator[int]:
+    global _packer
+    _packer = packer
+    pool = ProcessPoolExecutor(min(workers, num_shards), multiprocessing.get_context("fork"), die_with_parent)
+    try:
+        with hold_stop_signals():
+            counts = pool.map(_write, range(num_shards))
+        yield from counts
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -1,0 +1,74 @@
+"""An online run: accuracy by task, what each read-out confuses, and the buffer."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from matplotlib.colors import PowerNorm
+
+from dist_la.data.colour import to_float
+from dist_la.data.randomness import sample
+from dist_la.encoders.stored_run import StoredRun
+from dist_la.jobs.report.drawing import add_legend, choose_classes, image_map, panels, shortened, stroke
+from dist_la.jobs.report.page import Block, Picture
+from dist_la.storage import files
+from dist_la.storage.run_folder import LEARNER, PREDICTIONS
+
+_NAMES = {"ncm": "NCM", "softmax": "softmax"}
+_MOST_CELLS, _MAPPED_IMAGES = 200, 150
+
+
+def accuracy_by_task(run: StoredRun, prefix: str) -> Iterator[Block]:
+    if not (tests := run.state["tests"]):
+        yield "No task has been finished yet."
+        return
+    (figure, (over_time, at_end)), handles, tasks = panels(2, height=3.2), {}, np.arange(1, len(tests) + 1)
+    for number, readout in enumerate(tests[0]):
+        accuracies, style = [test[readout]["accuracy"] for test in tests], {"marker": "os"[number], **stroke(number)}
+        (handles[_NAMES[readout]],) = over_time.plot(tasks, list(map(np.mean, accuracies)), **style)
+        at_end.plot(tasks, accuracies[-1], **style)
+    ticks = tasks[:: -(-len(tasks) // 12)]
+    over_time.set(xlabel="tasks learned", ylabel="mean accuracy on them (%)", xticks=ticks, ylim=(0, None))
+    at_end.set(xlabel="task", ylabel=f"accuracy after task {len(tests)} (%)", xticks=ticks, ylim=(0, None))
+    add_legend(figure, handles)
+    yield Picture(
+        f"{prefix}tasks", figure, "Accuracy among all classes so far. A rise to the last task is recency bias."
+    )
+
+
+def confusions(run: StoredRun, prefix: str) -> Iterator[Block]:
+    predictions, about = files.read_tensors(run.checkpoint / PREDICTIONS)
+    if not predictions:
+        return
+    truth = predictions.pop("labels").numpy()
+    count = 1 + int(max(truth.max(), *(each.max() for each in predictions.values())))
+    edges = np.linspace(-0.5, count - 0.5, min(count, _MOST_CELLS) + 1)  # many classes share cells
+    figure, all_axes = panels(len(predictions), height=4.6)
+    for axes, (readout, predicted) in zip(all_axes, predictions.items(), strict=True):
+        counts = np.histogram2d(truth, predicted.numpy(), (edges, edges))[0]
+        shares = 100 * counts / counts.sum(axis=1, keepdims=True).clip(min=1)
+        extent = (edges[0], edges[-1], edges[-1], edges[0])
+        scale = axes.imshow(shares, "Blues", PowerNorm(0.5, 0, 100), extent=extent, interpolation="none")
+        axes.set(title=_NAMES[readout], xlabel="predicted class, in the order of arrival", ylabel="true class")
+        if count <= 20:
+            names = [shortened(name, 14) for name in about["classes"][:count]]
+            axes.set_xticks(range(count), names, rotation=90)
+            axes.set_yticks(range(count), names)
+    figure.colorbar(scale, ax=all_axes, label="share of the true class (%)", shrink=0.8)
+    yield Picture(f"{prefix}confusion", figure, "At the latest test. Recency bias darkens the columns on the right.")
+
+
+@torch.no_grad()
+def buffer_map(run: StoredRun, prefix: str, wanted: Sequence[str]) -> Iterator[Block]:
+    tensors, about = files.read_tensors(run.checkpoint / LEARNER)
+    if not len(names := np.array(about["classes"], str)[tensors["labels"].numpy()]):
+        return
+    chosen = choose_classes([name for name in about["classes"] if name in names], wanted)
+    slots = np.concatenate([sample(np.flatnonzero(names == name), _MAPPED_IMAGES // len(chosen)) for name in chosen])
+    pixels = tensors["images"][slots]
+    features = F.normalize(run.encoder(run.encoder.normalise(to_float(pixels, run.world.device))))
+    figure = image_map(features.cpu().numpy(), list(pixels.numpy()), names[slots].tolist())
+    yield Picture(
+        f"{prefix}buffer", figure, "The buffer's exemplars of some classes, placed by their features' distances."
+    )

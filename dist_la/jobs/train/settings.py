@@ -1,0 +1,208 @@
+"""The settings of `train`. The defaults are the paper's, for ResNet-50 on ImageNet."""
+
+import shlex
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
+
+from dist_la.bank.clustering import Backend
+from dist_la.config import JobSettings, Location, Many, Settings, Share
+from dist_la.data.cursor import StreamSettings
+from dist_la.data.locations import Source, for_storage, redact_line
+from dist_la.data.views import AugmentSettings, ImageSettings
+from dist_la.errors import UsageError
+from dist_la.losses.aggregation import MIN_TEMPERATURE
+from dist_la.models.build import ModelSettings
+from dist_la.optim.optimizer import OptimizerSettings, ScheduleSettings
+from dist_la.runtime.world import World
+from dist_la.storage.checkpoints import CheckpointSettings
+
+MIN_IMAGES_PER_RANK = 8
+Temperature = Annotated[float, Field(ge=MIN_TEMPERATURE)]
+
+# What may differ when a run resumes. The training images are compared by their fingerprint instead.
+FREE_TO_CHANGE = (
+    "out",
+    "max_steps",
+    "device",
+    "precision",
+    "compile",
+    "hang_seconds",
+    "data",
+    "checkpoint",
+    "monitor",
+    "evaluate",
+)
+# And what may differ as long as no step has used it, so that several runs can share a warm-up.
+FREE_UNTIL_AGGREGATION = ("ir_epochs", "la", "clustering")
+
+
+class DataSettings(StreamSettings):
+    train: Source
+    """The images to learn from. Their labels, if any, only serve the kNN accuracy."""
+    val: Source | None = None
+    """Labelled images to measure kNN accuracy on."""
+    gallery: Source | None = None
+    """Labelled images that vote in kNN and train the probes, where `train` has no labels."""
+
+
+class BankSettings(Settings):
+    mix: Share = 0.5
+    """How far a row moves towards its new embedding: the paper's t."""
+
+
+class InstanceSettings(Settings):
+    loss: Literal["nce", "infonce"] = "nce"
+    """Of instance recognition against the bank."""
+    negatives: PositiveInt = 4096
+    """Rows drawn uniformly in each step."""
+    temperature: Temperature = 0.07
+    """τ."""
+
+
+class AggregationSettings(Settings):
+    k: PositiveInt = 4096
+    """Background neighbours."""
+    temperature: Temperature = 0.07
+    """τ."""
+    weight: PositiveFloat = 1.0
+    """Of the LA loss; it matters beside a second view's term."""
+
+
+class ClusteringSettings(Settings):
+    num_clusters: PositiveInt = 30_000
+    """m."""
+    repeats: PositiveInt = 10
+    """H."""
+    iterations: PositiveInt = 20
+    """Of k-means. `sharded` stops sooner when it has converged."""
+    backend: Backend = "faiss"
+    """`faiss` gathers the rows, and `sharded` leaves them on their ranks."""
+    warm_start: bool = False
+    """Start from the previous epoch's clusters instead of random rows. Each repeat starts afresh every fourth epoch."""
+
+
+class SecondViewSettings(Settings):
+    enabled: bool = False
+    """Contrast several views of each image. This replaces instance recognition, and stays beside the LA loss."""
+    views: int = Field(2, ge=2, le=64)
+    """How many, with the first. The bank's row moves towards their mean."""
+    temperature: Temperature = 0.2
+    """τ."""
+
+
+class SavingSettings(CheckpointSettings):
+    background: bool | None = None
+    """Write checkpoints while training goes on. By default on GPUs."""
+
+
+class MonitorSettings(Settings):
+    every_epochs: PositiveInt = 1
+    """How often kNN accuracy, the agreement between views and the effective rank are measured."""
+    images: NonNegativeInt = 10_000
+    """The most queries, and gallery images to embed, for kNN. 0 turns all three off."""
+    log_steps: PositiveInt = 20
+    """The loss is logged this often, and at least every five seconds."""
+
+
+class EvaluateSettings(Settings):
+    jobs: Many[Annotated[str, AfterValidator(lambda job: shlex.join(shlex.split(job)))]] = ("knn", "linear", "ncm")
+    """What `submit` runs after training: a kind of evaluation, and maybe settings, such as `linear recipe=paper`."""
+    every_epochs: PositiveInt | None = None
+    """Keep the checkpoint of every n-th epoch for good. Under `submit`, the jobs run on those too."""
+
+    def is_due(self, step: int, steps_per_epoch: int) -> bool:
+        return bool(self.every_epochs and step and step % (self.every_epochs * steps_per_epoch) == 0)
+
+
+class TrainSettings(JobSettings):
+    out: Location
+    """The run folder."""
+    method: Literal["la", "ir"] = "la"
+    """Local Aggregation, or the instance term alone."""
+    epochs: PositiveInt = 200
+    """In all. Raise it to continue a finished run."""
+    ir_epochs: NonNegativeInt = 10
+    """The epochs with which `la` starts that have the instance term alone."""
+    max_steps: NonNegativeInt | None = None
+    """Stop after this step, without changing the schedule."""
+    batch_size: PositiveInt = 128
+    """Over all ranks."""
+    sync_batchnorm: bool = False
+    """Take BatchNorm statistics over all ranks. GPUs only."""
+    compile: bool = False
+    """Run the network through torch.compile, which needs a C++ compiler."""
+    freeze_batchnorm: bool = False
+    """Keep the backbone's BatchNorm statistics as `init_from` has them."""
+    init_from: str | None = None
+    """An encoder whose weights a new run starts from. The bank then starts from its embeddings."""
+    derive: Literal["auto", "adapt"] | None = None
+    """Choose the sizes, the rate and the schedule that are not given: to train from scratch, or to tune `init_from`."""
+    data: DataSettings
+    image: ImageSettings
+    augment: AugmentSettings
+    model: ModelSettings
+    bank: BankSettings
+    ir: InstanceSettings
+    la: AggregationSettings
+    clustering: ClusteringSettings
+    second_view: SecondViewSettings
+    optimizer: OptimizerSettings
+    schedule: ScheduleSettings
+    checkpoint: SavingSettings
+    monitor: MonitorSettings
+    evaluate: EvaluateSettings
+
+    def last_step(self, steps_per_epoch: int) -> int:
+        planned = self.epochs * steps_per_epoch
+        return planned if self.max_steps is None else min(planned, self.max_steps)
+
+    @property
+    def num_views(self) -> int:
+        return self.second_view.views if self.second_view.enabled else 1
+
+    def aggregates_in(self, epoch: int) -> bool:
+        return self.method == "la" and epoch >= self.ir_epochs
+
+    def stored(self) -> dict[str, Any]:
+        """As the run folder keeps them."""
+        tree = self.model_dump(mode="json")
+        for name in ("train", "val", "gallery"):
+            tree["data"][name] = tree["data"][name] and for_storage(tree["data"][name])
+        tree["evaluate"]["jobs"] = [redact_line(shlex.split(job)) for job in self.evaluate.jobs]
+        return tree
+
+
+def check_fit(settings: TrainSettings, num_images: int, world: World) -> None:
+    """Refuse settings that cannot work on this data or these ranks, with values that would."""
+    problems, batch_size = [], settings.batch_size
+    if settings.method == "la" and settings.clustering.num_clusters > num_images:
+        problems.append(
+            f"clustering.num_clusters={settings.clustering.num_clusters} is more than the {num_images} images; "
+            f"try clustering.num_clusters={max(1, num_images // 40)} "
+            f"la.k={max(2, min(settings.la.k, num_images // 10))}"
+        )
+    if settings.method == "la" and settings.ir_epochs >= settings.epochs:
+        problems.append(
+            f"ir_epochs={settings.ir_epochs} leaves none of epochs={settings.epochs} to Local Aggregation; "
+            f"try ir_epochs={settings.epochs * 2 // 3}, or method=ir"
+        )
+    if batch_size > num_images:
+        problems.append(f"batch_size={batch_size} is more than the {num_images} images; try batch_size={num_images}")
+    synchronised = settings.sync_batchnorm and world.size > 1
+    if synchronised and world.device.type != "cuda":
+        problems.append("sync_batchnorm needs GPUs; set sync_batchnorm=false")
+    if batch_size // world.size < (1 if synchronised else MIN_IMAGES_PER_RANK):
+        enough = 32 * world.size
+        rate = settings.optimizer.lr * enough / batch_size
+        problems.append(
+            f"batch_size={batch_size} leaves {batch_size // world.size} images per rank, and BatchNorm needs "
+            f"{MIN_IMAGES_PER_RANK}; try batch_size={enough} optimizer.lr={rate:g} "
+            "schedule.ramp_epochs=5, fewer ranks, or on GPUs sync_batchnorm=true"
+        )
+    if settings.freeze_batchnorm and not settings.init_from:
+        problems.append("freeze_batchnorm needs the statistics of an encoder; add init_from=...")
+    if settings.model.head == "none":
+        problems.append("training needs model.head=linear or model.head=mlp")
+    if problems:
+        raise UsageError("\n  ".join(["these settings do not fit:", *problems]))

@@ -1,0 +1,1 @@
+"""What jobs write: files, tables, checkpoints, the run folder and its metrics."""

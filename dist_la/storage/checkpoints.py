@@ -1,0 +1,162 @@
+"""Checkpoints: folders of safetensors files that the ranks write together and a rename commits."""
+
+import logging
+import zlib
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from pydantic import PositiveInt
+from torch import Tensor
+
+from dist_la.config import Settings
+from dist_la.errors import UsageError
+from dist_la.runtime.watchdog import enter_phase
+from dist_la.runtime.world import World
+from dist_la.storage import files
+
+log = logging.getLogger(__name__)
+
+STATE, KEEP = "state.json", "keep"
+Part = tuple[Mapping[str, Tensor], Mapping[str, Any]]  # a file's tensors, and what to say about them
+
+
+class CheckpointSettings(Settings):
+    every_steps: PositiveInt = 2000
+    """A checkpoint is also saved after each epoch or task, and on a stop signal."""
+    keep: PositiveInt = 2
+    """Older ones are deleted."""
+
+
+def list_checkpoints(folder: Path) -> list[Path]:
+    """Oldest first."""
+    return sorted(folder.glob("step-" + "[0-9]" * 9))
+
+
+def save_checkpoint(
+    folder: Path, step: int, state: Mapping[str, Any], parts: Mapping[str, Part], world: World, keep: bool = False
+) -> Path:
+    """Write this rank's `parts`, by file name, and the main rank's `state`. Every rank calls this."""
+    return Save(folder, step, state, parts, world, keep).commit()
+
+
+class Save:
+    """A checkpoint whose files a thread is writing. It counts only after `commit`. Every rank makes each call.
+
+    The tensors must not change until then.
+    """
+
+    def __init__(
+        self, folder: Path, step: int, state: Mapping[str, Any], parts: Mapping[str, Part], world: World, keep: bool
+    ) -> None:
+        enter_phase("saving")
+        self._path, self._state, self._world, self._keep = (
+            folder / f"step-{step:09d}",
+            {**state, "step": step},
+            world,
+            keep,
+        )
+        self._aside = folder / f".{self._path.name}.partial"
+        writer = ThreadPoolExecutor(1)
+        self._checksums = writer.submit(self._write, parts)
+        writer.shutdown(wait=False)
+
+    def _write(self, parts: Mapping[str, Part]) -> dict[str, int]:
+        for name, (tensors, about) in parts.items():
+            files.write_tensors(self._aside / name, tensors, **about)
+        return {name: _checksum(self._aside / name) for name in parts}
+
+    def is_written(self) -> bool:
+        return not self._world.any(not self._checksums.done())
+
+    def commit(self) -> Path:
+        enter_phase("saving")
+        by_rank = self._world.gather_objects(self._checksums.result())
+        if self._world.is_main:
+            checksums = {name: value for each in by_rank for name, value in each.items()}
+            files.write_json(self._aside / STATE, {**self._state, "checksums": checksums})
+            if self._keep:
+                files.write_text(self._aside / KEEP, "")
+            self._aside.rename(self._path)
+            files.flush(self._path.parent)
+        self._world.barrier()
+        return self._path
+
+
+def snapshot(parts: Mapping[str, Part]) -> dict[str, Part]:
+    """A copy in host memory, which further training leaves alone."""
+    return {
+        file: ({name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}, about)
+        for file, (tensors, about) in parts.items()
+    }
+
+
+def prune_checkpoints(folder: Path, keep: int) -> None:
+    """Delete all but the newest `keep`, and those that hold a file named KEEP."""
+    for path in list_checkpoints(folder)[:-keep]:
+        if not (path / KEEP).exists():
+            files.remove(path.rename(folder / f".{path.name}.old.partial"))
+
+
+def find_resumable(folder: Path, world: World) -> Path | None:
+    """The newest checkpoint that is sound. Newer, damaged ones are set aside. Every rank calls this."""
+    enter_phase("checking checkpoints", unbounded=True)
+    if world.is_main:
+        files.remove_partial_files(folder)
+    damaged: dict[Path, str] = {}
+    for path in reversed(world.share(list_checkpoints(folder))):
+        if faults := [fault for fault in world.gather_objects(_find_fault(path, world)) if fault]:
+            damaged[path] = faults[0]
+            continue
+        for bad, fault in damaged.items() if world.is_main else ():
+            log.warning("checkpoint %s is damaged (%s); resuming from %s instead", bad.name, fault, path.name)
+            files.remove(aside := folder / f"damaged-{bad.name}")
+            bad.rename(aside)
+        enter_phase("restoring")
+        return path
+    if damaged:
+        faults = [f"{path}: {fault}" for path, fault in damaged.items()]
+        raise UsageError("\n  ".join(["every checkpoint is damaged. Restore one, or choose another `out`:", *faults]))
+    enter_phase("starting")
+    return None
+
+
+def latest_state(folder: Path) -> dict[str, Any] | None:
+    """Of the newest checkpoint past step 0 whose state can be read. A quick look, which changes nothing."""
+    for path in filter(step_of, reversed(list_checkpoints(folder))):
+        with suppress(UsageError):
+            return files.read_json(path / STATE)
+    return None
+
+
+def require_sound(path: Path, prefix: str, world: World) -> None:
+    """Refuse a checkpoint in which a file whose name starts with `prefix` is damaged. Every rank calls this."""
+    if fault := _find_fault(path, world, prefix):
+        raise UsageError(f"the checkpoint {path} is damaged ({fault}). Name an older one")
+
+
+def _find_fault(path: Path, world: World, prefix: str = "") -> str | None:
+    """Check this rank's share of the files."""
+    try:
+        for name, checksum in sorted(files.read_json(path / STATE)["checksums"].items())[world.rank :: world.size]:
+            if name.startswith(prefix) and _checksum(path / name) != checksum:
+                return f"{name} has changed"
+    except files.NewerFormat:
+        raise
+    except (OSError, UsageError, KeyError) as error:
+        return str(error)
+    return None
+
+
+def _checksum(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 22):
+            checksum = zlib.crc32(chunk, checksum)
+    return checksum
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("step-"))

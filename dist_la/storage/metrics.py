@@ -1,0 +1,78 @@
+"""Figures over time, written to `metrics.jsonl` and to TensorBoard."""
+
+import json
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from dist_la.runtime.watchdog import enter_phase
+from dist_la.storage.files import write_text
+
+METRICS = "metrics.jsonl"
+
+
+def read_metrics(folder: Path) -> list[dict[str, Any]]:
+    records = []
+    with suppress(FileNotFoundError):
+        for line in (folder / METRICS).read_bytes().splitlines():
+            with suppress(ValueError):  # a kill can cut the last line short
+                records.append(json.loads(line))
+    return records
+
+
+def write_events(folder: Path, step: int, values: Mapping[str, float]) -> None:
+    """Add a few figures to a TensorBoard folder."""
+    from torch.utils.tensorboard import SummaryWriter
+
+    with SummaryWriter(folder) as board:
+        for name, value in values.items():
+            board.add_scalar(name, value, step)
+
+
+class MetricsLog:
+    """The log of a run that continues from `step`. Records of later steps, which a kill undid, are dropped."""
+
+    def __init__(self, folder: Path, step: int) -> None:
+        from torch.utils.tensorboard import SummaryWriter  # slow to import, and only the main rank needs it
+
+        kept = [record for record in read_metrics(folder) if 0 < step >= record["step"]]
+        write_text(folder / METRICS, "".join(json.dumps(record) + "\n" for record in kept))
+        self._file = (folder / METRICS).open("a", buffering=1)
+        self._board = SummaryWriter(folder / "tensorboard", purge_step=step + 1 if step else 0, flush_secs=5)
+
+    def write(self, step: int, epoch: float, values: Mapping[str, float]) -> None:
+        self._file.write(json.dumps({"step": step, "epoch": round(epoch, 4), **values}) + "\n")
+        for name, value in values.items():
+            self._board.add_scalar(name, value, step)
+
+    def close(self) -> None:
+        self._file.close()
+        self._board.close()
+
+    def __enter__(self) -> "MetricsLog":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+
+class Stopwatch:
+    """Seconds spent in each phase. Entering one also tells the watchdog where the rank is."""
+
+    def __init__(self) -> None:
+        self._seconds: dict[str, float] = defaultdict(float)
+
+    @contextmanager
+    def __call__(self, phase: str, unbounded: bool = False) -> Iterator[None]:
+        enter_phase(phase, unbounded)
+        start = time.perf_counter()
+        yield
+        self._seconds[phase] += time.perf_counter() - start
+
+    def take(self) -> dict[str, float]:
+        """The times since the last call."""
+        seconds, self._seconds = self._seconds, defaultdict(float)
+        return seconds

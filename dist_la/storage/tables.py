@@ -1,0 +1,30 @@
+"""CSV files in which users' text stays text when a spreadsheet opens them."""
+
+import csv
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from dist_la.storage.files import written_aside
+
+_ESCAPED = ("=", "+", "-", "@", "\t", "\r", "'")  # what starts a formula, and the escape itself
+
+
+def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    with written_aside(path) as aside, aside.open("w", newline="", encoding="utf-8", errors="surrogateescape") as file:
+        writer = csv.writer(file)
+        writer.writerow(header)
+        for row in rows:
+            writer.writerow(
+                [f"'{cell}" if isinstance(cell, str) and cell.startswith(_ESCAPED) else cell for cell in row]
+            )
+
+
+def unescaped(cell: str) -> str:
+    return cell[1:] if cell.startswith("'") and cell[1:].startswith(_ESCAPED) else cell
+
+
+def read_table(path: Path) -> Iterator[dict[str, str]]:
+    """The rows that `write_table` wrote."""
+    with path.open(newline="", encoding="utf-8-sig", errors="surrogateescape") as file:
+        for row in csv.DictReader(file, restval="", restkey=""):
+            yield {name: unescaped(cell) for name, cell in row.items() if name}

@@ -1,0 +1,72 @@
+"""What `submit` and `status` do without a scheduler."""
+
+import shlex
+import subprocess
+
+import pytest
+
+from dist_la.errors import UsageError
+from tests.jobs.train.test_faults import die, raise_error, with_fault
+from tests.support import as_command_line, run, train_words
+from tools.ranks import Ranks
+
+
+@pytest.fixture
+def profile(tmp_path):
+    text = (
+        "partition: low\naccount: my lab\nnodes: 2\nsetup: [module load cuda]\nadditional_parameters: {exclusive: }\n"
+    )
+    (tmp_path / "profile.yaml").write_text(text)
+    return tmp_path / "profile.yaml"
+
+
+def test_a_dry_run_prints_the_script_in_which_paths_stay_text(data, profile, tmp_path, capsys):
+    out = tmp_path / 'it\'s a "run" $(touch x)'
+    run("submit", profile, *train_words(f"pipe:A=hunter2 cat {data}/shards/shard-000000.tar", out), "--dry-run")
+    script = capsys.readouterr().out
+    subprocess.run(["bash", "-n"], input=script, text=True, check=True)
+    for line in ["#SBATCH --nodes=2", "#SBATCH --account='my lab'", "#SBATCH --exclusive", "module load cuda"]:
+        assert line in script.splitlines()
+    (srun,) = (shlex.split(line) for line in script.splitlines() if line.startswith("srun"))
+    assert srun[-1] == f"{out}/jobs/train" and "hunter2" not in script and not out.exists()
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ("batch_size=12", "6 images per rank"),
+        ("data.train=/no/such/place", "found nothing"),
+        ("evaluate.jobs=knn kk=3", "did you mean k"),
+        ("evaluate.jobs=linear recipe=paper", "no layer 'conv4'"),
+        ("evaluate.jobs=knn", "needs data.val"),
+        ("init_from=timm:nothing", "timm has no model"),
+        ("out=100%", "Avoid %"),
+    ],
+)
+def test_mistakes_are_found_before_anything_is_queued(data, profile, tmp_path, change, words):
+    with pytest.raises(UsageError, match=words):
+        run("submit", profile, *train_words(data / "shards", tmp_path / "run", change))
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_profile_cannot_add_lines_to_the_script(data, profile, tmp_path):
+    profile.write_text('partition: "low\\ntouch x"')
+    with pytest.raises(UsageError, match="partition"):
+        run("submit", profile, *train_words(data / "shards", tmp_path / "run"), "--dry-run")
+
+
+def test_status_follows_a_run_through_its_failures(data, tmp_path, capsys):
+    def status():
+        run("status", tmp_path)
+        return " ".join(capsys.readouterr().out.split())
+
+    words = train_words(data / "shards", tmp_path, f"data.val={data / 'val'}")
+    for size, fault, error in [(1, die, "it was killed"), (2, raise_error, "rank 1 failed")]:
+        with Ranks(size, with_fault, words, size - 1, 7, fault) as ranks:
+            ranks.wait()
+        assert (shown := status()).startswith("state: failed") and error in shown and "step 7 of 15" in shown
+    as_command_line(*words)
+    as_command_line("eval", "knn", tmp_path)
+    assert (shown := status()).startswith(
+        "state: done restarts: 2 progress: step 15 of 15"
+    ) and "result: knn: top1" in shown

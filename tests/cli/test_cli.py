@@ -1,0 +1,89 @@
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from dist_la.cli.commands import COMMANDS, find_command
+from dist_la.cli.program import HELP, main
+from dist_la.cli.submit.profile import Profile
+from dist_la.config import RECIPES, build, read_yaml, recipe_names
+from dist_la.errors import UsageError
+from tests.support import train_words
+from tools.write_settings import PAGE, help_file, settings_page
+
+
+def parse(*words):
+    command, rest = find_command([str(word) for word in words])
+    return command.parse(rest)
+
+
+def test_help_does_not_load_torch():
+    code = """
+import sys
+from dist_la.cli.program import COMMANDS, main
+for words in ["", "eval", "train cifar10", *(command.name for command in COMMANDS)]:
+    main([*words.split(), "--help"])
+assert not {"torch", "numpy"} & set(sys.modules)
+"""
+    shown = subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True).stdout
+    assert all(command.usage in shown for command in COMMANDS)
+
+
+def test_every_setting_has_help_and_the_manual_is_current(capsys):
+    for command in COMMANDS:
+        main([*command.name.split(), "--help"])
+        assert command.summary in capsys.readouterr().out and all(text for _, _, text in command.reference())
+    assert (PAGE.read_text(), HELP.read_text()) == (settings_page(), help_file()), "run: python -m tools.write_settings"
+
+
+def test_every_recipe_and_profile_is_sound():
+    for name in recipe_names():
+        assert parse("online" if name.startswith("scr-") else "train", name, "data.train=x", "data.val=v", "out=y")
+    for path in RECIPES.glob("*/*.yaml"):
+        assert parse("eval", path.parent.name, "x", f"recipe={path.stem}", *["data=z"] * (path.parent.name == "detect"))
+    for path in RECIPES.parent.glob("launch/*.yaml"):
+        assert build(Profile, read_yaml(path)).for_evaluation().nodes == 1
+
+
+def test_a_recipe_as_windows_saves_it_with_a_base_and_overrides(tmp_path):
+    text = "\ufeffbase: imagenet-alexnet\r\n\r\noptimizer.lr: 1e-3\r\nout: 007\r\ndata:\r\n  train: ~/a{1..2}.tar\r\n"
+    (tmp_path / "mine.yaml").write_bytes(text.encode())
+    settings = parse("train", tmp_path / "mine.yaml", "schedule.milestones=[3, 4]", "clustering.iterations=5")
+    assert (settings.optimizer.lr, settings.out.name, settings.schedule.milestones) == (0.001, "007", (3, 4))
+    assert settings.data.train.startswith("/") and "~" not in settings.data.train
+    assert (settings.clustering.repeats, settings.clustering.iterations, settings.la.k) == (3, 5, 4096)
+
+
+def test_an_empty_recipe_is_not_taken_for_the_defaults(tmp_path):
+    (tmp_path / "empty.yaml").touch()
+    with pytest.raises(UsageError, match="must hold"):
+        parse("train", tmp_path / "empty.yaml", "data.train=x", "out=y")
+
+
+def test_all_mistakes_are_reported_at_once_with_the_nearest_key():
+    with pytest.raises(UsageError) as caught:
+        parse("train", "cifar10", "epoch=3", "lr=1", "optimiser.lr=1", "batch_size=many", "la=3", "optimizer.lr=nan")
+    for words in ["mean epochs?", "lr: no such setting; did you mean optimizer.lr?", "optimiser.lr: no such",
+                  "batch_size:", "data.train: required", "out: required", "la: a section", "finite"]:  # fmt: skip
+        assert words in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [("trian", "Try train"), ("train", "usage"), ("train cifar", "cifar10"), ("eval x", "eval knn"),
+     ("train cifar10 data.train=a.tar b.tar", "quotes"), ("eval knn nowhere", "not a run folder"),
+     ("embed x out=y data=0.tar data=1.tar", "several times.*quotes"), ("eval linear x epochs=3", "recipe=paper")],
+)  # fmt: skip
+def test_a_mistake_exits_with_a_message(words, message):
+    with pytest.raises(SystemExit, match=f"(?s)^error: .*{message}"):
+        main(words.split())
+
+
+def test_alone_among_several_gpus_it_prints_the_torchrun_line(monkeypatch, caplog, tmp_path):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    with pytest.raises(SystemExit):
+        main([word for word in train_words(tmp_path / "no images", tmp_path) if word != "device=cpu"])
+    assert (
+        f"torchrun --nproc-per-node 4 -m dist_la train cifar10-paper 'data.train={tmp_path}/no images'" in caplog.text
+    )

@@ -1,0 +1,116 @@
+import os
+import signal
+
+import numpy as np
+import pytest
+import torch
+
+from dist_la import OnlineLearner, load_encoder
+from dist_la.data.images import decode
+from dist_la.errors import UsageError
+from dist_la.jobs.online.inputs import as_pixels
+from dist_la.jobs.online.scores import score_test, summarise
+from dist_la.runtime.stop import EXIT_STOPPED
+from tests.support import as_command_line, assert_same_checkpoint, online_words, results, run, train_words
+from tools.ranks import Ranks
+
+
+def test_each_training_image_comes_once_in_its_task_and_no_test_image_ever(data, tmp_path, monkeypatch):
+    events, update, read_out = [], OnlineLearner._update, OnlineLearner.read_out
+    monkeypatch.setattr(OnlineLearner, "_update", lambda self, *args: events.append(args[0]) or update(self, *args))
+    monkeypatch.setattr(OnlineLearner, "read_out", lambda *args: events.append(None) or read_out(*args))
+    run(*online_words(data, tmp_path, "review=false"))
+
+    image = OnlineLearner.load(tmp_path).encoder.image
+    paths = {as_pixels([decode(path.read_bytes())], image).numpy().tobytes(): path for path in data.glob("*/*/*.jpg")}
+    classes, task, seen = ["blue", "green", "red"], 0, []
+    for event in events:
+        if event is None:
+            task += 1
+            continue
+        new, *replayed = ([paths[each.numpy().tobytes()] for each in pixels] for pixels, _ in event)
+        assert {path.parent for path in new} == {data / "train" / classes[task]}
+        assert all(set(batch) <= set(seen) for batch in replayed)
+        seen += new
+    assert sorted(seen) == sorted(data.glob("train/*/*.jpg")) and seen != sorted(seen)
+
+
+def test_results_over_seeds_and_the_run_is_an_encoder(data, tmp_path):
+    run(*online_words(data, tmp_path, "method=er"))
+    alone = results(tmp_path, "online")
+    run(*online_words(data, tmp_path, "method=er", "repeats=2"))
+    both, second = results(tmp_path, "online"), results(tmp_path / "repeats/seed-1", "online")
+    assert both["top1_by_seed"] == [alone["top1"], second["top1"]] and both["top1"] > 90
+    assert alone["top1_interval"] is None and both["top1_interval"] >= 0
+    assert set(both["by_readout"]) == {"ncm", "softmax"} and both["tasks"] == [["blue"], ["green"], ["red"]]
+    with pytest.raises(UsageError, match="Add repeats=2"):
+        run(*online_words(data, tmp_path, "method=er"))
+    run("eval", "knn", tmp_path)
+    assert results(tmp_path, "knn")["top1"] > 90
+
+
+def test_the_figures_of_a_known_matrix():
+    task_of_class, labels = np.array([0, 0, 1]), np.array([0, 1, 1, 1, 2, 2])
+    first = score_test(np.array([0, 1, 1, 0]), labels[:4], task_of_class, 0)
+    runs = [[first, score_test(np.array(end), labels, task_of_class, 1)] for end in ([0, 2, 2, 2, 2, 2], labels)]
+    assert summarise(runs[:1])["matrix"] == [[75, 0], [25, 100]]
+    assert [summarise(runs[:1])[name] for name in ("top1", "forgetting", "recency_bias")] == [62.5, 25, 83.333]
+    assert summarise(runs)["top1_interval"] == pytest.approx(12.706 * 37.5 / 2, abs=0.01)
+
+
+def signalled_at(update, number, words):
+    learn = OnlineLearner.learn
+
+    def interrupted(self, *args):
+        if self.updates == update:
+            os.kill(os.getpid(), number)
+        return learn(self, *args)
+
+    OnlineLearner.learn = interrupted
+    as_command_line(*words)
+
+
+def test_a_run_that_is_stopped_and_killed_ends_like_an_unbroken_one(data, tmp_path):
+    run(*online_words(data, tmp_path / "whole"))
+    words = online_words(data, tmp_path / "broken", "checkpoint.every_steps=2")
+    run(*words, "max_steps=1")
+    for update, number, status in [(3, signal.SIGTERM, EXIT_STOPPED), (10, signal.SIGKILL, -signal.SIGKILL)]:
+        with Ranks(1, signalled_at, update, number, words) as ranks:
+            assert ranks.wait() == [status]
+    assert not (tmp_path / "broken/eval").exists()
+    run(*words, "data.workers=1")
+    assert_same_checkpoint(tmp_path / "whole", tmp_path / "broken")
+    assert results(tmp_path / "whole", "online") == results(tmp_path / "broken", "online")
+
+
+def test_a_job_is_not_done_until_its_last_seed_is(data, tmp_path, capsys):
+    (tmp_path / "repeats/seed-1/checkpoints").mkdir(parents=True)
+    with pytest.raises(UsageError, match="not a run folder"):
+        run(*online_words(data, tmp_path, "repeats=2"))
+    run("status", tmp_path)
+    assert capsys.readouterr().out.split()[1] == "failed" and results(tmp_path, "online")["seeds"] == [0]
+
+
+def test_it_starts_from_the_weights_and_the_normalisation_of_a_run(data, finished_run, tmp_path):
+    words = online_words(data, tmp_path, f"init_from={finished_run}", "model.backbone=resnet18-slim")
+    run(*words, "lr=1e-12", "images_per_class=4")
+    old, learner = load_encoder(finished_run), OnlineLearner.load(tmp_path)
+    torch.testing.assert_close(*(list(each.backbone.parameters()) for each in (old, learner.encoder)))
+    assert learner.encoder.image.mean == old.image.mean and learner.buffer.labels.bincount().tolist() == [4, 4, 4]
+
+
+def test_what_cannot_work_is_refused(data, own_run, tmp_path):
+    words = online_words(data, tmp_path / "stream")
+    run(*words, "max_steps=2", "model.backbone=resnet18-slim")
+    for changes, message in [
+        (["tasks=4"], "more than the 3 classes"),
+        ([f"data.val={data / 'shards'}"], "same images"),
+        ([f"data.train={data / 'train/red'}"], "no labels"),
+        (["memory=5"], "memory was 30 and is now 5"),
+        ([f"data.val={data / 'train'}"], "data.val does not hold"),
+        ([f"out={own_run}"], "a run of `train`"),
+    ]:
+        with pytest.raises(UsageError, match=message):
+            run(*words, "seed=0", *changes)
+    with pytest.raises(UsageError, match="a run of `online`"):
+        run(*train_words(data / "shards", tmp_path / "stream"))

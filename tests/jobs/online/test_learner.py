@@ -1,0 +1,121 @@
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from scipy import stats
+
+from dist_la import OnlineLearner
+from dist_la.errors import UsageError
+from dist_la.jobs.online.reservoir import Reservoir
+from tests.support import COLOURS, picture
+
+SMALL = {"image.size": 12, "model.backbone": "small", "model.widths": (8, 16), "memory": 30, "replay_size": 10}
+
+
+def pictures(name, count, seed=0):
+    return [picture([seed, number], COLOURS[name], size=(12, 12)) for number in range(count)]
+
+
+def taught(names=("red", "green"), **settings):
+    learner = OnlineLearner(**SMALL | {"device": "cpu"} | settings)
+    for name in names:
+        learner.observe(pictures(name, 40), [name] * 40)
+    return learner
+
+
+def filled(seed, batch):
+    buffer = Reservoir(10, 1, seed)
+    for labels in torch.arange(50).split(batch):
+        buffer.offer(labels.byte().view(-1, 1, 1, 1).expand(-1, 1, 1, 3), labels)
+    assert torch.equal(buffer.images[:, 0, 0, 0].long(), buffer.labels)
+    return buffer
+
+
+def test_the_reservoir_is_uniform_whatever_the_batches():
+    kept = torch.cat([filled(seed, batch=25).labels for seed in range(1500)])
+    assert stats.chisquare(kept.bincount(minlength=50)).pvalue > 0.01
+    assert all(torch.equal(filled(3, batch).labels, filled(3, 1).labels) for batch in (7, 50))
+
+
+def test_replay_is_uniform_and_without_replacement():
+    buffer = filled(0, 50)
+    draws = torch.stack([buffer.draw(4, step) for step in range(2000)])
+    assert all(len(set(each)) == 4 for each in draws.tolist()) and len(buffer.draw(99, 0)) == 10
+    assert stats.chisquare(draws.flatten().bincount()).pvalue > 0.01
+
+
+@pytest.mark.parametrize("method", ["scr", "er"])
+def test_it_takes_classes_as_they_come_and_keeps_the_old(method, device):
+    learner = taught(method=method, device=device)
+    assert learner.predict(pictures("red", 3, seed=1) + pictures("green", 2, seed=1)).tolist() == [
+        *["red"] * 3,
+        *["green"] * 2,
+    ]
+    learner.observe(pictures("blue", 41), np.array(["blue"] * 41))  # its last step has one image
+    for name in ("red", "green", "blue"):
+        assert set(learner.predict(pictures(name, 5, seed=1))) == {name}
+
+
+def test_prediction_is_the_nearest_normalised_mean_which_is_computed_only_when_needed(monkeypatch):
+    fits, fit = [], OnlineLearner._fit_means
+    monkeypatch.setattr(OnlineLearner, "_fit_means", lambda self: fits.append(1) or fit(self))
+    learner = taught(("red", "green", "blue"))
+    assert not fits
+    queries = torch.randint(256, (200, 1, 1, 3), generator=torch.Generator().manual_seed(0)).byte().repeat(1, 12, 12, 1)
+    features = F.normalize(learner.features(learner.buffer.images))
+    means = F.normalize(torch.stack([features[learner.buffer.labels == code].mean(dim=0) for code in range(3)]))
+    nearest = torch.cdist(F.normalize(learner.features(queries)), means).argmin(dim=1)
+    assert learner.predict(queries).tolist() == [learner.classes[code] for code in nearest]
+    learner.predict(queries)
+    assert len(fits) == 1
+    learner.observe(queries[:2], ["red", "red"])
+    learner.predict(queries)
+    assert len(fits) == 2
+
+
+@pytest.mark.parametrize("readout", ["ncm", "softmax"])
+def test_a_class_with_no_exemplar_is_never_predicted(readout):
+    learner = taught(("red", "green", "blue", "yellow"), method="er", memory=2)
+    lost = set(learner.classes) - {learner.classes[code] for code in learner.buffer.labels}
+    learner._softmax.data[[learner.classes.index(name) for name in lost], -1] = 1e6
+    assert lost and not lost & set(learner.predict([each for name in COLOURS for each in pictures(name, 9)], readout))
+
+
+@pytest.mark.parametrize("method", ["scr", "er"])
+def test_a_saved_learner_continues_bit_for_bit_and_leaves_the_callers_generator_alone(method, tmp_path):
+    before = torch.get_rng_state()
+    learner = taught(method=method)
+    learner.save(tmp_path / "learner")
+    twin = OnlineLearner.load(tmp_path / "learner", device="cpu")
+    for each in (learner, twin):
+        with torch.no_grad(), torch.autocast("cpu", enabled=each is twin):
+            each.observe(pictures("blue", 20), ["blue"] * 20)
+            assert each.predict(pictures("red", 1)) == ["red"]
+    torch.testing.assert_close(learner.as_part()[0], twin.as_part()[0], rtol=0, atol=0)
+    assert twin.classes == ["red", "green", "blue"] and torch.equal(before, torch.get_rng_state())
+
+
+def test_every_form_of_image_gives_the_same_pixels_and_labels_keep_their_type():
+    array = np.array(pictures("red", 4))
+    tensor = torch.tensor(array).permute(0, 3, 1, 2)
+    for images in (pictures("red", 4), array, array / 255, list(array), tensor, tensor / 255):
+        learner = taught(())
+        learner.observe(images, torch.tensor([70, -1, 70, 70]))
+        assert np.array_equal(learner.buffer.images, array) and set(learner.predict(images).tolist()) <= {70, -1}
+
+
+def test_bad_input_is_named_and_changes_nothing():
+    with pytest.raises(UsageError, match="observed nothing"):
+        taught(()).predict(pictures("red", 1))
+    learner = taught()
+    for images, labels, words in [
+        (pictures("red", 2), ["red"], "2 labels"),
+        (pictures("red", 1), [3], "all text or all integers"),
+        (pictures("red", 1)[0], ["red"], "several images"),
+        (torch.randn(1, 3, 12, 12), ["red"], "Do not normalise"),
+        (torch.full((1, 3, 12, 12), torch.nan), ["red"], "Do not normalise"),
+        (["a.jpg"], ["red"], "Pillow image"),
+    ]:
+        with pytest.raises(UsageError, match=words):
+            learner.observe(images, labels)
+    assert (learner.updates, learner.classes, len(learner.predict([]))) == (8, ["red", "green"], 0)

@@ -1,0 +1,66 @@
+import csv
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from dist_la import load_encoder
+from dist_la.encoders.stored_features import StoredFeatures
+from dist_la.errors import UsageError
+from tests.support import results, run, run_on_ranks
+
+
+def rows(path):
+    with path.open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+@pytest.mark.parametrize(("size", "workers"), [(1, 0), (3, 2)])
+def test_features_come_in_the_order_of_the_source_without_the_unreadable(data, finished_run, tmp_path, size, workers):
+    tree = shutil.copytree(data / "val", tmp_path / "tree")
+    (tree / "blue/002.jpg").write_text("no image")
+    (tree / "red").rename(tree / "=cmd()")
+    words = [f"data={tree}", f"data.workers={workers}", f"out={tmp_path}/out", "batch_size=7"]
+    assert "blue/002.jpg" in run_on_ranks(size, "embed", finished_run, *words)
+    paths, encoder = (
+        [path for path in sorted(tree.glob("*/*")) if path != tree / "blue/002.jpg"],
+        load_encoder(finished_run),
+    )
+    expected = encoder(torch.stack([encoder.transform(Image.open(path)) for path in paths])).detach()
+    np.testing.assert_allclose(np.load(tmp_path / "out/features.npy"), expected, atol=1e-4)
+    assert rows(tmp_path / "out/items.csv")[0] == {"key": "'=cmd()/000.jpg", "label": "'=cmd()"}
+    stored = StoredFeatures.open(str(tmp_path / "out"))
+    assert stored.keys == [str(path.relative_to(tree)) for path in paths] and stored.classes[0] == "=cmd()"
+
+
+def test_stored_features_stand_in_for_their_images_and_for_no_others(data, own_run, tmp_path):
+    for name in ("shards", "val"):
+        run("embed", own_run, f"data={data / name}", f"out={tmp_path}/vectors/{name}")
+    stored = [f"data.train={tmp_path}/vectors/shards", f"data.val={tmp_path}/vectors/val"]
+    for kind in ("knn", "linear", "ncm"):
+        run("eval", kind, own_run)
+        run("eval", kind, own_run, *stored)
+        assert results(own_run, kind)["top1"] == results(own_run, f"{kind}-vectors-val")["top1"] > 60
+    assert [each["shots"] for each in results(own_run, "ncm")["by_method"]["ncmml"]["new_classes"]["added"]] == [
+        1,
+        10,
+        100,
+        "all",
+    ]
+
+    for words, what in [([own_run, "layer=conv1"], "layer"), ([own_run, "image.size=20"], "image"),
+                        ([own_run / "checkpoints/step-000000010"], "weights")]:  # fmt: skip
+        with pytest.raises(UsageError, match=f"embedded with other `{what}`"):
+            run("eval", "knn", *words, *stored)
+    run("embed", own_run, f"data={data / 'val'}", f"out={tmp_path}/vectors/val")
+    with pytest.raises(UsageError, match="holds other features"):
+        run("embed", own_run, f"data={data / 'train'}", f"out={tmp_path}/vectors/val")
+
+
+def test_all_four_class_mean_methods_on_two_ranks(own_run):
+    run_on_ranks(2, "eval", "ncm", own_run, "methods=ncm,ncmml,ncmc,lmnn", "new_share=0")
+    (path,) = (own_run / "eval").iterdir()
+    assert [each["top1"] > 90 for each in results(own_run, path.name)["by_method"].values()] == [True] * 4
+    assert not list(path.rglob("*.npy"))

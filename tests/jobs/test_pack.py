@@ -1,0 +1,70 @@
+import signal
+import time
+
+import pytest
+import webdataset
+from PIL import Image
+
+from dist_la.data.images import decode
+from dist_la.data.index import open_index
+from dist_la.errors import UsageError
+from dist_la.jobs import pack
+from tests.data.test_sources import contents, items
+from tests.support import as_command_line, picture, run, wait_for, write_tree
+from tools.ranks import Ranks
+
+
+def test_shards_are_shuffled_and_webdataset_reads_them(data):
+    samples = list(webdataset.WebDataset(sorted(map(str, data.glob("shards/*.tar"))), shardshuffle=False))
+    assert sorted(sample["jpg"] for sample in samples) == sorted(path.read_bytes() for path in data.glob("train/*/*"))
+    assert [["blue", "green", "red"][int(sample["cls"])] for sample in samples] == [
+        name for _, name in items(data / "shards")
+    ]
+    assert len({sample["cls"] for sample in samples[:12]}) == 3
+
+
+def pack_only_the_first_shards(*words):
+    write = pack._Packer.write
+    pack._Packer.write = lambda self, number: write(self, number) if number < 3 else time.sleep(1000)
+    as_command_line(*words)
+
+
+def test_a_killed_pack_is_not_trained_on_and_finishes_the_same(data, tmp_path):
+    words = ["pack", data / "train", tmp_path / "killed", "shard_size=10", "workers=2"]
+    with Ranks(1, pack_only_the_first_shards, *words) as ranks:
+        wait_for(lambda: list(tmp_path.glob("killed/*.tar")))
+        ranks.processes[0].kill()
+        assert ranks.wait() == [-signal.SIGKILL] and not ranks.survivors()
+    with pytest.raises(UsageError, match="partly packed"):
+        open_index(str(tmp_path / "killed"))
+    with pytest.raises(UsageError, match="seed changed"):
+        run(*words, "seed=1")
+    run(*words)
+    run("pack", data / "train", tmp_path / "whole", "shard_size=10", "workers=1")
+    killed, whole = (
+        {path.name: path.read_bytes() for path in (tmp_path / name).iterdir()} for name in ("killed", "whole")
+    )
+    assert killed == whole
+
+
+def test_only_large_images_shrink_and_an_unreadable_one_is_left_out(tmp_path):
+    tree = write_tree(tmp_path / "tree", {"red": 2})
+    picture(0, size=(200, 100)).save(tree / "red/large.png")
+    (tree / "red/broken.jpg").write_text("no image")
+    run("pack", tree, tmp_path / "shards", "max_side=50")
+    packed = contents(tmp_path / "shards")
+    assert decode(packed.pop("red/large.png")).size == (50, 25)
+    assert packed == {f"red/00{number}.jpg": (tree / f"red/00{number}.jpg").read_bytes() for number in range(2)}
+
+
+def test_a_stream_can_be_repacked(data, tmp_path):
+    run("pack", f"pipe:cat {data}/shards/shard-00000{{0..2}}.tar", tmp_path, "shard_size=60")
+    assert contents(tmp_path) == contents(data / "shards")
+
+
+def test_other_files_are_never_packed_over(data, tmp_path):
+    Image.new("RGB", (1, 1)).save(tmp_path / "mine.png")
+    with pytest.raises(UsageError, match="not empty"):
+        run("pack", data / "train", tmp_path)
+    with pytest.raises(UsageError, match="inside the source"):
+        run("pack", tmp_path, tmp_path / "shards")

@@ -1,0 +1,167 @@
+"""What a run writes, what it refuses, and how it continues."""
+
+import json
+import shutil
+
+import pytest
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from safetensors import safe_open
+from safetensors.torch import load_file
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from dist_la import load_encoder
+from dist_la.errors import UsageError
+from dist_la.jobs.train.journal import describe_collapse
+from dist_la.optim.optimizer import ScheduleSettings
+from dist_la.storage.checkpoints import list_checkpoints
+from dist_la.storage.metrics import read_metrics
+from tests.support import assert_same_checkpoint, run, train_words
+
+
+def series(folder, name):
+    return {record["step"]: record[name] for record in read_metrics(folder) if name in record}
+
+
+def test_the_run_folder(finished_run):
+    assert list(series(finished_run, "knn/top1")) == [0, 5, 10, 15]
+    assert list(series(finished_run, "losses/instance")) == [1, 2, 3, 4, 5]
+    assert list(series(finished_run, "neighbours/close")) == list(range(6, 16))
+    assert list(series(finished_run, "clusters/max")) == [5, 10] and series(finished_run, "seconds/clustering")
+    events = EventAccumulator(str(finished_run / "tensorboard")).Reload()
+    assert {each.step: each.value for each in events.Scalars("knn/top1")} == pytest.approx(
+        series(finished_run, "knn/top1")
+    )
+    assert [path.name for path in list_checkpoints(finished_run / "checkpoints")] == [
+        "step-000000010",
+        "step-000000015",
+    ]
+    assert load_encoder(finished_run / "export").fingerprint() == load_encoder(finished_run).fingerprint()
+    assert json.loads((finished_run / "run.json").read_text())["data"]["images"] == 101
+
+
+def test_files_are_data_with_a_version(finished_run):
+    """Invariant 7."""
+    for path in filter(lambda path: path.is_file() and path.stat().st_size, finished_run.rglob("*")):
+        if path.suffix == ".safetensors":
+            assert json.loads(safe_open(path, "pt").metadata()["dist_la"])["format"] == 1
+        elif path.suffix == ".json":
+            assert json.loads(path.read_text())["format"] == 1
+        else:
+            assert path.name in ("config.yaml", "metrics.jsonl") or "tfevents" in path.name
+
+
+def test_the_stored_config_repeats_the_run(finished_run, tmp_path):
+    run("train", finished_run / "config.yaml", f"out={tmp_path}")
+    assert_same_checkpoint(finished_run, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "changes"),
+    [("cifar10", []), ("cifar10-paper", ["method=ir"]), ("cifar10", ["precision=bf16", "epochs=4"])],
+)
+def test_training_lowers_the_instance_term(data, tmp_path, recipe, changes, device):
+    easy = ["epochs=8", "ir_epochs=3", "augment.grey=0", "augment.jitter=0", "augment.min_area=0.9", f"device={device}"]
+    run(*train_words(data / "shards", tmp_path, *easy, *changes, recipe=recipe))
+    losses = [loss for step, loss in series(tmp_path, "losses/instance").items() if step % 5]  # of full batches
+    assert sum(losses[-4:]) < sum(losses[4:8] if "method=ir" in changes else losses[:4])
+    assert max(series(tmp_path, "knn/top1").values()) > 90
+
+
+def test_moved_data_resumes_and_more_epochs_continue(data, own_run, tmp_path):
+    moved = shutil.copytree(data / "shards", tmp_path / "moved")
+    run(*train_words(moved, own_run, "epochs=4"))
+    run(*train_words(moved, tmp_path / "unbroken", "epochs=4"))
+    assert_same_checkpoint(own_run, tmp_path / "unbroken")
+    assert json.loads((own_run / "run.json").read_text())["restarts"] == 1
+
+
+def test_changed_data_or_settings_are_refused_by_name(data, own_run):
+    before = {path: path.read_bytes() for path in own_run.rglob("*") if path.is_file()}
+    with pytest.raises(UsageError, match=r"data\.train has changed"):
+        run(*train_words(data / "train", own_run))
+    with pytest.raises(UsageError, match=r"epochs was 3 and is now 2\s+optimizer.lr was 0.03 and is now 0.001"):
+        run(*train_words(data / "shards", own_run, "optimizer.lr=1e-3", "epochs=2"))
+    assert all(path.read_bytes() == content for path, content in before.items())
+
+
+def test_a_folder_with_someone_elses_config_is_left_alone(data, tmp_path):
+    (tmp_path / "config.yaml").write_text("mine")
+    with pytest.raises(UsageError, match="not a run folder"):
+        run(*train_words(data / "shards", tmp_path))
+    assert (tmp_path / "config.yaml").read_text() == "mine" and not (tmp_path / "error.json").exists()
+
+
+def test_what_cannot_fit_is_refused_with_values_that_do(data, tmp_path):
+    with pytest.raises(UsageError, match="more than the 101 images") as caught:
+        run("train", "cifar10", f"data.train={data / 'shards'}", f"out={tmp_path}")
+    advice = [word for line in str(caught.value).splitlines()[1:] for word in line.split("; try ")[1].split()]
+    run("train", "cifar10", f"data.train={data / 'shards'}", f"out={tmp_path}", *advice, "ir_epochs=0", "max_steps=1")
+    assert list(series(tmp_path, "losses/aggregation")) == [1]
+
+
+def test_init_from_starts_the_weights_and_the_bank(data, finished_run, tmp_path):
+    run(*train_words(data / "train", tmp_path, f"init_from={finished_run}", "max_steps=0"))
+    encoder = load_encoder(finished_run)
+    assert load_encoder(tmp_path).fingerprint() == encoder.fingerprint()
+    first = encoder.embed(encoder.transform(Image.open(data / "train/blue/000.jpg"))[None])
+    rows = load_file(tmp_path / "checkpoints/step-000000000/bank-00000.safetensors")["rows"]
+    assert F.cosine_similarity(rows[:1], first) > 0.9999
+
+
+@pytest.mark.parametrize("labelled", ["val", "gallery"])
+def test_unlabelled_images_get_knn_from_a_small_labelled_set(data, tmp_path, labelled):
+    (tmp_path / "list.txt").write_text("\n".join(map(str, data.glob("train/*/*"))))
+    run(*train_words(tmp_path / "list.txt", tmp_path / "run", f"data.{labelled}={data / 'val'}", "max_steps=5"))
+    assert list(series(tmp_path / "run", "knn/top1")) == [0, 5]
+
+
+def test_folders_that_are_no_classes_do_not_stop_training(data, tmp_path):
+    shutil.copytree(data / "train", tmp_path / "photos/2019")
+    run(*train_words(tmp_path / "photos", tmp_path / "run", f"data.val={data / 'val'}", "max_steps=1"))
+    assert list(series(tmp_path / "run", "knn/top1")) == [0, 1]
+
+
+def test_whitening_evens_out_the_features_and_changes_no_step(data, tmp_path):
+    for power in (0, 0.4):
+        run(*train_words(data / "shards", tmp_path / str(power), f"model.whiten={power}", "epochs=2", recipe="cifar10"))
+    plain, whitened = (load_encoder(tmp_path / name) for name in ("0", "0.4"))
+    torch.testing.assert_close(plain.backbone.state_dict(), whitened.backbone.state_dict(), rtol=0, atol=0)
+    images = torch.stack([plain.transform(Image.open(path)) for path in data.glob("train/*/*")])
+    with torch.no_grad():
+        before, after = (torch.linalg.eigvalsh(encoder(images).T.cov()) for encoder in (plain, whitened))
+        torch.testing.assert_close(whitened.outputs(images, ["pooled", "embedding"])["pooled"], whitened(images))
+        torch.testing.assert_close(whitened.outputs(images, ["embedding"])["embedding"], plain.embed(images))
+    floor = 0.01 + (16 / 101) ** 2
+    torch.testing.assert_close(
+        after, before * ((before / before.mean() + floor) / (1 + floor)) ** -0.8, rtol=0.02, atol=1e-4
+    )
+
+
+def test_a_collapse_is_reported_in_words(data, tmp_path, caplog):
+    (tmp_path / "same").mkdir()
+    for number in range(30):
+        shutil.copy(data / "train/red/000.jpg", tmp_path / f"same/{number}.jpg")
+    still = ["augment.grey=0", "augment.jitter=0", "augment.flip=0", "augment.min_area=1", "augment.max_ratio=1"]
+    run(*train_words(tmp_path / "same", tmp_path / "run", *still, "max_steps=2"))
+    assert "the embedding is collapsing" in caplog.text
+    assert describe_collapse({"embedding/mean_cosine": 0.1, "embedding/dimensions": 20}) is None
+
+
+def test_schedules():
+    step = ScheduleSettings(milestones=(2, 3), ramp_epochs=1)
+    assert [step.factor_at(n, 10, 4) for n in (0, 9, 19, 20, 30)] == pytest.approx([0.1, 1, 1, 0.1, 0.01])
+    assert [ScheduleSettings(kind="cosine").factor_at(n, 10, 4) for n in (0, 20)] == pytest.approx([1, 0.5])
+
+
+def test_divergence_reaches_neither_the_bank_nor_a_checkpoint(data, tmp_path):
+    """Invariant 8."""
+    with pytest.raises(UsageError, match=r"diverged|not finite"):
+        run(
+            *train_words(
+                data / "shards", tmp_path, "optimizer.lr=1e30", "checkpoint.every_steps=1", "checkpoint.keep=99"
+            )
+        )
+    paths = list(tmp_path.rglob("*.safetensors"))
+    assert paths and all(torch.isfinite(tensor).all() for path in paths for tensor in load_file(path).values())
