@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -50,6 +50,8 @@ class Index:
     offsets: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))  # [N]
     sizes: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))  # [N]
     cache: Path | None = None
+    label_problem: str | None = None  # why the labels that the source seems to have were not taken
+    reported: set[str] = field(default_factory=set, compare=False, repr=False)  # what the loader has said about it
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -63,6 +65,14 @@ class Index:
 
     def shard_of(self, ids: np.ndarray) -> np.ndarray:
         return np.searchsorted(self.shard_bounds, ids, side="right") - 1
+
+    def take(self, ids: np.ndarray) -> "Index":
+        """An index of the images with these rising ids. It has only the classes that occur among them."""
+        arrays, classes = _tabulate([self.key(id) for id in ids], [self.class_name(id) for id in ids])
+        if not self.root:
+            arrays |= {"offsets": self.offsets[ids], "sizes": self.sizes[ids]}
+            arrays["shard_bounds"] = np.searchsorted(ids, self.shard_bounds)
+        return replace(self, classes=classes, fingerprint=fingerprint_of([self.fingerprint], ids), **arrays)  # type: ignore[arg-type]
 
     def describe(self, id: int) -> str:
         if self.root:

@@ -5,7 +5,7 @@ from typing import Protocol
 
 import numpy as np
 
-from dist_la.data.index import UNLABELLED
+from dist_la.data.index import UNLABELLED, Index
 from dist_la.errors import UsageError
 
 
@@ -26,6 +26,25 @@ def require_labels(data: Labelled) -> None:
         raise UsageError(
             f"{len(missing)} images of {data.source} have no label: {some(list(map(data.key, missing[:9])))}"
         )
+
+
+def labelled_part(index: Index) -> Index:
+    """The images that have a label. A source with none is refused."""
+    ids = np.flatnonzero(index.labels != UNLABELLED)
+    part = index if len(ids) in (0, len(index)) else index.take(ids)
+    require_labels(part)
+    return part
+
+
+def require_same_naming(data: Labelled, known: Sequence[str], owner: str) -> None:
+    """Refuse classes that look new only because `data` names them in another way than `owner`, which has `known`."""
+    new = sorted(set(data.classes) - set(known))
+    spellings = {name.casefold(): name for name in known}
+    for name in new:
+        if other := spellings.get(name.casefold()):
+            raise UsageError(f"{data.source} has the class {name!r}, and {owner} has {other!r}. Spell them alike")
+    if new and known and all(map(str.isdecimal, data.classes)) and not any(map(str.isdecimal, known)):
+        raise UsageError(f"{data.source} numbers its classes ({some(new)}), and {owner} names them ({some(known)})")
 
 
 def share_classes(one: Labelled, other: Labelled) -> bool:

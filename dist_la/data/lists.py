@@ -7,6 +7,7 @@ from pathlib import Path
 
 from dist_la.data.images import IMAGE_SUFFIXES, is_image_name
 from dist_la.data.locations import LIST_ROOT
+from dist_la.data.reading import ReadingSettings
 from dist_la.errors import UsageError
 from dist_la.storage.tables import unescaped
 
@@ -18,7 +19,13 @@ _MAX_TITLE_LINES = 20
 _SPACED = re.compile(rf'"?(.+?(?:{"|".join(map(re.escape, IMAGE_SUFFIXES))}))"?(?:\s+"?(.*?)"?)?', re.IGNORECASE)
 
 
-def read_list(path: Path, root: Path | None) -> tuple[Path, list[str], list[str | None]]:
+def read_labels(location: str, reading: ReadingSettings | None = None) -> dict[str, str | None]:
+    """A list's keys in its order, each with its class name or None."""
+    _, keys, names = read_list(Path(location), None, locate=False)
+    return dict(zip(keys, names, strict=True))
+
+
+def read_list(path: Path, root: Path | None, locate: bool = True) -> tuple[Path, list[str], list[str | None]]:
     """The folder in which the paths start (by default the list's own), the paths, and their class names."""
     try:
         text = path.read_text(encoding="utf-8-sig")
@@ -49,7 +56,7 @@ def read_list(path: Path, root: Path | None) -> tuple[Path, list[str], list[str 
             raise UsageError(f"{path}, line {number}: {key} is listed as both {labels[key]!r} and {label!r}")
     if not labels:
         raise UsageError(f"{path} lists no images")
-    return root, _locate(path, root, list(labels)), list(labels.values())
+    return root, _locate(path, root, list(labels)) if locate else list(labels), list(labels.values())
 
 
 def _split(line: str, separator: str) -> list[str]:

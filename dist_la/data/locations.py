@@ -1,39 +1,51 @@
-"""Data sources as users write them, and as they may be stored and shown."""
+"""Data sources as users write them, and as they may be shown and stored.
 
+Any part of a URL may be a secret, so messages and run folders get only its host and its file name. The whole URL
+goes into a private record in the user's own directory, under a random name that the run folder keeps.
+"""
+
+import hashlib
+import netrc
+import os
 import re
+import secrets
 import shlex
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
+from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, TypeAdapter, ValidationError
+from pydantic import AfterValidator
 
 from dist_la.errors import UsageError
 
 REDACTED = "<redacted>"
-LIST_ROOT = "::"  # `labels.csv::images/` is a list whose paths start in another folder
+LIST_ROOT = "::"  # `labels.csv::images/` is a list whose keys name the images of another source
+_PLACEHOLDER = re.compile(r"<redacted(?:-([0-9a-f]{32}))?>")  # with the name of a private record, if there is one
+_FILE_NAME = re.compile(r"[^;#]*\.(tar|gz|tgz|xz|zip|parquet|csv|tsv|txt|jpe?g|png|tiff?|webp)", re.IGNORECASE)
+
+
+def split_list(source: str) -> tuple[str | None, str]:
+    """Split `LIST::IMAGES` into its two parts. The first is None if the source has no `::`."""
+    separator = re.search(r"::(?![0-9a-f:]*\])", source)  # not the colons of an IPv6 address
+    if source.startswith("pipe:") or not separator:
+        return None, source
+    return source[: separator.start()], source[separator.end() :]
 
 
 def is_remote(source: str) -> bool:
-    return bool(re.match(r"pipe:|[a-z][a-z0-9+]*://", source))
+    """Whether the source's images come from a server or a command."""
+    return bool(re.match(r"pipe:|[a-z][a-z0-9+]*://", split_list(source)[1]))
 
 
-def is_http(source: str) -> bool:
-    return source.startswith(("http://", "https://"))
+def is_http(location: str) -> bool:
+    return location.startswith(("http://", "https://"))
 
 
 def redact(source: str) -> str:
-    """Without commands, user names, passwords and query strings, any of which may hold a token."""
-    if source.startswith("pipe:"):
-        return f"pipe:{REDACTED}"
-    if not is_remote(source):
-        return source
-    scheme, _, rest = source.partition("://")
-    place, has_query, query = rest.partition("?")
-    if "@" in query:  # either a query with an address in it, or a password with a question mark
-        return f"{scheme}://{REDACTED}"
-    _, has_login, place = place.rpartition("@")
-    return f"{scheme}://{REDACTED + '@' if has_login else ''}{place}{'?' + REDACTED if has_query else ''}"
+    """The source as a message may show it: a path whole, a URL as its host and file name, and no command."""
+    return _map_parts(source, _redact)
 
 
 def redact_line(words: Iterable[str]) -> str:
@@ -43,29 +55,120 @@ def redact_line(words: Iterable[str]) -> str:
 
 
 def for_storage(source: str) -> str:
-    """What a run folder may hold, and what may be used from one: paths, and plain HTTP addresses.
-
-    Every other scheme reaches a shell.
-    """
-    if is_remote(source) and not is_http(source) and not source.startswith("pipe:"):
-        return f"{source.partition(':')[0]}://{REDACTED}"
-    return redact(source)
-
-
-def _absolute(source: str) -> str:
-    if REDACTED in source:
-        raise UsageError(f"{source} is not stored, because it may hold a secret or a command. Give it again")
-    if is_remote(source := source.removeprefix("file://")):
-        return source
-    return LIST_ROOT.join(str(Path(part).expanduser().absolute()) for part in source.split(LIST_ROOT))
-
-
-Source = Annotated[str, AfterValidator(_absolute)]
+    """The source as a run folder may hold it. A URL is also noted in this user's private record."""
+    return _map_parts(source, _for_storage)
 
 
 def from_storage(stored: str, key: str) -> str:
-    """A source that a run folder names. Whoever wrote that, nothing in it reaches a shell."""
+    """The source that a run folder names as its setting `key`.
+
+    Someone else may have written the folder. So the result is a path, an HTTP address that is fetched without
+    credentials, or a URL that this user once gave.
+    """
+
+    def restore(location: str) -> str:
+        if url := _recall(location):
+            return url
+        if _PLACEHOLDER.search(location) or (is_remote(location) and not _is_anonymous(location)):
+            raise UsageError(f"the run does not store its {key}, which may hold a secret. Give it again")
+        return _absolute(location)
+
+    return _map_parts(stored, restore)
+
+
+def netrc_login(url: str) -> tuple[str, str] | None:
+    """The user name and password that ~/.netrc has for the URL's host."""
+    with suppress(OSError, netrc.NetrcParseError):
+        if found := netrc.netrc(os.environ.get("NETRC")).authenticators(urlsplit(url).hostname or ""):
+            return found[0], found[2]
+    return None
+
+
+def _map_parts(source: str, change: Callable[[str], str]) -> str:
+    """Apply `change` to the list and to the images of `LIST::IMAGES`, or to a source that has one part."""
+    listed, images = split_list(source)
+    if listed is None:
+        return change(images)
+    return change(listed) + LIST_ROOT + _map_parts(images, change)
+
+
+def _redact(location: str, placeholder: str = REDACTED) -> str:
+    if location.startswith("pipe:"):
+        return f"pipe:{REDACTED}"
+    if not is_remote(location):
+        return location
+    scheme, _, rest = location.partition("://")
+    if _PLACEHOLDER.fullmatch(rest):
+        return f"{scheme}://{placeholder}"
+    place, _, query = rest.partition("?")
+    if "@" in query:  # either a query with an address in it, or a password with a question mark
+        return f"{scheme}://{placeholder}"
+    if re.match(r"[^/]*:", place):  # there may be a password, and it may hold slashes
+        place = place.rpartition("@")[2]
+    host, _, path = place.partition("/")
+    name = path.rpartition("/")[2]
+    kept = [host.rpartition("@")[2], *([name] if _FILE_NAME.fullmatch(name) else [])]
+    if is_http(location) and rest == "/".join(kept):
+        return location
+    return f"{scheme}://" + "/".join([kept[0], placeholder, *kept[1:]])
+
+
+def _for_storage(location: str) -> str:
+    if location.startswith("pipe:") or _redact(location) == location:
+        return _redact(location)
+    if found := _PLACEHOLDER.search(location):
+        return _redact(location, found[0])
     try:
-        return TypeAdapter(Source).validate_python(for_storage(stored))
-    except ValidationError:
-        raise UsageError(f"the run does not store its {key}, which may hold a secret. Give it again") from None
+        return _redact(location, f"<redacted-{_remember(location)}>")
+    except OSError:  # without a home to write in, the source has to be given again
+        return _redact(location)
+
+
+def _is_anonymous(location: str) -> bool:
+    """Whether fetching it would send none of this user's credentials."""
+    return is_http(location) and not re.search(r"[@?{]", location.split("/")[2]) and not netrc_login(location)
+
+
+def _records() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state").expanduser() / "dist_la" / "sources"
+
+
+def _remember(url: str) -> str:
+    """Write the URL's private record, and return its name. The name outlasts a renewed password or query string."""
+    _records().mkdir(mode=0o700, parents=True, exist_ok=True)
+    salt = _records() / "salt"  # keeps the name from confirming a guess at the URL
+    if not salt.exists():
+        _write_private(salt, secrets.token_hex(32), replace=False)
+    lasting = re.sub(r"(?<=://)[^/]*@", "", url.partition("?")[0])
+    name = hashlib.sha256(os.fsencode(salt.read_text() + lasting)).hexdigest()[:32]
+    if _recall(f"<redacted-{name}>") != url:
+        _write_private(_records() / name, url, replace=True)
+    return name
+
+
+def _recall(location: str) -> str | None:
+    if (found := _PLACEHOLDER.search(location)) and found[1]:
+        with suppress(OSError):
+            return (_records() / found[1]).read_text(encoding="utf-8")
+    return None
+
+
+def _write_private(path: Path, text: str, replace: bool) -> None:
+    aside = path.with_name(f".{secrets.token_hex(8)}")
+    aside.touch(mode=0o600)
+    aside.write_text(text, encoding="utf-8")
+    with suppress(FileExistsError):  # another rank was first
+        (os.replace if replace else os.link)(aside, path)
+    aside.unlink(missing_ok=True)
+
+
+def _absolute(location: str) -> str:
+    if _PLACEHOLDER.search(location):
+        if url := _recall(location):
+            return url
+        raise UsageError(f"{location} is not stored, because it may hold a secret or a command. Give it again")
+    location = location.removeprefix("file://")
+    return location if is_remote(location) else str(Path(location).expanduser().absolute())
+
+
+Source = Annotated[str, AfterValidator(lambda source: _map_parts(source, _absolute))]

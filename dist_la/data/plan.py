@@ -29,6 +29,11 @@ class Leg:
     buffer: int
     steps: int = 0
 
+    @classmethod
+    def of(cls, index: Index, ranks: int, workers: int, buffer: int) -> "Leg":
+        """A new leg, with the blocks that suit the source."""
+        return cls(ranks, workers, block_size(index), buffer)
+
 
 def block_size(index: Index) -> int:
     if index.root:
@@ -77,7 +82,10 @@ class Plan:
     Worker w of each rank makes steps w, w + workers, ... A step has `batch_size` images over all ranks.
     """
 
-    def __init__(self, index: Index, ids: np.ndarray, batch_size: int, leg: Leg, key: tuple[int, ...] | None) -> None:
+    def __init__(
+        self, index: Index, ids: np.ndarray | None, batch_size: int, leg: Leg, key: tuple[int, ...] | None
+    ) -> None:
+        ids = np.arange(len(index)) if ids is None else ids
         self.index, self.leg, self.key = index, leg, key
         self.num_steps = -(-len(ids) // batch_size)
         self.slots = _deal(batch_size, leg.ranks)  # [ranks] the size of each rank's batch
@@ -88,7 +96,7 @@ class Plan:
 
     @classmethod
     def of_epoch(
-        cls, index: Index, ids: np.ndarray, batch_size: int, legs: Sequence[Leg], key: tuple[int, ...]
+        cls, index: Index, ids: np.ndarray | None, batch_size: int, legs: Sequence[Leg], key: tuple[int, ...]
     ) -> "Plan":
         """The plan of the last leg, over what the legs before it left unseen."""
         plan = cls(index, ids, batch_size, legs[0], key)
