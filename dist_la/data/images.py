@@ -1,16 +1,75 @@
-"""From an image file's bytes to the upright RGB picture that a viewer would show."""
+"""From an image file's bytes to the upright, 8-bit RGB picture that a viewer would show."""
 
 import io
-import warnings
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+import pi_heif
+from PIL import ExifTags, Image, UnidentifiedImageError
+from pydantic import Field, PositiveInt, field_validator
 
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".ppm", ".pgm", ".avif")
-MAX_PIXELS = 160_000_000
-_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF")  # not EPS, which would run Ghostscript
+from dist_la.config import Many, Settings
+from dist_la.data.bands import FIRST_PAGE_ONLY, Bands, check_size, range_of, read_bands, shrunk_tiff
+from dist_la.data.bands import MAX_PIXELS as MAX_PIXELS
 
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS is the limit here
+# Files of the first kinds always decode to 8 bits.
+SHALLOW_SUFFIXES = (
+    ".jpg",
+    ".jpeg",
+    ".jpe",
+    ".jfif",
+    ".mpo",
+    ".webp",
+    ".bmp",
+    ".gif",
+    ".avif",
+    ".heic",
+    ".heif",
+    ".hif",
+)
+_PNM_SUFFIXES = (".pnm", ".ppm", ".pgm", ".pbm", ".pfm")
+_JPEG_2000_SUFFIXES = (".jp2", ".j2k", ".j2c", ".jpf", ".jpx")
+IMAGE_SUFFIXES = (*SHALLOW_SUFFIXES, ".png", ".apng", ".tif", ".tiff", *_PNM_SUFFIXES, *_JPEG_2000_SUFFIXES)
+REMARKS = "dist_la remarks"  # the key in a decoded picture's `info` of what the user should be told about its file
+
+_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "JPEG2000")  # not EPS, which runs Ghostscript
+_HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
+_PNG_ESSENTIALS = (b"IHDR", b"PLTE", b"tRNS", b"eXIf", b"IDAT", b"IEND")
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}  # what sets an image upright, by its EXIF orientation
+
+
+class PixelSettings(Settings):
+    """How a file's values become 8-bit red, green and blue."""
+
+    value_range: Many[float] | None = Field(None, min_length=2, max_length=2)
+    """The values that stand for black and for white in files of more than 8 bits, such as 0,4095. By default they
+    are measured on a sample of the images. 8-bit files are never rescaled."""
+    bands: Many[PositiveInt] | None = Field(None, min_length=3, max_length=3)
+    """The bands to use as red, green and blue in files that have more than three, counted from 1, such as 4,3,2. By
+    default the first three."""
+
+    @field_validator("value_range")
+    @classmethod
+    def _rising(cls, ends: tuple[float, ...] | None) -> tuple[float, ...] | None:
+        if ends and ends[0] >= ends[1]:
+            raise ValueError("give the value of black, then a greater one for white")
+        return ends
+
+
+_DEFAULTS = PixelSettings()
 
 
 class Unreadable(Exception):
@@ -22,45 +81,164 @@ def is_image_name(name: str) -> bool:
 
 
 def is_clutter(path: str) -> bool:
-    """Whether it is, or lies in, something that operating systems and editors leave behind."""
+    """Whether a file is, or lies in, something that operating systems and editors leave behind."""
     return any(
         (part.startswith(".") and part not in (".", "..")) or part in ("__MACOSX", "@eaDir") for part in path.split("/")
     )
 
 
+def decode(content: bytes, min_side: int | None = None, settings: PixelSettings = _DEFAULTS) -> Image.Image:
+    """Decode a file of any known format, whatever it was called, or raise `Unreadable`.
+
+    With `min_side`, a JPEG may come at 1/2, 1/4 or 1/8 of its size, but with no side shorter than that.
+    """
+    with _as_unreadable():
+        if bands := decode_bands(content, settings):
+            return _from_bands(bands, settings)
+        try:
+            image = _load(content, min_side)
+        except (Unreadable, ValueError, OSError, SyntaxError):
+            if not content.startswith(b"\x89PNG"):
+                raise
+            image = _load(_bare_png(content), min_side)  # Pillow refuses large or damaged profiles and comments
+        return _from_pillow(image, settings)
+
+
+def decode_bands(content: bytes, settings: PixelSettings) -> Bands | None:
+    """The chosen bands of a deep or many-band file, with its own values. None for an ordinary picture."""
+    with _as_unreadable():
+        if bands := read_bands(content, pages_are_bands=bool(settings.bands)):
+            if content.startswith(b"\x89PNG") and b"eXIf" in content:
+                bands = replace(bands, orientation=_orientation(open_image(_bare_png(content))))
+        elif content.startswith(b"Pf"):
+            bands = _bands_of(open_image(content))
+        return bands.picked(settings.bands) if bands else None
+
+
+def as_rgb(image: Image.Image, settings: PixelSettings = _DEFAULTS) -> Image.Image:
+    """What `decode` makes of a file, for an image that Pillow has opened."""
+    if image.format in ("PNG", "TIFF", "PPM", "JPEG2000") and image.mode in ("RGB", "RGBA", "I;16", "I;16B", "I", "F"):
+        with suppress(
+            OSError, ValueError, Unreadable
+        ):  # Pillow drops the low bits of deep colours, so go back to the file
+            bands = decode_bands(_content_of(image), settings) if image.tell() == 0 else None
+            if bands and sorted(bands.values.shape[:2]) == sorted(image.size):
+                return _from_bands(bands, settings)
+    image.load()
+    return _from_pillow(image, settings)
+
+
 def open_image(content: bytes) -> Image.Image:
-    """Read the header only. The content decides the format, whatever the file was called."""
+    """Open a file with Pillow. Of all formats but HEIC, only the header is read."""
+    with _as_unreadable():
+        try:
+            image: Image.Image = Image.open(io.BytesIO(content), formats=_FORMATS)
+        except UnidentifiedImageError:
+            if content[8:12] not in _HEIF_BRANDS:
+                raise OSError("not an image in a known format") from None
+            file = pi_heif.open_heif(io.BytesIO(content))  # its plugin would change Pillow for the whole process
+            check_size(*file.size)
+            image = file.to_pillow()
+            image.format = "HEIC"
+        check_size(*image.size)
+        return image
+
+
+def for_shard(content: bytes, max_side: int | None, quality: int) -> tuple[str, bytes]:
+    """The suffix and the bytes to store a file under. One whose longer side exceeds `max_side` is shrunk to that.
+
+    An ordinary picture then becomes a JPEG of this `quality`, and any other a TIFF with its depth and all its bands.
+    """
+    with _as_unreadable():
+        try:
+            image = open_image(content)
+            name, size = str(image.format).lower(), image.size
+        except Unreadable:
+            name = "png" if content.startswith(b"\x89PNG") else "tiff" if content[:2] in (b"II", b"MM") else "jp2"
+            size = decode(content).size
+        if not max_side or max(size) <= max_side:
+            return {"jpeg": "jpg", "mpo": "jpg", "jpeg2000": "jp2"}.get(name, name), content
+        if bands := read_bands(content) or decode_bands(content, _DEFAULTS):
+            return "tiff", shrunk_tiff(bands, max_side)
+        image = decode(content, min_side=max_side * min(size) // max(size))
+        image.thumbnail((max_side, max_side), Image.Resampling.LANCZOS)
+        image.save(buffer := io.BytesIO(), "JPEG", quality=quality)
+        return "jpg", buffer.getvalue()
+
+
+@contextmanager
+def _as_unreadable() -> Iterator[None]:
     try:
-        image = Image.open(io.BytesIO(content), formats=_FORMATS)
-    except UnidentifiedImageError:
-        raise Unreadable("not an image in a known format") from None
-    except Exception as error:  # Pillow's parsers raise many kinds
+        yield
+    except Exception as error:  # the decoders raise many kinds
         raise Unreadable(str(error)) from None
-    if image.width * image.height > MAX_PIXELS:
-        raise Unreadable(f"{image.width} × {image.height} is over the limit of {MAX_PIXELS:,} pixels")
+
+
+def _load(content: bytes, min_side: int | None) -> Image.Image:
+    image = open_image(content)
+    if image.format != "MPO" and getattr(image, "is_animated", False):  # a camera's further pictures are its own aids
+        image.info[REMARKS] = (FIRST_PAGE_ONLY,)
+    if min_side and min(image.size) >= 2 * min_side:
+        image.draft(None, (min_side, min_side))
+    image.load()
     return image
 
 
-def decode(content: bytes, min_side: int | None = None) -> Image.Image:
-    """With `min_side`, a JPEG may come at 1/2, 1/4 or 1/8 of its size, but with no side shorter than that."""
-    image = open_image(content)
-    try:
-        if min_side and min(image.size) >= 2 * min_side:
-            image.draft(None, (min_side, min_side))
-        image.load()
-        return as_rgb(image)
-    except Exception as error:
-        raise Unreadable(str(error)) from None
+def _bare_png(content: bytes) -> bytes:
+    """The file with only the chunks that decide its pixels."""
+    chunks, start = [content[:8]], 8
+    while start + 8 <= len(content):
+        length, kind = struct.unpack_from(">I4s", content, start)
+        chunks += [content[start : start + length + 12]] if kind in _PNG_ESSENTIALS else []
+        start += length + 12
+    return b"".join(chunks)
 
 
-def as_rgb(image: Image.Image) -> Image.Image:
-    if image.format == "TIFF" or "exif" in image.info or "xmp" in image.info:
-        image = ImageOps.exif_transpose(image) if image.getexif().get(ExifTags.Base.Orientation, 1) != 1 else image
-    if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
-    elif image.mode == "F":
-        values = np.nan_to_num(np.asarray(image))
-        image = Image.fromarray((values * (255 if values.max() <= 1 else 1)).round().clip(0, 255).astype(np.uint8))
+def _content_of(image: Any) -> bytes:
+    """The bytes of the file that Pillow opened, or none if it has let go of them."""
+    if getattr(image, "filename", None):
+        return Path(image.filename).read_bytes()
+    if getattr(image, "fp", None) is None:
+        return b""
+    image.fp.seek(0)
+    return image.fp.read()
+
+
+def _orientation(image: Image.Image) -> Any:
+    with suppress(Exception):  # damaged metadata does not make the pixels unreadable
+        if image.format == "TIFF" or "exif" in image.info or "xmp" in image.info:
+            return image.getexif().get(ExifTags.Base.Orientation)
+    return None
+
+
+def _upright(image: Image.Image, orientation: Any) -> Image.Image:
+    if orientation not in _TURNS:
+        return image
+    image = image.transpose(_TURNS[orientation])
+    image.info = {key: value for key, value in image.info.items() if key in ("transparency", REMARKS)}  # turn it once
+    return image
+
+
+def _bands_of(image: Image.Image) -> Bands:
+    return Bands(np.atleast_3d(image), alpha=image.mode == "RGBA", orientation=_orientation(image))
+
+
+def _from_pillow(image: Image.Image, settings: PixelSettings) -> Image.Image:
+    if image.mode.startswith(("I", "F")) or (settings.bands and image.mode == "RGBA"):
+        return _from_bands(_bands_of(image).picked(settings.bands), settings)
+    image = _upright(image, _orientation(image))
     if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        white = Image.new("RGBA", image.size, "white")
+        white.info[REMARKS] = image.info.get(REMARKS, ())
+        image = Image.alpha_composite(white, image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _from_bands(bands: Bands, settings: PixelSettings) -> Image.Image:
+    remarks, ends = bands.remarks, settings.value_range if bands.deep else (0, 255)
+    if ends is None:
+        ends = range_of(bands.known_values(1 << 16), whole_numbers=bands.values.dtype.kind != "f")
+        remarks += ("files of more than 8 bits each get their own range; image.value_range gives one to all",)
+    image = Image.fromarray(bands.in_8_bits(*ends))
+    image.info[REMARKS] = remarks
+    return _upright(image, bands.orientation)

@@ -1,8 +1,9 @@
 """The geometry of a view, which loader workers cut: random crops and the centre crop."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Literal, Protocol
+from typing import Annotated, Any, Literal, Protocol
 
 import numpy as np
 import torch
@@ -10,14 +11,15 @@ import torch.nn.functional as F
 from PIL import Image
 from pydantic import Field
 
-from dist_la.config import Many, Settings, Share
+from dist_la.config import IfNotStored, Many, Settings, Share, as_stored, build
+from dist_la.data.images import PixelSettings, decode
 
 Positive = Annotated[float, Field(gt=0)]
 _LARGE_VIEW = 64  # from this side on, torch resizes faster than Pillow, for all its overhead
 BOX_DRAWS = 23  # a place, a flip, and ten tries of an area and a ratio
 
 
-class ImageSettings(Settings):
+class ImageSettings(PixelSettings):
     """How an image becomes the encoder's input."""
 
     size: int = Field(224, ge=8, le=4096)
@@ -25,15 +27,28 @@ class ImageSettings(Settings):
     crop_fraction: float = Field(0.875, ge=0.1, le=1)
     """The share of the shorter side that the centre crop keeps."""
     interpolation: Literal["bilinear", "bicubic"] = "bilinear"
-    """For every resize."""
+    """The filter that resizes images and crops."""
     mean: Many[float] = Field((0.485, 0.456, 0.406), min_length=3, max_length=3)
     """Subtracted from the red, green and blue values, which lie in [0, 1]."""
     std: Many[Positive] = Field((0.229, 0.224, 0.225), min_length=3, max_length=3)
-    """Divides them afterwards."""
+    """Divides the red, green and blue values, once `mean` is subtracted."""
+    reduce_jpeg: Annotated[bool, IfNotStored(False)] = True
+    """Decode a JPEG that is far larger than its centre crop at a reduced scale, which is several times as fast."""
 
     @property
     def resample(self) -> Image.Resampling:
         return Image.Resampling[self.interpolation.upper()]
+
+    def identity(self) -> dict[str, Any]:
+        """The settings to record beside features and results. Those that are unset or off are left out."""
+        return {name: value for name, value in self.model_dump(mode="json").items() if value}
+
+    def differences(self, recorded: Mapping[str, Any]) -> list[str]:
+        """The names of the settings that keep features with the `recorded` ones from standing beside this one's."""
+        theirs = build(ImageSettings, as_stored(ImageSettings, recorded))
+        # Features without a range are of 8-bit files, which no range changes.
+        harmless = ("reduce_jpeg", "value_range") if theirs.value_range is None else ("reduce_jpeg",)
+        return [name for name, value in theirs if name not in harmless and value != getattr(self, name)]
 
 
 class AugmentSettings(Settings):
@@ -48,22 +63,24 @@ class AugmentSettings(Settings):
     flip: Share = 0.5
     """The chance of a horizontal flip."""
     grey: Share = 0.2
-    """The chance of losing all colour."""
+    """The chance that a view is turned grey."""
     jitter: Share = 1.0
-    """The chance of the four changes below, which come in a random order."""
+    """The chance of changing a view's brightness, contrast, saturation and hue, in a random order."""
     brightness: Share = 0.4
-    """The factor lies within this distance of 1."""
+    """Brightness is multiplied by a random factor within this distance of 1."""
     contrast: Share = 0.4
-    """Likewise."""
+    """Contrast is multiplied by a random factor within this distance of 1."""
     saturation: Share = 0.4
-    """Likewise."""
+    """Saturation is multiplied by a random factor within this distance of 1."""
     hue: float = Field(0.4, ge=0, le=0.5)
-    """The largest shift, in turns of the colour wheel."""
+    """The largest shift of the hue, in turns of the colour wheel."""
 
 
 class Views(Protocol):
     """Cuts `count` views of `size` pixels from an image, with `num_draws` uniform numbers for each."""
 
+    @property
+    def image(self) -> ImageSettings: ...
     @property
     def count(self) -> int: ...
     @property
@@ -136,11 +153,18 @@ class CentreCrop:
     image: ImageSettings
     count: Literal[1, 10] = 1
     num_draws = 0
-    min_side = None
 
     @property
     def size(self) -> int:
         return self.image.size
+
+    @property
+    def min_side(self) -> int | None:
+        return math.ceil(1.25 * self.size / self.image.crop_fraction) if self.image.reduce_jpeg else None
+
+    def of_file(self, content: bytes) -> np.ndarray:
+        """[size, size, 3] the centre crop of an image file, as the loader cuts it. Raises `Unreadable`."""
+        return self(decode(content, self.min_side, self.image), [])[0]
 
     def __call__(self, image: Image.Image, draws: list[list[float]]) -> list[np.ndarray]:
         size, short = self.size, math.floor(self.size / self.image.crop_fraction + 1e-6)

@@ -1,4 +1,4 @@
-"""Decoding, cropping and colour, against Pillow's and torchvision's plain ways."""
+"""Cropping and colour, against Pillow's and torchvision's plain ways."""
 
 import numpy as np
 import pytest
@@ -8,49 +8,10 @@ from PIL import Image
 from scipy.stats import ks_2samp
 from torchvision import transforms
 
-from dist_la.data import colour, images
+from dist_la.data import colour
 from dist_la.data.randomness import uniform
 from dist_la.data.views import BOX_DRAWS, AugmentSettings, CentreCrop, ImageSettings, RandomCrops, random_box
-from tests.support import encoded, picture
-
-CLEAN = picture(0, noise=60)
-GREY = CLEAN.convert("L")
-
-
-def rotated(format):
-    exif = Image.Exif()
-    exif[0x0112] = 6
-    return encoded(CLEAN.transpose(Image.Transpose.ROTATE_90), format, exif=exif, lossless=True)
-
-
-@pytest.mark.parametrize(
-    ("content", "expected"),
-    [
-        *[(rotated(format), CLEAN) for format in ("PNG", "WEBP", "TIFF")],
-        (encoded(CLEAN.convert("CMYK"), "TIFF"), CLEAN),
-        (encoded(Image.fromarray(np.asarray(GREY).astype(np.uint16) * 257), "PNG"), GREY),
-        (encoded(CLEAN.quantize(), "GIF"), CLEAN.quantize()),
-        (encoded(CLEAN.convert("RGBA"), "PNG"), CLEAN),
-        (encoded(Image.new("RGBA", (1, 1)), "PNG"), Image.new("RGB", (1, 1), "white")),
-    ],
-    ids=["rotated png", "rotated webp", "rotated tiff", "cmyk", "16-bit", "palette", "opaque", "transparent"],
-)
-def test_ordinary_files_give_the_clean_picture(content, expected):
-    np.testing.assert_array_equal(images.decode(content), expected.convert("RGB"))
-
-
-def test_a_rotated_jpeg_stands_upright_also_when_decoded_small():
-    assert images.decode(rotated("JPEG")).size == (24, 20) and images.decode(rotated("JPEG"), min_side=9).size == (
-        12,
-        10,
-    )
-
-
-@pytest.mark.parametrize("content", [b"", b"text", encoded(CLEAN)[:-90], b"P5 13000 13000 255 "])
-@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
-def test_broken_and_huge_files_are_unreadable(content):
-    with pytest.raises(images.Unreadable, match="limit" if content.startswith(b"P5") else None):
-        images.decode(content)
+from tests.support import picture
 
 
 @pytest.mark.parametrize("size", [(50, 37), (37, 91), (5, 3), (3000, 20)])

@@ -1,0 +1,200 @@
+"""Files that hold more than an ordinary picture: values of over 8 bits, or more bands than red, green and blue.
+
+Pillow would drop the low byte of a deep colour, and take any fourth band for transparency, so it does not read these.
+"""
+
+import io
+import re
+import struct
+from dataclasses import dataclass, replace
+from typing import Any
+
+import imagecodecs
+import numpy as np
+import tifffile
+from PIL import Image
+
+MAX_PIXELS = 160_000_000
+FIRST_PAGE_ONLY = "only the first page or frame of each file is used"
+_ORIENTATION, _GDAL_NO_DATA = 274, 42113  # TIFF tags
+_PNM_HEADER = re.compile(rb"P([2356])" + 3 * rb"(?:\s|#[^\r\n]*+)++(\d++)" + rb"\s")
+_JPEG_2000_START = b"\xff\x4f\xff\x51"
+
+
+@dataclass(frozen=True)
+class Bands:
+    """An image with the values that its file holds."""
+
+    values: np.ndarray  # [H, W, bands]
+    alpha: bool = False  # whether the file says that the last band is transparency
+    premultiplied: bool = False  # whether the colours are already scaled by that band
+    white_is_zero: bool = False
+    no_data: float | None = None  # the value that marks a missing pixel
+    orientation: int = 1  # as in EXIF
+    remarks: tuple[str, ...] = ()  # what the user should be told about it
+
+    @property
+    def deep(self) -> bool:
+        return self.values.dtype != np.uint8
+
+    def picked(self, numbers: tuple[int, ...] | None) -> "Bands":
+        """One or three bands, and then any alpha. `numbers` count from 1, and pass over grey and RGB images."""
+        count = self.values.shape[2]
+        if numbers and count not in (1, 3) and not (count == 2 and self.alpha):
+            if max(numbers) > count:
+                raise ValueError(f"it has {count} bands, and image.bands asks for number {max(numbers)}")
+            return replace(self, values=self.values[..., [number - 1 for number in numbers]], alpha=False)
+        if count - self.alpha in (1, 3):
+            return self
+        used, words = ([0], "the first is") if count - self.alpha < 3 else ([0, 1, 2], "the first three are")
+        remark = f"of {count} bands, {words} used; image.bands chooses others"
+        return replace(self, values=self.values[..., used + [-1] * self.alpha], remarks=(*self.remarks, remark))
+
+    def known_values(self, most_pixels: int) -> np.ndarray:
+        """The values of an even sample of the pixels, without alpha and missing ones."""
+        step = int((self.values.shape[0] * self.values.shape[1] / most_pixels) ** 0.5) + 1
+        values = self.values[::step, ::step, : self.values.shape[2] - self.alpha]
+        return values[~self.missing(values)].astype(np.float64)
+
+    def in_8_bits(self, low: float, high: float) -> np.ndarray:
+        """[H, W, 3] of `picked` bands, with `low` as black and `high` as white. Transparency lies on white."""
+        colours = self.values[..., : self.values.shape[2] - self.alpha]
+        shown = colours.astype(np.result_type(colours, np.float32))
+        shown[self.missing(colours)] = high if self.white_is_zero else low
+        shown.clip(low, high, out=shown)
+        shown -= high if self.white_is_zero else low
+        shown *= (-255 if self.white_is_zero else 255) / (high - low)
+        if self.alpha:
+            alpha = np.nan_to_num(self.values[..., -1:].astype(np.float32)).clip(min=0)
+            alpha /= (alpha.max() or 1) if self.deep else 255  # 12 bits stored in 16 are opaque at 4095
+            shown = ((shown if self.premultiplied else shown * alpha) + 255 * (1 - alpha)).clip(max=255)
+        return np.broadcast_to(shown.round().astype(np.uint8), (*shown.shape[:2], 3))
+
+    def missing(self, values: np.ndarray) -> np.ndarray:
+        """Which of `values` mark a pixel that was not measured."""
+        with np.errstate(over="ignore"):  # `no_data` may lie beyond the values' type
+            return ~np.isfinite(values) if self.no_data is None else ~np.isfinite(values) | (values == self.no_data)
+
+
+def check_size(width: int, height: int, bands: int = 3) -> None:
+    if width * height > MAX_PIXELS:
+        raise ValueError(f"{width} × {height} is over the limit of {MAX_PIXELS:,} pixels")
+    if width * height * bands > 4 * MAX_PIXELS:
+        raise ValueError(f"{width} × {height} × {bands} bands is over the limit of {4 * MAX_PIXELS:,} values")
+
+
+def read_bands(content: bytes, pages_are_bands: bool = False) -> Bands | None:
+    """Decode a file, unless it is an ordinary picture. `pages_are_bands` applies to a TIFF of several grey pages."""
+    if content.startswith(b"\x89PNG"):
+        return _read_png(content)
+    if content.startswith((b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")):
+        with tifffile.TiffFile(io.BytesIO(content)) as file:
+            return _read_tiff(file, pages_are_bands)
+    if content.startswith((b"\0\0\0\x0cjP  ", _JPEG_2000_START)):
+        return _read_jpeg_2000(content)
+    return _read_pnm(content, header) if (header := _PNM_HEADER.match(content)) else None
+
+
+def _read_png(content: bytes) -> Bands | None:
+    width, height, bits = struct.unpack_from(">IIB", content, 16)
+    if bits != 16:
+        return None
+    check_size(width, height)
+    values = np.atleast_3d(imagecodecs.png_decode(content))
+    return Bands(values, alpha=values.shape[2] in (2, 4))
+
+
+def _read_tiff(file: tifffile.TiffFile, pages_are_bands: bool) -> Bands | None:
+    page: Any = file.pages.first
+    kinds = tifffile.PHOTOMETRIC
+    if page.photometric not in (kinds.MINISWHITE, kinds.MINISBLACK, kinds.RGB):
+        return None
+    extra = tuple(page.extrasamples)
+    alpha = bool(extra) and extra[-1] in (tifffile.EXTRASAMPLE.ASSOCALPHA, tifffile.EXTRASAMPLE.UNASSALPHA)
+    stack = file.series[0] if pages_are_bands and page.samplesperpixel == 1 else None
+    if stack and len(stack.shape) == 3:  # as an array of bands is saved, whichever axis they lie along
+        check_size(*sorted(stack.shape, reverse=True))
+        values, more_pages = np.moveaxis(stack.asarray(maxworkers=1), int(np.argmin(stack.shape)), 2), False
+    elif page.dtype in (np.uint8, bool) and page.samplesperpixel - alpha == (3 if page.photometric == kinds.RGB else 1):
+        return None
+    else:
+        check_size(page.imagewidth, page.imagelength, page.samplesperpixel * page.imagedepth)
+        planes = page.asarray(squeeze=False, maxworkers=1)[:, 0]  # [separate bands, H, W, interleaved bands]
+        values = np.moveaxis(planes, 0, 2).reshape(*planes.shape[1:3], -1)
+        more_pages = len(file.pages) > 1 and not file.pages.get(1).aspage().subfiletype & 5  # no thumbnail, and no mask
+    if values.dtype.kind == "c":
+        raise ValueError("its values are complex numbers")
+    no_data = page.tags.valueof(_GDAL_NO_DATA)
+    return Bands(
+        values,
+        alpha,
+        premultiplied=alpha and extra[-1] == tifffile.EXTRASAMPLE.ASSOCALPHA,
+        white_is_zero=page.photometric == kinds.MINISWHITE and "PhotometricInterpretation" in page.tags,
+        no_data=float(no_data.replace(",", ".")) if no_data else None,
+        orientation=page.tags.valueof(_ORIENTATION, 1),
+        remarks=(FIRST_PAGE_ONLY,) if more_pages else (),
+    )
+
+
+def _read_jpeg_2000(content: bytes) -> Bands | None:
+    start = content.index(_JPEG_2000_START)
+    right, bottom, left, top, count, bits_less_one = struct.unpack_from(">4I16xHB", content, start + 8)
+    roles = content[:start].partition(b"cdef")[2]  # a count, then each band's number, type and colour
+    alpha = any(roles[5 + 6 * band : 6 + 6 * band] in (b"\1", b"\2") for band in range(count))
+    inks = b"colr\1\0\0\0\0\0\x0c" in content[:start]  # CMYK
+    if bits_less_one < 8 and (inks or count - alpha in (1, 3)):  # the top bit means signed
+        return None
+    check_size(right - left, bottom - top, count)
+    return Bands(np.atleast_3d(imagecodecs.jpeg2k_decode(content)), alpha)
+
+
+def _read_pnm(content: bytes, header: re.Match[bytes]) -> Bands | None:
+    kind, width, height, largest = map(int, header.groups())
+    if largest < 256:
+        return None
+    check_size(width, height)
+    count, body = width * height * (3 if kind in (3, 6) else 1), content[header.end() :]
+    values = np.frombuffer(body, ">u2", count) if kind >= 5 else np.fromstring(body, np.uint16, sep=" ")
+    return Bands(values[:count].astype(np.uint16).reshape(height, width, count // (width * height)))
+
+
+def range_of(values: np.ndarray, whole_numbers: bool) -> tuple[float, float]:
+    """The values to show as black and as white: the extremes without outliers, or a usual range that they fill."""
+    if not len(values):
+        return 0, 1
+    # The very extremes may mark missing or saturated pixels, of which there can be many.
+    inner = values[(values > values.min()) & (values < values.max())]
+    low, high = np.quantile(inner, [0.001, 0.999]) if len(inner) else (0, 0)
+    kept = values[(values >= 2 * low - high) & (values <= 2 * high - low)] if high > low else values
+    low, high = float(kept.min()), float(kept.max())
+    # Each top, with the share of it that the values must span. A type's own range needs less evidence.
+    usual = {255: 0.5, 65535: 0.5} | ({2**bits - 1: 0.9 for bits in range(9, 16)} if whole_numbers else {1: 0.5})
+    tops = [top for top in sorted(usual) if low >= 0 and high <= top]
+    if filled := [top for top in tops if high - low >= usual[top] * top or high == low]:
+        return 0, filled[0]
+    return low, high if high > low else low + max(1, abs(low))
+
+
+def shrunk_tiff(bands: Bands, max_side: int) -> bytes:
+    """A file that `read_bands` reads as the same image, with its longer side cut down to `max_side` pixels."""
+    values, kinds = bands.values, tifffile.EXTRASAMPLE
+    height, width = (max(1, round(side * max_side / max(values.shape[:2]))) for side in values.shape[:2])
+    # A box filter stays within the values' range. Where some mark missing pixels, nothing may be averaged.
+    resample = Image.Resampling.NEAREST if bands.missing(values).any() else Image.Resampling.BOX
+    planes = np.moveaxis(values, 2, 0)
+    small = np.dstack([Image.fromarray(plane.astype(np.float32)).resize((width, height), resample) for plane in planes])
+    extra = [kinds.UNSPECIFIED] * (len(planes) - 1 - bands.alpha)
+    extra += [kinds.ASSOCALPHA if bands.premultiplied else kinds.UNASSALPHA] * bands.alpha
+    tags: list[Any] = [(_ORIENTATION, "H", 1, bands.orientation, True)] if bands.orientation in range(2, 9) else []
+    tags += [] if bands.no_data is None else [(_GDAL_NO_DATA, "s", 0, repr(bands.no_data), True)]
+    tifffile.imwrite(
+        buffer := io.BytesIO(),
+        (small if values.dtype.kind == "f" else small.round()).astype(values.dtype),
+        photometric="miniswhite" if bands.white_is_zero else "minisblack",
+        planarconfig="contig",
+        extrasamples=extra or None,
+        extratags=tags,
+        compression="zlib",
+        metadata=None,
+    )
+    return buffer.getvalue()

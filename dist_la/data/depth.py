@@ -1,0 +1,92 @@
+"""One range of values for all the deep images of a source, so that a dark image stays darker than a bright one."""
+
+import logging
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from dist_la.data.bands import range_of
+from dist_la.data.images import SHALLOW_SUFFIXES, PixelSettings, Unreadable, decode_bands
+from dist_la.data.index import Index
+from dist_la.data.plan import Route, cheap_sample
+from dist_la.data.randomness import sample
+from dist_la.data.reader import read
+from dist_la.errors import UsageError
+from dist_la.runtime.watchdog import enter_phase
+from dist_la.runtime.world import World
+
+log = logging.getLogger(__name__)
+
+P = TypeVar("P", bound=PixelSettings)
+_NAMES_SEEN, _FEWEST_FILES, _MOST_FILES, _MOST_BYTES = 4096, 16, 256, 64 << 20
+_PIXELS_PER_FILE = 4096
+
+
+class _Measured(NamedTuple):
+    low: float
+    high: float
+    whole_numbers: bool
+    num_files: int
+
+
+def with_range(image: P, indexes: Iterable[Index], world: World, unmeasured: bool = False) -> P:
+    """`image`, with the `value_range` of the first source that has deep files, unless it has one. All ranks call this.
+
+    A range that does not suit a source is reported. `unmeasured` is for a model of format 1, which was fitted
+    with the whole range of the values' type, and must keep it.
+    """
+    for index in indexes:
+        enter_phase("measuring the images' values", unbounded=True)
+        if not (found := world.share(_measure(index, image) if world.is_main else None)):
+            continue
+        if image.value_range is None:
+            top = 65535 if found.whole_numbers else 1 if found.high <= 1 else 255
+            low, high = (0, top) if unmeasured else (found.low, found.high)
+            image = image.model_copy(update={"value_range": (float(low), float(high))})
+            log.info("%s has files of over 8 bits, shown with image.value_range=%.9g,%.9g", index.source, low, high)
+        _check_fit(found, image, index)
+    return image
+
+
+def _measure(index: Index, image: PixelSettings) -> _Measured | None:
+    """Read a fixed sample of the files whose names allow them to be deep. None if none of them is."""
+    ids = [
+        id for id in cheap_sample(index, _NAMES_SEEN).tolist() if not index.key(id).lower().endswith(SHALLOW_SUFFIXES)
+    ]
+    candidates, values, whole_numbers, num_bytes = np.array(ids, np.int64), [], True, 0
+
+    def take(ids: np.ndarray) -> None:
+        nonlocal whole_numbers, num_bytes
+        for _, content in read(index, Route.straight(index, ids)) if len(ids) else ():
+            with suppress(Unreadable):  # the loader names it
+                if isinstance(content, Unreadable):
+                    raise content
+                num_bytes += len(content)
+                if (bands := decode_bands(content, image)) and bands.deep:
+                    values.append(bands.known_values(_PIXELS_PER_FILE))
+                    whole_numbers &= bands.values.dtype.kind != "f"
+
+    take(first := sample(candidates, _FEWEST_FILES))
+    affordable = min(_MOST_FILES, _MOST_BYTES * _FEWEST_FILES // max(1, num_bytes))
+    take(np.setdiff1d(sample(candidates, affordable), first))
+    if not any(map(len, values)):
+        return None
+    return _Measured(*range_of(np.concatenate(values), whole_numbers), whole_numbers, len(values))
+
+
+def _check_fit(found: _Measured, image: PixelSettings, index: Index) -> None:
+    """Refuse a range that leaves nothing of a source's images, and warn of one that leaves little."""
+    low, high = image.value_range or ()
+    shared = min(high, found.high) - max(low, found.low)
+    share = shared / max(high - low, found.high - found.low)
+    if share < 0.1:
+        message = (
+            f"the values of {index.source} lie between {found.low:g} and {found.high:g}, but black is set at {low:g} "
+            f"and white at {high:g}, so its images lose nearly all their contrast. If they are of another kind than "
+            f"those that the model has seen, set image.value_range={found.low:.9g},{found.high:.9g}"
+        )
+        if share < 0.01 and found.num_files >= 8:  # a few images may well be blank
+            raise UsageError(message)
+        log.warning("%s", message)
