@@ -167,6 +167,11 @@ def range_of(values: np.ndarray, whole_numbers: bool) -> tuple[float, float]:
     low, high = np.quantile(inner, [0.001, 0.999]) if len(inner) else (0, 0)
     kept = values[(values >= 2 * low - high) & (values <= 2 * high - low)] if high > low else values
     low, high = float(kept.min()), float(kept.max())
+    distinct = np.unique(kept) if low >= 0 else kept[:0]
+    for top in (65535, *(255 << bits for bits in reversed(range(9))), 1) if 16 < len(distinct) <= 256 else ():
+        levels = distinct * 255 / top
+        if high <= top and levels[-1] > 15 and np.allclose(levels, levels.round(), rtol=0, atol=1e-3):
+            return 0, top  # these are 8-bit pictures in a deeper type
     # Each top, with the share of it that the values must span. A type's own range needs less evidence.
     usual = {255: 0.5, 65535: 0.5} | ({2**bits - 1: 0.9 for bits in range(9, 16)} if whole_numbers else {1: 0.5})
     tops = [top for top in sorted(usual) if low >= 0 and high <= top]

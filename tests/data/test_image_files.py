@@ -146,13 +146,18 @@ def test_an_image_that_pillow_opened_is_treated_like_its_file(tmp_path):
 
 
 def test_a_range_is_kept_unless_it_leaves_nothing_of_the_images(tmp_path, caplog):
-    index = source(tmp_path, [DEEP["png"](RGB)] * 8)
+    index = source(tmp_path, [tiff(scaled(RGB, offset=7))] * 8)
     assert with_range(PixelSettings(value_range="0,9000"), [index], World()).value_range == (0, 9000)
     assert not caplog.text
     assert with_range(PixelSettings(), [index], World(), unmeasured=True).value_range == (0, 65535)
     assert "lose nearly all their contrast" in caplog.text
     with pytest.raises(UsageError, match=r"set image\.value_range=0,4095"):
         with_range(PixelSettings(value_range="0,1"), [index], World())
+
+
+@pytest.mark.parametrize(("gain", "kind"), [(1, np.uint16), (16, np.uint16), (257, np.uint16), (1 / 255, np.float32)])
+def test_dim_8_bit_pictures_in_a_deeper_type_are_not_stretched(gain, kind):
+    np.testing.assert_array_equal(decode(tiff(scaled(DIM + 30, gain, 0, kind))), DIM + 30)
 
 
 def test_outliers_and_blank_images_leave_a_usable_range():
