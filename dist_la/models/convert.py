@@ -8,6 +8,7 @@ import torchvision
 from torch import Tensor, nn
 
 from dist_la.errors import UsageError
+from dist_la.models import from_torchvision
 from dist_la.models.backbone import Backbone
 from dist_la.models.classic import Classic
 from dist_la.models.from_timm import PREFIX
@@ -18,11 +19,13 @@ _TIMM_VGG = {"classifier.0": "pre_logits.fc1", "classifier.3": "pre_logits.fc2"}
 
 def foreign_name(backbone: str, library: str) -> str:
     """What `library` calls the network."""
-    name = backbone.removeprefix(PREFIX).split(".")[0]
+    name = backbone.removeprefix(PREFIX).removeprefix(from_torchvision.PREFIX).split(".")[0]
     if name in _IN_BOTH or backbone == "vgg16":
         names = {"torchvision": name, "timm": name}
     elif backbone.startswith(PREFIX):
         names = {"timm": name}
+    elif backbone.startswith(from_torchvision.PREFIX):
+        names = {"torchvision": name}
     elif backbone.endswith("-preact"):
         names = {"timm": name.removesuffix("-preact").replace("resnet", "resnetv2_")}
     else:
@@ -36,7 +39,7 @@ def foreign_name(backbone: str, library: str) -> str:
 def export_weights(backbone: Backbone, library: str) -> dict[str, Tensor]:
     """All of the library's keys but its classifier's. AlexNet and VGG get BatchNorm folded into the layer before."""
     if not isinstance(backbone, Classic):
-        return {_foreign_key(key): tensor for key, tensor in backbone.state_dict().items()}
+        return {foreign_key(key): tensor for key, tensor in backbone.state_dict().items()}
     weights: dict[str, Tensor] = {}
     for key, layer, norm in _folded_layers(backbone, library):
         scale = norm.weight / (norm.running_var + norm.eps).sqrt()
@@ -51,7 +54,7 @@ def export_weights(backbone: Backbone, library: str) -> dict[str, Tensor]:
 def import_weights(backbone: Backbone, library: str, weights: Mapping[str, Tensor]) -> None:
     """Make a fresh backbone compute, in eval mode, what the exported one did."""
     if not isinstance(backbone, Classic):
-        backbone.load_state_dict({key: weights[_foreign_key(key)] for key in backbone.state_dict()})
+        backbone.load_state_dict({key: weights[foreign_key(key)] for key in backbone.state_dict()})
         return
     for key, layer, norm in _folded_layers(backbone, library):
         layer.weight.copy_(weights[f"{key}.weight"].view_as(layer.weight))
@@ -59,7 +62,8 @@ def import_weights(backbone: Backbone, library: str, weights: Mapping[str, Tenso
         norm.running_var.fill_(1 - norm.eps)
 
 
-def _foreign_key(key: str) -> str:
+def foreign_key(key: str) -> str:
+    """What torchvision or timm calls one of a backbone's tensors."""
     first, _, rest = key.partition(".")
     return {"net": rest, "groups": f"stages.{rest}"}.get(first, key)
 
