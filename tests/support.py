@@ -10,9 +10,10 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
-from dist_la.cli.commands import find_command
+from dist_la.cli import commands
+from dist_la.cli.program import show
 from dist_la.config import JobSettings
-from dist_la.runtime.launch import join
+from dist_la.runtime.context import job_context
 from dist_la.storage.checkpoints import list_checkpoints
 from tools.ranks import Ranks
 
@@ -55,9 +56,9 @@ def write_tar(path, members, mode="w"):
 
 
 def run(*words):
-    """A command in this process. Its UsageError comes through."""
-    command, rest = find_command([str(word) for word in words])
-    command.run(command.parse(rest))
+    """A command in this process. It returns its result, and its UsageError comes through."""
+    show(result := commands.run(*commands.parse([str(word) for word in words])))
+    return result
 
 
 def train_words(source, out, *changes, recipe="cifar10-paper"):
@@ -84,8 +85,8 @@ def run_on_ranks(size, *words):
 
 
 def _joined(function, device, args):
-    with join(JobSettings(device=device)) as world:
-        return function(world, *args)
+    with job_context(JobSettings(device=device)) as context:
+        return function(context.world, *args)
 
 
 def collectively(size, function, *args, device="cpu"):

@@ -1,5 +1,6 @@
 """`dist-la demo`: the whole pipeline on real images that need no download."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -9,11 +10,11 @@ import torch.nn.functional as F
 from PIL import Image
 from sklearn.datasets import load_digits
 
-from dist_la.cli.commands import find_command
+from dist_la.api import verbs
+from dist_la.api.keywords import StrPath
 from dist_la.config import Location, Settings
 from dist_la.encoders import knn
 from dist_la.runtime.world import World
-from dist_la.storage import files
 
 _CANVAS, _DIGIT = 32, 18
 _TEST_DIGITS, _TRAINING_COPIES = 500, 2
@@ -24,30 +25,43 @@ class DemoSettings(Settings):
     """The folder for the shards, the runs and the report."""
 
 
-def demo(settings: DemoSettings) -> None:
-    out, sets = settings.out, scattered_digits()
+@dataclass(frozen=True)
+class Outcome:
+    scores: dict[str, float]  # kNN accuracy in percent, by the kind of features
+    page: Path
+
+    def describe(self) -> str:
+        rows = [f"  {title:18} {score:5.1f}%" for title, score in self.scores.items()]
+        closing = f"Open {self.page} to see what it learned."
+        return "\n".join([f"\nkNN accuracy on {_TEST_DIGITS} unseen digits", *rows, closing])
+
+
+def demo(out: StrPath = "runs/demo") -> Outcome:
+    """Train, evaluate and draw on real digits, in a minute or two. Everything goes into the folder `out`."""
+    out, sets = Path(out), scattered_digits()
     for name, (images, labels) in sets.items():
         with TemporaryDirectory() as folder:
             for number, (image, label) in enumerate(zip(images, labels, strict=True)):
                 Path(folder, str(label)).mkdir(exist_ok=True)
                 Image.fromarray(image).save(Path(folder, str(label), f"{number}.png"))
-            _run("pack", folder, out / "shards" / name, "shard_size=500")
+            verbs.pack(folder, out / "shards" / name, shard_size=500)
 
     scores = {"raw pixels": _pixel_accuracy(sets)}
-    data = [f"data.train={out / 'shards/train'}", f"data.val={out / 'shards/test'}"]
-    for title, run, changes in [("untrained network", "untrained", ["max_steps=0"]), ("Local Aggregation", "la", [])]:
-        _run("train", "demo", *data, f"out={out / run}", *changes)
-        _run("eval", "knn", out / run)
-        scores[title] = files.read_json(out / run / "eval/knn/results.json")["top1"]
+    for title, name, max_steps in [("untrained network", "untrained", 0), ("Local Aggregation", "la", None)]:
+        trained = verbs.train(
+            "demo",
+            data={"train": out / "shards/train", "val": out / "shards/test"},
+            out=out / name,
+            max_steps=max_steps,
+        )
+        scores[title] = verbs.evaluate("knn", trained)["top1"]
+    verbs.evaluate("linear", trained, layers=["conv1", "conv2", "conv3", "pooled"])
+    verbs.evaluate("ncm", trained, methods="ncm")
+    return Outcome(scores, verbs.report(trained, out=out))
 
-    _run("eval", "linear", out / "la", "layers=conv1,conv2,conv3,pooled")
-    _run("eval", "ncm", out / "la", "methods=ncm")
-    _run("report", out / "la", f"out={out}")
 
-    print(f"\nkNN accuracy on {_TEST_DIGITS} unseen digits")
-    for title, score in scores.items():
-        print(f"  {title:18} {score:5.1f}%")
-    print(f"Open {out / 'report.html'} to see what it learned.")
+def run(settings: DemoSettings) -> Outcome:
+    return demo(settings.out)
 
 
 def scattered_digits() -> dict[str, tuple[np.ndarray, np.ndarray]]:
@@ -77,8 +91,3 @@ def _pixel_accuracy(sets: dict[str, tuple[np.ndarray, np.ndarray]]) -> float:
         for images, labels in sets.values()
     )
     return knn.accuracy(train, test, 10, World())[knn.DEFAULT_K]["top1"]
-
-
-def _run(*words: object) -> None:
-    command, rest = find_command([str(word) for word in words])
-    command.run(command.parse(rest))

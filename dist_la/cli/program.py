@@ -1,75 +1,74 @@
 """The command line: a verb, then a recipe or an encoder, then `key=value` settings."""
 
-import json
 import logging
 import os
 import sys
-from collections.abc import Sequence
-from pathlib import Path
-
-from tqdm import tqdm
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
 
 from dist_la import __version__
-from dist_la.cli.commands import COMMANDS, Command, find_command
+from dist_la.api.reference import describe
+from dist_la.cli import commands
 from dist_la.config import recipe_names
 from dist_la.errors import UsageError
-from dist_la.runtime.stop import Stopped
+from dist_la.runtime.caller import Caller, called_by
+from dist_la.runtime.messages import showing_messages
+from dist_la.runtime.stop import EXIT_STOPPED, StopFlag, Stopped
 
-log = logging.getLogger("dist_la")
-# Generated from the settings by tools/write_settings.py, because importing those takes seconds.
-HELP = Path(__file__).with_name("help.json")
+log = logging.getLogger(__name__)
 
 
 def main(words: Sequence[str] | None = None) -> None:
     words = list(sys.argv[1:] if words is None else words)
-    start_logging()
-    try:
-        if words == ["--version"]:
-            print(__version__)
-        elif not words or {"-h", "--help"} & set(words):
-            print(_help([word for word in words if not word.startswith("-")]))
-        else:
-            command, rest = find_command(words)
-            settings = command.parse(rest)
-            if command.distributed:
-                _suggest_torchrun(words)
-            command.run(settings)
-    except UsageError as error:
-        sys.exit(f"error: {error}")
-    except Stopped:
-        log.info("stopped and saved. Run the same command to resume")
-        raise
-    except KeyboardInterrupt:
-        sys.exit(130)
+    with as_program(Caller(owns_process=True, stop=StopFlag(until_exit=True))):
+        try:
+            _dispatch(words)
+        except Stopped as stop:
+            log.info("%s", stop)
+            sys.exit(EXIT_STOPPED)
+        except KeyboardInterrupt:
+            sys.exit(130)
 
 
-class _AboveProgressBars(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        # tqdm's lock is shared between processes, and a killed loader worker could take it to the grave.
-        tqdm.write(prefix + record.getMessage(), file=sys.stderr, nolock=True)
+@contextmanager
+def as_program(caller: Caller) -> Iterator[None]:
+    """For a process that exists to run a job: show its messages, and print a mistake without a traceback."""
+    with called_by(caller), showing_messages(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module="PIL")  # an image that matters is named by the job itself
+        try:
+            yield
+        except UsageError as error:
+            sys.exit(f"error: {error}")
 
 
-def start_logging() -> None:
-    if not log.handlers:
-        log.addHandler(_AboveProgressBars())
-        log.setLevel(logging.INFO)
+def show(result: Any) -> None:
+    """Print a result that has words for itself."""
+    if hasattr(result, "describe"):
+        print(result.describe())
+
+
+def _dispatch(words: Sequence[str]) -> None:
+    if words == ["--version"]:
+        print(__version__)
+    elif not words or {"-h", "--help"} & set(words):
+        print(_help([word for word in words if not word.startswith("-")]))
+    else:
+        command, settings = commands.parse(words)
+        if command.distributed:
+            _suggest_torchrun(words)
+        show(commands.run(command, settings))
 
 
 def _help(words: Sequence[str]) -> str:
-    related = [command for command in COMMANDS if command.name.split()[: len(words[:2])] == list(words[:2])]
+    related = [each for each in commands.COMMANDS if each.name.split()[: len(words[:2])] == list(words[:2])]
     if len(related) > 1:
-        lines = [f"  {command.usage:42} {command.summary}" for command in related]
+        lines = [f"  {command.usage:30} {command.summary}" for command in related]
         closing = f"`dist-la VERB --help` lists a verb's settings.\nRecipes: {', '.join(recipe_names())}"
         return "\n".join(["usage: dist-la VERB ... [key=value ...]", "", *lines, "", closing])
-    return _describe(find_command(words)[0])
-
-
-def _describe(command: Command) -> str:
-    lines = [f"usage: dist-la {command.usage} [key=value ...]", "", command.summary, ""]
-    for key, default, text in json.loads(HELP.read_bytes())[command.name]:
-        lines += [f"  {key}={default}", f"      {text}"]
-    return "\n".join(lines)
+    command, _ = commands.find_command(words)
+    return f"usage: dist-la {command.usage} [key=value ...]\n\n{command.summary}\n\n{describe(command.name)}"
 
 
 def _suggest_torchrun(words: Sequence[str]) -> None:

@@ -1,9 +1,8 @@
 """A training job's place in its stream of epochs."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,8 +12,9 @@ from dist_la.data.index import Index
 from dist_la.data.loader import Batch, LoaderSettings, load
 from dist_la.data.plan import Leg, Plan, block_size, continued
 from dist_la.data.views import Views
-from dist_la.runtime.stop import stop_requested
 from dist_la.runtime.world import World
+from dist_la.storage.checkpointer import Draft
+from dist_la.storage.checkpoints import Checkpoint
 
 
 class StreamSettings(LoaderSettings):
@@ -23,7 +23,7 @@ class StreamSettings(LoaderSettings):
 
 
 class Cursor:
-    """Each of `ids` (by default all) comes once per epoch, also across `saved` and `restore` on other ranks."""
+    """Each of `ids` (by default all) comes once per epoch, also across `save` and `restore` on other ranks."""
 
     def __init__(
         self,
@@ -72,9 +72,9 @@ class Cursor:
         with load(plan, views, self._world, workers) as batches:
             yield batches
 
-    def advance(self, batch: Batch) -> bool:
+    def advance(self, batch: Batch, stop_requested: bool) -> bool:
         """Count a step, and say whether any rank has been told to stop. Every rank calls this."""
-        news = torch.tensor([stop_requested(), len(batch.unreadable)], device=self._world.device)
+        news = torch.tensor([stop_requested, len(batch.unreadable)], device=self._world.device)
         stopping, unreadable = self._world.reduce(news).tolist()
         self.step += 1
         self._legs[-1] = replace(self._legs[-1], steps=self._legs[-1].steps + 1)
@@ -82,9 +82,9 @@ class Cursor:
         self._settings.check_unreadable(self.unreadable, self.index)
         return bool(stopping)
 
-    def saved(self) -> dict[str, Any]:
-        return {"step": self.step, "legs": [asdict(leg) for leg in self._legs], "unreadable": self.unreadable}
+    def save(self, name: str, draft: Draft) -> None:
+        draft.facts |= {"legs": [asdict(leg) for leg in self._legs], "unreadable": self.unreadable}
 
-    def restore(self, saved: Mapping[str, Any]) -> None:
-        self.step, self.unreadable = saved["step"], saved["unreadable"]
-        self._legs = [Leg(**leg) for leg in saved["legs"]]
+    def restore(self, name: str, checkpoint: Checkpoint) -> None:
+        self.step, self.unreadable = checkpoint.step, checkpoint.facts["unreadable"]
+        self._legs = [Leg(**leg) for leg in checkpoint.facts["legs"]]

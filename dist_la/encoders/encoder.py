@@ -1,4 +1,4 @@
-"""A backbone with its head and its preprocessing, and the places that one is loaded from."""
+"""A backbone with its head and its preprocessing."""
 
 import hashlib
 from collections.abc import Collection, Iterator, Mapping
@@ -12,19 +12,15 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
 
-from dist_la.config import build
+from dist_la.config import as_stored, build
 from dist_la.data.images import as_rgb
 from dist_la.data.views import CentreCrop, ImageSettings
 from dist_la.errors import UsageError
 from dist_la.models.backbone import POOLED
 from dist_la.models.build import ModelSettings, build_backbone, build_head
-from dist_la.models.convert import import_weights
-from dist_la.models.from_timm import PREFIX, default_image_settings
 from dist_la.models.whitening import FeatureWhitening
-from dist_la.runtime.world import World
 from dist_la.storage import files
-from dist_la.storage.checkpoints import STATE, Part, list_checkpoints, require_sound
-from dist_la.storage.run_folder import MODEL, RunFolder
+from dist_la.storage.checkpoints import Part
 
 EMBEDDING = "embedding"
 
@@ -62,7 +58,10 @@ class Encoder(nn.Module):
     def described_by(cls, about: Mapping[str, Any], image: Mapping[str, Any] | None = None) -> "Encoder":
         """A network to load weights into, from what `as_part` says about them."""
         with torch.random.fork_rng(devices=[]):  # loading must not change what the caller draws next
-            encoder = cls(build(ModelSettings, about["model"]), build(ImageSettings, about["image"], image or {}))
+            encoder = cls(
+                build(ModelSettings, as_stored(ModelSettings, about["model"])),
+                build(ImageSettings, as_stored(ImageSettings, about["image"]), image or {}),
+            )
         encoder.step = about["step"]
         return encoder
 
@@ -128,74 +127,14 @@ class Encoder(nn.Module):
             digest.update(tensor.cpu().contiguous().numpy().tobytes())
         return digest.hexdigest()[:16]
 
+    def describe(self) -> dict[str, Any]:
+        """What `described_by` needs, which is stored beside the weights."""
+        return {"model": self.model.model_dump(), "image": self.image.model_dump(), "step": self.step}
+
     def as_part(self) -> Part:
-        about = {"model": self.model.model_dump(), "image": self.image.model_dump(), "step": self.step}
-        return self.state_dict(), about
+        return self.state_dict(), self.describe()
 
     def save(self, path: Path) -> None:
         """Write an export, which `load_encoder` reads."""
         tensors, about = self.as_part()
         files.write_tensors(path, tensors, **about)
-
-
-@dataclass(frozen=True)
-class Origin:
-    """Where an encoder's name leads."""
-
-    weights: Path | None  # None for timm's
-    run: RunFolder | None = None
-    checkpoint: Path | None = None  # that goes with the weights
-
-
-def locate(name: str | Path) -> Origin:
-    """A run folder stands for its newest weights."""
-    if str(name).startswith(PREFIX):
-        return Origin(None)
-    path = Path(name).expanduser().absolute()
-    if (run := RunFolder(path)).record.exists():
-        if checkpoints := list_checkpoints(run.checkpoints):
-            return Origin(checkpoints[-1] / MODEL, run, checkpoints[-1])
-        if not run.export.exists():
-            raise UsageError(f"the run {path} has saved no weights yet")
-        return Origin(run.export, run)
-    weights = path / MODEL if path.is_dir() else path
-    if not weights.is_file():
-        raise UsageError(f"{name} is not a run folder, a checkpoint, an export or {PREFIX}<name>")
-    if weights.with_name(STATE).exists():
-        run = RunFolder(weights.parents[2])
-        return Origin(weights, run if run.record.exists() else None, weights.parent)
-    run = RunFolder(weights.parent.parent)
-    return Origin(weights, run if weights == run.export and run.record.exists() else None)
-
-
-def load_encoder(name: str | Path, image: Mapping[str, Any] | None = None) -> Encoder:
-    """Load a run folder, a checkpoint, an export or `timm:<name>`, on the CPU and in eval mode.
-
-    `image` changes the preprocessing, for example `{"size": 96}`.
-    """
-    origin = locate(name)
-    if (weights := origin.weights) is None:
-        settings = build(ImageSettings, default_image_settings(str(name).removeprefix(PREFIX)), image or {})
-        return Encoder(ModelSettings(backbone=str(name), head="none"), settings, pretrained=True).eval()
-    if origin.checkpoint:
-        require_sound(origin.checkpoint, MODEL, World())
-    tensors, about = files.read_tensors(weights)
-    if "model" not in about:
-        raise UsageError(f"{weights} does not hold an encoder")
-    encoder = Encoder.described_by(about, image)
-    try:
-        if "library" in about:
-            import_weights(encoder.backbone, about["library"], tensors)
-        else:
-            encoder.load_state_dict(tensors)
-    except RuntimeError as error:
-        raise UsageError(f"{weights} does not fit {encoder.model.backbone} at this image size: {error}") from None
-    return encoder.eval()
-
-
-def load_shared(name: str, image: Mapping[str, Any], world: World) -> tuple[Encoder, Origin]:
-    """The same weights on every rank's device, even from a run that is still saving. Every rank calls this."""
-    origin: Origin = world.share(locate(name) if world.is_main else None)
-    encoder = load_encoder(origin.weights or name, image).place(world.device)
-    encoder.check_size(encoder.image.size)
-    return encoder, origin

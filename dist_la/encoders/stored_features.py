@@ -56,6 +56,9 @@ class StoredFeatures:
         fingerprint = fingerprint_of([about["data"], classes], labels)
         return cls(source, about, vectors, [key for key, _ in items], labels, classes, fingerprint)
 
+    def __fspath__(self) -> str:
+        return self.source
+
     def __len__(self) -> int:
         return len(self.keys)
 

@@ -13,10 +13,11 @@ from torch import Tensor
 from dist_la.bank.memory import MemoryBank
 from dist_la.bank.storage import load_bank
 from dist_la.config import Settings
+from dist_la.data.gallery import choose_gallery
 from dist_la.data.index import Index, open_index
-from dist_la.data.labels import share_classes
 from dist_la.data.locations import Source, from_storage
-from dist_la.encoders.encoder import Encoder, load_encoder, locate
+from dist_la.encoders.encoder import Encoder
+from dist_la.encoders.loading import load_encoder, locate
 from dist_la.errors import UsageError
 from dist_la.runtime.world import World
 from dist_la.storage import files
@@ -68,8 +69,7 @@ class StoredRun:
     @cached_property
     def labelled(self) -> Index | None:
         """The images that vote in kNN, as during training."""
-        own = self.train if share_classes(self.train, self.val or self.train) else self.val
-        return self._open_optional("gallery") or own
+        return choose_gallery(self.train, self.val, self._open_optional("gallery"))
 
     def _open_optional(self, name: str) -> Index | None:
         given, stored = getattr(self.data, name), self.state["settings"]["data"][name]

@@ -4,12 +4,12 @@ import logging
 from contextlib import nullcontext
 
 from dist_la.config import Location
-from dist_la.data.index import open_index
-from dist_la.encoders.encoder import load_shared
+from dist_la.data.index import Index, open_index
 from dist_la.encoders.extractor import EncoderJobSettings, Extractor, SourceSettings
-from dist_la.encoders.stored_features import store_features
-from dist_la.runtime.launch import join
-from dist_la.storage import files
+from dist_la.encoders.loading import load_shared
+from dist_la.encoders.stored_features import StoredFeatures, store_features
+from dist_la.runtime.context import Context
+from dist_la.storage.locks import locked
 
 log = logging.getLogger(__name__)
 
@@ -22,12 +22,17 @@ class EmbedSettings(EncoderJobSettings):
     data: SourceSettings
 
 
-def embed(settings: EmbedSettings) -> None:
-    with join(settings) as world:
-        encoder, _ = load_shared(settings.encoder, settings.image.model_dump(exclude_none=True), world)
-        encoder.check_layers([settings.layer])
-        index = open_index(settings.data.source, world)
-        extractor = Extractor(encoder, world, settings.data, settings.precision, settings.batch_size)
-        with files.locked(settings.out) if world.is_main else nullcontext():
-            store_features(extractor, index, settings.layer, settings.out)
-        log.info("the features of %s are in %s", index.source, settings.out)
+def check(settings: EmbedSettings, context: Context) -> tuple[Extractor, Index]:
+    world = context.world
+    encoder, _ = load_shared(settings.encoder, settings.image.model_dump(exclude_none=True), world)
+    encoder.check_layers([settings.layer])
+    index = open_index(settings.data.source, world, settings.data)
+    return Extractor(encoder, world, settings.data, settings.precision, settings.batch_size), index
+
+
+def run(settings: EmbedSettings, context: Context) -> StoredFeatures:
+    extractor, index = check(settings, context)
+    with locked(settings.out) if context.world.is_main else nullcontext():
+        store_features(extractor, index, settings.layer, settings.out)
+    log.info("the features of %s are in %s", index.source, settings.out)
+    return StoredFeatures.open(str(settings.out))

@@ -26,10 +26,12 @@ from dist_la.data.reader import Content, read
 from dist_la.data.sources import MANIFEST, UNFINISHED
 from dist_la.data.transport import Shard
 from dist_la.errors import UsageError
+from dist_la.runtime.context import Context
 from dist_la.runtime.hardware import cores_per_rank
 from dist_la.runtime.progress import Progress
 from dist_la.runtime.stop import die_with_parent, hold_stop_signals
 from dist_la.storage import files
+from dist_la.storage.locks import locked
 
 log = logging.getLogger(__name__)
 
@@ -51,17 +53,20 @@ class PackSettings(LoaderSettings):
     """Processes that write shards; by default one per core."""
 
 
-def pack(settings: PackSettings) -> None:
+def check(settings: PackSettings, context: Context) -> Index:
+    if settings.out.resolve().is_relative_to(Path(settings.source).resolve()):
+        raise UsageError(f"{settings.out} lies inside the source. Put the shards elsewhere")
+    return open_index(settings.source, reading=settings)
+
+
+def run(settings: PackSettings, context: Context) -> Path:
     """Shards appear one by one, whole. Until the last has, a marker keeps other jobs from reading the folder."""
-    out = settings.out
-    if out.resolve().is_relative_to(Path(settings.source).resolve()):
-        raise UsageError(f"{out} lies inside the source. Put the shards elsewhere")
-    index = open_index(settings.source)
+    out, index = settings.out, check(settings, context)
     recipe = {
         "fingerprint": index.fingerprint,
         **settings.model_dump(include={"shard_size", "max_side", "quality", "seed"}),
     }
-    with files.locked(out):
+    with locked(out):
         _claim(out, recipe)
         packer = _Packer(index, _shuffle(index, settings), settings)
         names, counts = [packer.path(number).name for number in range(-(-len(index) // settings.shard_size))], []
@@ -74,6 +79,7 @@ def pack(settings: PackSettings) -> None:
         files.write_json(out / MANIFEST, {"recipe": recipe, "classes": index.classes, "splits": {"all": split}})
         files.remove(out / UNFINISHED)
     log.info("packed %d images of %d classes into %d shards in %s", sum(counts), len(index.classes), len(names), out)
+    return out
 
 
 def _claim(out: Path, recipe: dict[str, object]) -> None:

@@ -3,6 +3,8 @@
 import ctypes
 import os
 import platform
+import shutil
+import subprocess
 from functools import cache
 from typing import Any
 
@@ -16,18 +18,54 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def choose_device(wanted: str) -> torch.device:
-    if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
+    """This rank's device. A machine whose GPUs cannot be used is refused, rather than left to crawl on its CPU."""
+    if wanted == "cpu":
         return torch.device("cpu")
-    count, local_rank = torch.cuda.device_count(), int(os.environ.get("LOCAL_RANK", 0))
-    if count == 1 and "SLURM_LOCALID" in os.environ and "TORCHELASTIC_RUN_ID" not in os.environ:
-        local_rank = 0  # SLURM has bound one GPU to each task
+    if not torch.cuda.is_available():
+        if gpu := _gpu_known_to_the_driver():
+            raise _unusable(gpu)
+        if wanted == "auto":
+            return torch.device("cpu")
+    env, count = os.environ, torch.cuda.device_count()
+    by_srun = "RANK" not in env and int(env.get("SLURM_STEP_NUM_TASKS", 1)) > int(env.get("SLURM_STEP_NUM_NODES", 1))
+    if by_srun and count == 1:
+        raise UsageError(
+            "several ranks share a node and each sees one GPU, as with `srun --gpus-per-task=1`, so NCCL could not "
+            "reach their peers. Add --gpu-bind=none, or ask for --gpus-per-node with one GPU for each task"
+        )
+    local_rank = int(env["SLURM_LOCALID"] if by_srun else env.get("LOCAL_RANK", 0))
     if local_rank >= count:
         raise UsageError(f"local rank {local_rank} needs a GPU, and torch sees {count}. Start fewer, or set device=cpu")
-    return torch.device("cuda", local_rank)
+    device = torch.device("cuda", local_rank)
+    try:
+        torch.ones(1, device=device).add_(1).item()
+    except RuntimeError as error:  # as when this build has no kernels for an older GPU
+        raise _unusable(str(error).splitlines()[0]) from None
+    return device
+
+
+def _gpu_known_to_the_driver() -> str | None:
+    """The name and the driver's version of a GPU that is meant for this process, if there is one."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1", "NoDevFiles") or not shutil.which("nvidia-smi"):
+        return None
+    question = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+    answer = subprocess.run(question, capture_output=True, text=True)
+    return None if answer.returncode else answer.stdout.partition("\n")[0].replace(", ", ", driver ")
+
+
+def _unusable(gpu: str) -> UsageError:
+    return UsageError(
+        f"this machine has a GPU that torch {torch.__version__} cannot use ({gpu}). Builds for CUDA 13 need driver 580 "
+        "or newer, and a GPU newer than the V100. Update the driver, or install torch and torchvision as built for "
+        "CUDA 12 (the cu126 build, see the README). To run on the CPU, set device=cpu"
+    )
 
 
 def keep_freed_memory() -> None:
-    """Tell glibc to reuse a step's freed tensors, rather than unmap them and fault their pages in again."""
+    """Tell glibc to reuse a step's freed tensors, rather than unmap them and fault their pages in again.
+
+    That cannot be undone, so it is only for a process that ends with its job.
+    """
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that it allows
         ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 1 << 30)
@@ -38,7 +76,7 @@ def has_bf16(device: torch.device) -> bool:
     """Whether bf16 runs in hardware. Emulated, it is slower than fp32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.cpu._is_avx512_bf16_supported()
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 def precision_of_training(device: torch.device, precision: str) -> str:

@@ -1,105 +1,103 @@
-"""Join the other ranks, however the job was started: alone, by torchrun or by srun."""
+"""Find and join the other ranks, whether torchrun or srun has started them."""
 
-import logging
+import itertools
 import os
 import re
 import socket
-import subprocess
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from datetime import timedelta
-from pathlib import Path
+from functools import cache
 
-import torch
 import torch.distributed as dist
 
-from dist_la.config import JobSettings
-from dist_la.runtime.hardware import choose_device, cores_per_rank, keep_freed_memory
+from dist_la.errors import UsageError
 from dist_la.runtime.stop import Stopped
 from dist_la.runtime.watchdog import Watchdog, enter_phase
 from dist_la.runtime.world import World
 
 # Collectives may wait out a long clustering. Telling that from a hang is the watchdog's job.
 _COLLECTIVE_TIMEOUT = timedelta(days=2)
+_job_numbers = itertools.count()  # a script may run several jobs in turn on the same ranks
+
+
+@dataclass(frozen=True)
+class Placement:
+    """This process's place among the ranks, and the address at which they meet."""
+
+    rank: int = 0
+    size: int = 1
+    address: str = "env://"
+
+    @classmethod
+    def of_this_process(cls) -> "Placement":
+        env = os.environ
+        if "RANK" in env or int(env.get("SLURM_STEP_NUM_TASKS", 1)) == 1:
+            return cls(int(env.get("RANK", 0)), int(env.get("WORLD_SIZE", 1)))
+        rank, step = int(env["SLURM_PROCID"]), int(env["SLURM_JOB_ID"]) * 7 + int(env["SLURM_STEP_ID"])
+        port = env.get("MASTER_PORT", 20_000 + step % 10_000)  # below the ports that the kernel hands out
+        host = env.get("MASTER_ADDR") or _address_of_first_node(rank)
+        return cls(rank, int(env["SLURM_STEP_NUM_TASKS"]), f"tcp://{f'[{host}]' if ':' in host else host}:{port}")
+
+
+def first_node(node_list: str) -> str:
+    """`gpu03`, of SLURM's `gpu[03-05,09],big1`."""
+    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", node_list).split(",")[0]
+
+
+def _address_of_first_node(rank: int) -> str:
+    """From the environment alone: hundreds of ranks that all asked SLURM's controller would stall it."""
+    node = first_node(os.environ["SLURM_STEP_NODELIST"])
+    with suppress(OSError):
+        socket.getaddrinfo(node, None)
+        return node
+    # A node's name need not resolve. A batch script, and so its srun, runs on the first node.
+    address = os.environ["SLURM_LAUNCH_NODE_IPADDR"]
+    if rank == 0:
+        try:
+            socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET).close()
+        except OSError:
+            raise UsageError(f"the name of the node {node} does not resolve. Set MASTER_ADDR to its address") from None
+    return address
 
 
 @contextmanager
-def join(settings: JobSettings, error_file: Path | None = None) -> Iterator[World]:
-    """Run the block as one rank of the job. An error or a hang in any rank's block ends them all.
-
-    The first error is also written to `error_file`.
-    """
-    _adopt_slurm_step()
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
-        with alone(settings, error_file) as world:
-            yield world
-        return
-
-    device = _set_up(settings)
-    store, rank, size = next(dist.rendezvous("env://", timeout=timedelta(seconds=max(settings.hang_seconds, 300))))
+def connected(placement: Placement, world: World, watchdog: Watchdog) -> Iterator[None]:
+    """Run the block in a process group. An error or a hang in any rank's block ends them all."""
     # torchrun keeps one store across restarts, with the addresses and the errors of dead ranks in it.
-    store = dist.PrefixStore(f"dist_la/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-    world = World(rank, size, device)
-    if not world.is_main:
-        logging.getLogger("dist_la").setLevel(logging.WARNING)
-    on_gpu = device.type == "cuda"
-    with Watchdog(store.clone(), world, settings.hang_seconds, error_file):
+    prefix = f"dist_la/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_job_numbers)}"
+    store = dist.PrefixStore(prefix, _meet(placement, max(watchdog.limit, 300)))
+    own_group, on_gpu, stopped = not dist.is_initialized(), world.device.type == "cuda", False
+    with watchdog.watching(store.clone()):
         enter_phase("connecting")
-        dist.init_process_group(
-            "nccl" if on_gpu else "gloo",
-            store=store,
-            rank=rank,
-            world_size=size,
-            timeout=_COLLECTIVE_TIMEOUT,
-            device_id=device if on_gpu else None,
-        )
+        if own_group:
+            dist.init_process_group(
+                "nccl" if on_gpu else "gloo",
+                store=store,
+                rank=world.rank,
+                world_size=world.size,
+                timeout=_COLLECTIVE_TIMEOUT,
+                device_id=world.device if on_gpu else None,
+            )
         world.barrier()
         enter_phase("start-up", unbounded=True)
-        stopped = None
         try:
-            yield world
-        except Stopped as stop:  # all ranks raise it at the same step, so they can still part in order
-            stopped = stop
+            yield
+        except Stopped:  # all ranks raise it at the same step, so they can still part in order
+            stopped = True
         world.barrier()
-    dist.destroy_process_group()
+    if own_group:
+        dist.destroy_process_group()
     if stopped:
-        raise stopped
+        raise Stopped
 
 
-@contextmanager
-def alone(settings: JobSettings, error_file: Path | None = None) -> Iterator[World]:
-    """`join`, for a job that is one process."""
-    with Watchdog(None, World(), settings.hang_seconds, error_file):
-        yield World(device=_set_up(settings))
-
-
-def _set_up(settings: JobSettings) -> torch.device:
-    torch.manual_seed(settings.seed)
-    if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(min(torch.get_num_threads(), cores_per_rank()))
-    keep_freed_memory()
-    if (device := choose_device(settings.device)).type == "cuda":
-        torch.cuda.set_device(device)
-        torch.backends.cudnn.benchmark = True
-    return device
-
-
-def _adopt_slurm_step() -> None:
-    """Under plain srun, set the variables that torchrun would have set."""
-    env = os.environ
-    if "RANK" in env or int(env.get("SLURM_STEP_NUM_TASKS", 1)) == 1:
-        return
-    env.update(RANK=env["SLURM_PROCID"], WORLD_SIZE=env["SLURM_STEP_NUM_TASKS"], LOCAL_RANK=env["SLURM_LOCALID"])
-    step = int(env["SLURM_JOB_ID"]) * 7 + int(env["SLURM_STEP_ID"])
-    env.setdefault("MASTER_PORT", str(20_000 + step % 10_000))  # below the ports that the kernel hands out
-    if "MASTER_ADDR" not in env:
-        # A node's name need not resolve, so ask for its address.
-        node = _scontrol("hostnames", env["SLURM_STEP_NODELIST"]).split()[0]
-        env["MASTER_ADDR"] = re.findall(r"NodeAddr=(\S+)", _scontrol("node", node))[0]
-
-
-def _scontrol(*words: str) -> str:
-    return subprocess.run(["scontrol", "show", *words], check=True, capture_output=True, text=True).stdout
+@cache
+def _meet(placement: Placement, seconds: float) -> dist.Store:
+    """The store stays open for the next job, whose ranks could otherwise reach it while it closes."""
+    ranks = dist.rendezvous(placement.address, placement.rank, placement.size, timeout=timedelta(seconds=seconds))
+    return next(ranks)[0]
 
 
 def free_port() -> int:

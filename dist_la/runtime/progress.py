@@ -1,4 +1,4 @@
-"""A progress bar on a terminal, and an occasional line in a log file."""
+"""A progress bar on a terminal or in a notebook, and an occasional line in a log file."""
 
 import logging
 import sys
@@ -11,6 +11,10 @@ log = logging.getLogger(__name__)
 _LOG_SECONDS = 30
 
 
+class _Bar(tqdm):
+    monitor_interval = 0  # or tqdm would leave a thread behind
+
+
 class Progress:
     """Shows nothing on ranks whose log is silenced."""
 
@@ -18,8 +22,10 @@ class Progress:
         self._title, self._total, self._first, self._done, self._unit = title, total, done, done, unit
         self._start = self._logged = time.monotonic()
         self._note = ""
-        shown = sys.stderr.isatty() and log.isEnabledFor(logging.INFO)
-        self._bar = tqdm(
+        shown = (sys.stderr.isatty() or type(sys.stderr).__module__.startswith("ipykernel")) and log.isEnabledFor(
+            logging.INFO
+        )
+        self._bar = _Bar(
             desc=title,
             total=total,
             initial=done,

@@ -3,6 +3,7 @@
 import ctypes
 import signal
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
@@ -13,37 +14,39 @@ _PR_SET_PDEATHSIG = 1
 EXIT_STOPPED = 75  # EX_TEMPFAIL: not finished, and running the command again will continue
 
 
-class Stopped(SystemExit):
-    """The job has saved its work and left because it was asked to."""
+class Stopped(KeyboardInterrupt):
+    """The job has saved its work and left, because Ctrl-C or another signal asked it to."""
 
-    def __init__(self) -> None:
-        super().__init__(EXIT_STOPPED)
-
-
-_requested = False
+    def __str__(self) -> str:
+        return "stopped and saved. Run the same job again to resume it"
 
 
-def stop_requested() -> bool:
-    return _requested
+class StopFlag:
+    """Whether this process has been asked to stop a job.
 
+    With `until_exit`, the signals stay caught once one has come. Launchers repeat theirs, which must not kill a
+    process that is already on its way out.
+    """
 
-def _handle(number: int, frame: FrameType | None) -> None:
-    global _requested
-    if _requested and number == signal.SIGINT:
-        raise KeyboardInterrupt  # a second Ctrl-C does not wait for the save
-    _requested = True
+    def __init__(self, until_exit: bool = False) -> None:
+        self.requested, self._until_exit = False, until_exit
 
+    @contextmanager
+    def catching_signals(self) -> Iterator[None]:
+        """In this block, a stop signal sets `requested`. Outside Python's main thread, no signal arrives."""
+        numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
+        before = {number: signal.signal(number, self._handle) for number in numbers}
+        try:
+            yield
+        finally:
+            if not (self.requested and self._until_exit):
+                for number, handler in before.items():
+                    signal.signal(number, handler or signal.SIG_DFL)
 
-@contextmanager
-def catch_stop_signals() -> Iterator[None]:
-    before = {number: signal.signal(number, _handle) for number in STOP_SIGNALS}
-    try:
-        yield
-    finally:
-        # Launchers repeat the signal, which must not kill a rank that is already on its way out.
-        if not _requested:
-            for number, handler in before.items():
-                signal.signal(number, handler)
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        if self.requested and number == signal.SIGINT:
+            raise KeyboardInterrupt  # a second Ctrl-C does not wait for the save
+        self.requested = True
 
 
 @contextmanager
@@ -57,6 +60,6 @@ def hold_stop_signals() -> Iterator[None]:
 
 
 def die_with_parent() -> None:
-    """Called in a worker, so that it does not outlive a parent that is killed."""
+    """Called in a child process, so that it does not outlive a parent that is killed."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

@@ -1,27 +1,29 @@
-"""End every rank, with the first error, when one of them fails or hangs.
+"""End a job that hangs, and end every rank, with the first error, when one of them fails.
 
 A rank that waits in a collective runs no Python, and NCCL does not notice that a peer has left. So
 threads keep watch, and the ranks tell each other of errors through the rendezvous store.
 """
 
-import contextlib
+import ctypes
 import os
+import signal
 import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from pathlib import Path
-from types import TracebackType
 from typing import NoReturn
 
 import torch.distributed as dist
 
 from dist_la.errors import UsageError
 from dist_la.runtime.world import World
-from dist_la.storage.files import FolderInUse, write_json
 
 _POLL_SECONDS = 0.5
+_WAKE_SIGNAL = signal.SIGURG  # harmless if it comes late, since a process ignores it by default
+_by_thread: dict[int, "Watchdog"] = {}  # of the jobs that are running
 
 
 @dataclass(frozen=True)
@@ -31,55 +33,97 @@ class _Phase:
     unbounded: bool
 
 
-_phase = _Phase("start-up", time.monotonic(), unbounded=True)
+class _Interruption(BaseException):
+    """Raised in the job's thread, past any `except Exception` on the way."""
 
 
 def enter_phase(name: str, unbounded: bool = False) -> None:
     """Report progress. In an `unbounded` phase, which grows with the data, a rank need only stay alive."""
-    global _phase
-    _phase = _Phase(name, time.monotonic(), unbounded)
+    for watchdog in current_watchdogs():
+        watchdog.phase = _Phase(name, time.monotonic(), unbounded)
+
+
+def current_watchdogs() -> list["Watchdog"]:
+    """That of the job which runs in this thread. A thread that merely helps a job gets those of all jobs."""
+    own = _by_thread.get(threading.get_ident())
+    return [own] if own else list(_by_thread.values())
 
 
 class Watchdog:
-    """Watches over a `with` block. `store` is None for a process that runs alone."""
+    """Ends the job when it reports no progress for `limit` seconds.
 
-    def __init__(self, store: dist.Store | None, world: World, limit: float, error_file: Path | None) -> None:
-        self._store, self._world, self._limit, self._error_file = store, world, limit, error_file
-        self._neighbour = (world.rank + 1) % world.size
-        self._neighbour_seen = time.monotonic()
-        self._done = threading.Event()
-        # Two threads, because a frozen store blocks the one that talks to it.
-        jobs = [self._keep_time, self._listen] if store else [self._keep_time]
-        self._threads = [threading.Thread(target=job, daemon=True) for job in jobs]
+    It does so by ending the process if it `may_exit`, and otherwise by raising `UsageError` in the job's thread.
+    """
 
-    def __enter__(self) -> None:
-        enter_phase("start-up", unbounded=True)
-        for thread in self._threads:
-            thread.start()
+    def __init__(self, world: World, limit: float, may_exit: bool) -> None:
+        self.limit, self._world, self._may_exit = limit, world, may_exit
+        self.phase = _Phase("start-up", time.monotonic(), unbounded=True)
+        self.record_error: Callable[[str], None] = lambda message: None  # a run sets this, to keep the first error
+        self._store: dist.Store | None = None
+        self._thread, self._done = threading.get_ident(), threading.Event()
+        self._neighbour, self._neighbour_seen = (world.rank + 1) % world.size, time.monotonic()
+        self._cause = ""  # of an interruption
 
-    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
-        self._done.set()
-        if not isinstance(error, Exception):
-            for thread in self._threads:
-                thread.join(timeout=5)
+    @contextmanager
+    def watching(self, store: dist.Store | None = None) -> Iterator[None]:
+        """`store` is None for a process that runs alone."""
+        self._store, self._neighbour_seen = store, time.monotonic()
+        try:
+            with self._threads_running():
+                yield
+        except _Interruption:
+            self.record_error(self._cause)
+            raise UsageError(self._cause) from None
+        except Exception as error:
+            message = str(error) if isinstance(error, UsageError) else "".join(traceback.format_exception(error))
+            if store:
+                self._exit_with_all_ranks(message)
+            self.record_error(message)
+            raise
+
+    @contextmanager
+    def _threads_running(self) -> Iterator[None]:
+        with ExitStack() as undo:
+            if outer := _by_thread.get(self._thread):  # one job may run others, as the demo does
+                undo.callback(_by_thread.__setitem__, self._thread, outer)
+            _by_thread[self._thread] = self
+            undo.callback(_by_thread.pop, self._thread)
+            if not self._may_exit and self._thread == threading.main_thread().ident:
+                before = signal.signal(_WAKE_SIGNAL, self._wake)
+                undo.callback(signal.signal, _WAKE_SIGNAL, before or signal.SIG_DFL)
+            # Two threads, because a frozen store blocks the one that talks to it.
+            for task in [self._keep_time, self._listen] if self._store else [self._keep_time]:
+                (thread := threading.Thread(target=task, daemon=True)).start()
+                undo.callback(thread.join, timeout=2)
+            undo.callback(self._done.set)
+            yield
+
+    def end_job(self, message: str) -> None:
+        """Called from another thread than the job's."""
+        if self._may_exit:
+            self._exit_with_all_ranks(message)
+        if self._cause or self._done.is_set():
             return
-        if isinstance(error, FolderInUse):
-            self._error_file = None
-        message = str(error) if isinstance(error, UsageError) else "".join(traceback.format_exception(error))
-        if self._store:
-            self._fail(message)
-        self._record(message)
+        self._cause = message
+        if self._thread == threading.main_thread().ident:
+            signal.pthread_kill(self._thread, _WAKE_SIGNAL)  # which also breaks off a read that is waiting
+        else:
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(self._thread), ctypes.py_object(_Interruption))
+
+    def _wake(self, *signal_and_frame: object) -> None:
+        if self._cause and not self._done.is_set():
+            raise _Interruption
 
     def _keep_time(self) -> None:
         awake_since = now = time.monotonic()
         while not self._done.wait(_POLL_SECONDS):
-            phase, before, now = _phase, now, time.monotonic()
-            if now - before > self._limit / 2:  # this process was suspended, by Ctrl-Z or by the scheduler
+            phase, before, now = self.phase, now, time.monotonic()
+            if now - before > self.limit / 2:  # this process was suspended, by Ctrl-Z or by the scheduler
                 awake_since = now
-            if self._store and now - max(self._neighbour_seen, awake_since) > self._limit - 4 * _POLL_SECONDS:
-                self._fail(f"rank {self._neighbour} has hung: no sign of life during '{phase.name}' (hang_seconds)")
-            if not phase.unbounded and now - max(phase.since, awake_since) > self._limit:
-                self._fail(f"the job has hung: no progress in '{phase.name}' for {self._limit:g} s (hang_seconds)")
+            if self._store and now - max(self._neighbour_seen, awake_since) > self.limit - 4 * _POLL_SECONDS:
+                self.end_job(f"rank {self._neighbour} has hung: no sign of life during '{phase.name}' (hang_seconds)")
+            if not phase.unbounded and now - max(phase.since, awake_since) > self.limit:
+                self.end_job(f"the job has hung: no progress in '{phase.name}' for {self.limit:g} s (hang_seconds)")
 
     def _listen(self) -> None:
         assert self._store
@@ -97,32 +141,28 @@ class Watchdog:
             except dist.DistError:
                 # The store also closes when rank 0 has finished, a moment before this one.
                 if not self._done.wait(5):
-                    self._record(message := f"rank {self._world.rank} lost rank 0 during '{_phase.name}'")
+                    self.record_error(message := f"rank {self._world.rank} lost rank 0 during '{self.phase.name}'")
                     _leave(message)
 
-    def _fail(self, message: str) -> NoReturn:
+    def _exit_with_all_ranks(self, message: str) -> NoReturn:
+        """Only the rank whose error came first prints and records it."""
         message = f"rank {self._world.rank} failed: {message}" if self._store else message
         first = [message]
 
         def claim() -> None:
             if self._store:
-                with contextlib.suppress(dist.DistError):
+                with suppress(dist.DistError):
                     first[0] = self._store.compare_set("error", "", message).decode()
 
         claiming = threading.Thread(target=claim, daemon=True)
         claiming.start()
         claiming.join(timeout=3)
         if first[0] == message:
-            self._record(message)
+            self.record_error(message)
             print(f"error: {message}", file=sys.stderr, flush=True)
         if self._store:
             time.sleep(3 * _POLL_SECONDS)  # keep the store and the connections open until everyone has heard
         os._exit(1)
-
-    def _record(self, message: str) -> None:
-        if self._error_file and self._error_file.parent.is_dir():
-            with contextlib.suppress(UsageError):  # the error may well be a full disk
-                write_json(self._error_file, {"rank": self._world.rank, "error": message})
 
 
 def _last_line(message: str) -> str:

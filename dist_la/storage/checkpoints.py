@@ -5,8 +5,10 @@ import zlib
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import PositiveInt
 from torch import Tensor
@@ -20,14 +22,15 @@ from dist_la.storage import files
 log = logging.getLogger(__name__)
 
 STATE, KEEP = "state.json", "keep"
+RunKind = Literal["train", "online", "probe", "detection"]
 Part = tuple[Mapping[str, Tensor], Mapping[str, Any]]  # a file's tensors, and what to say about them
 
 
 class CheckpointSettings(Settings):
     every_steps: PositiveInt = 2000
-    """A checkpoint is also saved after each epoch or task, and on a stop signal."""
+    """Save a checkpoint this often. One is also saved after each epoch or task, and on a stop signal."""
     keep: PositiveInt = 2
-    """Older ones are deleted."""
+    """How many of the newest checkpoints to keep."""
 
 
 def list_checkpoints(folder: Path) -> list[Path]:
@@ -35,11 +38,26 @@ def list_checkpoints(folder: Path) -> list[Path]:
     return sorted(folder.glob("step-" + "[0-9]" * 9))
 
 
-def save_checkpoint(
-    folder: Path, step: int, state: Mapping[str, Any], parts: Mapping[str, Part], world: World, keep: bool = False
-) -> Path:
-    """Write this rank's `parts`, by file name, and the main rank's `state`. Every rank calls this."""
-    return Save(folder, step, state, parts, world, keep).commit()
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+
+    @property
+    def step(self) -> int:
+        return step_of(self.path)
+
+    @cached_property
+    def facts(self) -> dict[str, Any]:
+        return files.read_json(self.path / STATE)
+
+    @property
+    def kind(self) -> RunKind:
+        # Format 1 did not name the kind, and of the runs only a stream has tests.
+        kind: RunKind = self.facts.get("kind", "online" if "tests" in self.facts else "train")
+        return kind
+
+    def tensors(self, name: str) -> dict[str, Tensor]:
+        return files.read_tensors(self.path / f"{name}.safetensors")[0]
 
 
 class Save:
@@ -52,12 +70,8 @@ class Save:
         self, folder: Path, step: int, state: Mapping[str, Any], parts: Mapping[str, Part], world: World, keep: bool
     ) -> None:
         enter_phase("saving")
-        self._path, self._state, self._world, self._keep = (
-            folder / f"step-{step:09d}",
-            {**state, "step": step},
-            world,
-            keep,
-        )
+        self._path, self._state = folder / f"step-{step:09d}", {**state, "step": step}
+        self._world, self._keep = world, keep
         self._aside = folder / f".{self._path.name}.partial"
         writer = ThreadPoolExecutor(1)
         self._checksums = writer.submit(self._write, parts)
@@ -83,14 +97,6 @@ class Save:
             files.flush(self._path.parent)
         self._world.barrier()
         return self._path
-
-
-def snapshot(parts: Mapping[str, Part]) -> dict[str, Part]:
-    """A copy in host memory, which further training leaves alone."""
-    return {
-        file: ({name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}, about)
-        for file, (tensors, about) in parts.items()
-    }
 
 
 def prune_checkpoints(folder: Path, keep: int) -> None:
@@ -123,11 +129,12 @@ def find_resumable(folder: Path, world: World) -> Path | None:
     return None
 
 
-def latest_state(folder: Path) -> dict[str, Any] | None:
-    """Of the newest checkpoint past step 0 whose state can be read. A quick look, which changes nothing."""
-    for path in filter(step_of, reversed(list_checkpoints(folder))):
+def latest_checkpoint(folder: Path) -> Checkpoint | None:
+    """The newest one past step 0 whose facts can be read. A quick look, which changes nothing."""
+    for checkpoint in map(Checkpoint, filter(step_of, reversed(list_checkpoints(folder)))):
         with suppress(UsageError):
-            return files.read_json(path / STATE)
+            if checkpoint.facts:
+                return checkpoint
     return None
 
 

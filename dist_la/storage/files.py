@@ -1,7 +1,5 @@
-"""Files that are whole or absent, carry a version, and have one writer."""
+"""Files that are whole or absent, and carry a version."""
 
-import errno
-import fcntl
 import json
 import os
 import shutil
@@ -17,7 +15,8 @@ from torch import Tensor
 
 from dist_la.errors import UsageError
 
-FORMAT = 1
+FORMAT = 2
+MAX_JSON_BYTES = 256 << 20
 
 
 @contextmanager
@@ -70,8 +69,10 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        return _checked(json.loads(path.read_bytes()), path)
-    except (OSError, json.JSONDecodeError, UnicodeDecodeError) as error:
+        if path.stat().st_size > MAX_JSON_BYTES:
+            raise UsageError(f"{path} is larger than the {MAX_JSON_BYTES >> 20} MB that a JSON file may have")
+        return _parse(path.read_bytes(), path)
+    except OSError as error:
         raise UsageError(f"cannot read {path}: {error}") from None
 
 
@@ -88,7 +89,7 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """The tensors, and what `write_tensors` was told about them."""
     try:
         with safetensors.safe_open(path, "pt") as file:
-            about = _checked(json.loads((file.metadata() or {}).get("dist_la", "{}")), path)
+            about = _parse((file.metadata() or {}).get("dist_la", "{}"), path)
             return {name: file.get_tensor(name) for name in file.keys()}, about  # noqa: SIM118 (not a dict)
     except (OSError, safetensors.SafetensorError) as error:
         raise UsageError(f"cannot read {path}: {error}") from None
@@ -98,41 +99,15 @@ class NewerFormat(UsageError):
     """The file is sound, but a later version wrote it."""
 
 
-def _checked(content: Any, path: Path) -> dict[str, Any]:
+def _parse(text: str | bytes, path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(text)
+    except RecursionError:
+        raise UsageError(f"cannot read {path}: its JSON is nested too deeply") from None
+    except ValueError as error:
+        raise UsageError(f"cannot read {path}: {error}") from None
     if not isinstance(content, dict) or not isinstance(content.get("format"), int):
         raise UsageError(f"{path} was not written by dist_la")
     if content["format"] > FORMAT:
         raise NewerFormat(f"{path} has format {content['format']}; upgrade dist_la to read it")
     return content
-
-
-class FolderInUse(UsageError):
-    """The folder is another job's, or the user's own. Nothing may be written there, not even this error."""
-
-
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Be the folder's only writer. A POSIX lock works over NFS, dies with its process and passes to no child."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        file = (folder / ".lock").open("w")
-    except OSError as error:
-        raise UsageError(f"cannot write in {folder}: {error}") from None
-    with file:
-        try:
-            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            if error.errno in (errno.EACCES, errno.EAGAIN):
-                raise FolderInUse(f"another job is writing {folder}. Stop it, or choose another `out`") from None
-            raise UsageError(f"cannot lock {folder}: {error}. On Lustre, mount with `flock`") from None
-        yield
-
-
-def is_locked(folder: Path) -> bool:
-    """Whether another process holds the folder. Asking takes no lock, so it cannot turn a starting job away."""
-    try:
-        with (folder / ".lock").open("rb") as file:
-            os.lockf(file.fileno(), os.F_TEST, 0)
-    except OSError as error:
-        return error.errno in (errno.EACCES, errno.EAGAIN)
-    return False

@@ -18,8 +18,9 @@ def read_metrics(folder: Path) -> list[dict[str, Any]]:
     records = []
     with suppress(FileNotFoundError):
         for line in (folder / METRICS).read_bytes().splitlines():
-            with suppress(ValueError):  # a kill can cut the last line short
-                records.append(json.loads(line))
+            with suppress(ValueError, RecursionError):  # a kill can cut the last line short
+                if isinstance(record := json.loads(line), dict) and {"step", "epoch"} <= record.keys():
+                    records.append(record)
     return records
 
 
@@ -38,7 +39,7 @@ class MetricsLog:
     def __init__(self, folder: Path, step: int) -> None:
         from torch.utils.tensorboard import SummaryWriter  # slow to import, and only the main rank needs it
 
-        kept = [record for record in read_metrics(folder) if 0 < step >= record["step"]]
+        kept = [record for record in read_metrics(folder) if step > 0 and record["step"] <= step]
         write_text(folder / METRICS, "".join(json.dumps(record) + "\n" for record in kept))
         self._file = (folder / METRICS).open("a", buffering=1)
         self._board = SummaryWriter(folder / "tensorboard", purge_step=step + 1 if step else 0, flush_secs=5)

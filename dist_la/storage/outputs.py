@@ -51,7 +51,7 @@ def names_in(folder: Path) -> set[str]:
 
 
 def _refusal(path: Path, command: str) -> UsageError:
-    return files.FolderInUse(
+    return UsageError(
         f"{path} exists, and is not an unchanged output of `{command}`. Move or delete it, or choose another `out`"
     )
 

@@ -1,9 +1,12 @@
 """A run folder: where its files lie, and whether a command may continue it."""
 
+import os
 import platform
+import shlex
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -11,11 +14,14 @@ from typing import Any
 import yaml
 
 from dist_la import __version__
-from dist_la.config import flatten
+from dist_la.config import RUN_CONFIG, RUN_RECORD, Settings, as_stored, flatten
 from dist_la.errors import UsageError
 from dist_la.runtime import hardware
+from dist_la.runtime.context import Context
 from dist_la.runtime.world import World
-from dist_la.storage import files
+from dist_la.storage import files, outputs
+from dist_la.storage.checkpoints import Checkpoint, RunKind, latest_checkpoint
+from dist_la.storage.locks import locked
 from dist_la.storage.metrics import METRICS
 
 MODEL = "model.safetensors"
@@ -23,16 +29,26 @@ LEARNER, PREDICTIONS = "learner.safetensors", "predictions.safetensors"  # in a 
 
 
 @dataclass(frozen=True)
-class RunFolder:
+class RunFolder(os.PathLike[str]):
+    """What `train` returns. It stands wherever a path or an encoder does."""
+
     path: Path
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    __str__ = __fspath__
+
+    def __truediv__(self, name: str) -> Path:
+        return self.path / name
 
     @property
     def config(self) -> Path:
-        return self.path / "config.yaml"
+        return self.path / RUN_CONFIG
 
     @property
     def record(self) -> Path:
-        return self.path / "run.json"
+        return self.path / RUN_RECORD
 
     @property
     def error(self) -> Path:
@@ -50,33 +66,57 @@ class RunFolder:
     def evaluations(self) -> Path:
         return self.path / "eval"
 
+    @property
+    def kind(self) -> RunKind:
+        """The verb that made the run."""
+        kind: RunKind = self.read_record().get("job", "train")
+        return kind
+
     def read_record(self) -> dict[str, Any]:
         return files.read_json(self.record) if self.record.exists() else {}
 
+    def check_usable(self, kind: RunKind) -> Checkpoint | None:
+        """Refuse a folder in which `kind` would replace files not its own. Returns its newest checkpoint past step 0."""
+        if not self.read_record():
+            outputs.require_free(self.path, [RUN_CONFIG, self.checkpoints.name, self.export.parent.name, METRICS], kind)
+            if self.error.exists():
+                files.read_json(self.error)  # which refuses a file that is not ours
+        if (checkpoint := latest_checkpoint(self.checkpoints)) and checkpoint.kind != kind:
+            raise UsageError(
+                f"{self.path} is a run of `{checkpoint.kind}`. Choose another `out`; "
+                f"init_from={self.path} starts from its weights"
+            )
+        return checkpoint
+
     @contextmanager
-    def claimed(self, world: World) -> Iterator[None]:
-        """Be the only job that writes here. Every rank calls this."""
-        with files.locked(self.path) if world.is_main else nullcontext():
-            ours = (self.config, self.checkpoints, self.export.parent, self.path / METRICS)
-            if world.is_main and not self.record.exists() and (taken := [path for path in ours if path.exists()]):
-                raise files.FolderInUse(
-                    f"{self.path} is not a run folder, and has {taken[0].name}. Choose another `out`"
-                )
-            world.barrier()
+    def claimed(self, kind: RunKind, context: Context) -> Iterator[None]:
+        """Be the only job that writes here, and keep the job's first error here. Every rank calls this."""
+        with ExitStack() as stack:
+            if context.world.is_main:
+                stack.enter_context(locked(self.path))
+                self.check_usable(kind)
+            context.world.barrier()
+            if context.watchdog:
+                context.watchdog.record_error = partial(self._record_error, context.world.rank)
             yield
+
+    def _record_error(self, rank: int, message: str) -> None:
+        with suppress(UsageError):  # the error may well be a full disk
+            files.write_json(self.error, {"rank": rank, "error": message})
 
     def refuse_to_lose_export(self) -> None:
         """Called when there is no checkpoint to resume from."""
         if self.export.exists():
             raise UsageError(f"{self.path} has an export but no checkpoint. Use init_from with another `out`")
 
-    def start(self, config: Mapping[str, Any], world: World, **facts: Any) -> None:
+    def start(self, kind: RunKind, config: Mapping[str, Any], world: World, **facts: Any) -> None:
         """Record the resolved settings, and that a job has started or restarted. The caller holds the lock."""
         files.remove(self.error)
         for folder in (self.path, self.export.parent):
             files.remove_partial_files(folder)
         packages = {name: version(name) for name in ("torch", "torchvision", "numpy", "pillow")}
         record = {
+            "job": kind,
             "state": "running",
             "restarts": self.read_record().get("restarts", -1) + 1,
             "versions": {"python": platform.python_version(), "dist_la": __version__, **packages},
@@ -88,19 +128,21 @@ class RunFolder:
     def update(self, **facts: Any) -> None:
         files.write_json(self.record, self.read_record() | facts)
 
+    def refuse_changes(self, changes: list[str]) -> None:
+        """`changes` come from `find_changes`."""
+        if changes:
+            command = shlex.join(["dist-la", self.kind, str(self.config), f"out={self.path}"])
+            advice = f"Finish it as it began with `{command}`, or choose another `out`"
+            raise UsageError("\n  ".join([f"{self.path} holds a run with other settings:", *changes]) + f"\n{advice}")
 
-def find_changes(before: Mapping[str, Any], now: Mapping[str, Any], free: Collection[str]) -> list[str]:
-    """In words. `free` lists the keys and sections to pass over."""
-    before, now = flatten(before), flatten(now)
+
+def find_changes(
+    kind: type[Settings], stored: Mapping[str, Any], now: Mapping[str, Any], free: Collection[str]
+) -> list[str]:
+    """How the settings differ from a run's `stored` ones, in words. `free` lists the keys and sections to pass over."""
+    before = flatten(as_stored(kind, stored))
     return [
-        f"{key} was {before[key]} and is now {value}"
-        for key, value in now.items()
-        if before.get(key, value) != value and key not in free and key.partition(".")[0] not in free
+        f"{key} was {before.get(key)} and is now {value}"
+        for key, value in flatten(now).items()
+        if before.get(key) != value and key not in free and key.partition(".")[0] not in free
     ]
-
-
-def refuse_changes(folder: Path, before: Mapping[str, Any], now: Mapping[str, Any], free: Collection[str]) -> None:
-    """Refuse to continue with settings that differ and are not `free` to."""
-    if changes := find_changes(before, now, free):
-        advice = f"{folder} holds a run with other settings. Put them back to resume it, or choose another `out`:"
-        raise UsageError("\n  ".join([advice, *changes]))

@@ -4,13 +4,21 @@ import csv
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+from dist_la.errors import UsageError
+from dist_la.storage import outputs
 from dist_la.storage.files import written_aside
 
 _ESCAPED = ("=", "+", "-", "@", "\t", "\r", "'")  # what starts a formula, and the escape itself
 
 
-def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    with written_aside(path) as aside, aside.open("w", newline="", encoding="utf-8", errors="surrogateescape") as file:
+def write_table(
+    path: Path, header: Sequence[str], rows: Iterable[Sequence[object]], command: str | None = None
+) -> None:
+    """Name the `command` where the user has chosen the path, so that only its own earlier table is replaced."""
+    with (
+        outputs.writing(path, command) if command else written_aside(path) as aside,
+        aside.open("w", newline="", encoding="utf-8", errors="surrogateescape") as file,
+    ):
         writer = csv.writer(file)
         writer.writerow(header)
         for row in rows:
@@ -26,5 +34,8 @@ def unescaped(cell: str) -> str:
 def read_table(path: Path) -> Iterator[dict[str, str]]:
     """The rows that `write_table` wrote."""
     with path.open(newline="", encoding="utf-8-sig", errors="surrogateescape") as file:
-        for row in csv.DictReader(file, restval="", restkey=""):
-            yield {name: unescaped(cell) for name, cell in row.items() if name}
+        try:
+            for row in (reader := csv.DictReader(file, restval="", restkey="")):
+                yield {name: unescaped(cell) for name, cell in row.items() if name}
+        except csv.Error as error:
+            raise UsageError(f"cannot read {path}, line {reader.line_num + 1}: {error}") from None

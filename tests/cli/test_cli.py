@@ -4,24 +4,25 @@ import sys
 import pytest
 import torch
 
-from dist_la.cli.commands import COMMANDS, find_command
-from dist_la.cli.program import HELP, main
+from dist_la.cli import commands
+from dist_la.cli.commands import COMMANDS
+from dist_la.cli.program import main
 from dist_la.cli.submit.profile import Profile
 from dist_la.config import RECIPES, build, read_yaml, recipe_names
 from dist_la.errors import UsageError
 from tests.support import train_words
-from tools.write_settings import PAGE, help_file, settings_page
+from tools.write_settings import generated, reference
 
 
 def parse(*words):
-    command, rest = find_command([str(word) for word in words])
-    return command.parse(rest)
+    return commands.parse([str(word) for word in words])[1]
 
 
 def test_help_does_not_load_torch():
     code = """
 import sys
-from dist_la.cli.program import COMMANDS, main
+from dist_la.cli import main
+from dist_la.cli.commands import COMMANDS
 for words in ["", "eval", "train cifar10", *(command.name for command in COMMANDS)]:
     main([*words.split(), "--help"])
 assert not {"torch", "numpy"} & set(sys.modules)
@@ -33,8 +34,8 @@ assert not {"torch", "numpy"} & set(sys.modules)
 def test_every_setting_has_help_and_the_manual_is_current(capsys):
     for command in COMMANDS:
         main([*command.name.split(), "--help"])
-        assert command.summary in capsys.readouterr().out and all(text for _, _, text in command.reference())
-    assert (PAGE.read_text(), HELP.read_text()) == (settings_page(), help_file()), "run: python -m tools.write_settings"
+        assert command.summary in capsys.readouterr().out and all(text for _, _, text in reference(command))
+    assert all(path.read_text() == text for path, text in generated().items()), "run: python -m tools.write_settings"
 
 
 def test_every_recipe_and_profile_is_sound():

@@ -19,6 +19,13 @@ def conclude(order: Order, job_id: str, exit_status: int) -> int:
     if slurm_state(job_id, _WAITS) != "RUNNING":  # cancelled, or preempted and already requeued by SLURM
         return exit_status
 
+    if (
+        not order.profile.sbatch_options()["requeue"]
+        or RunFolder(order.folder.parents[1]).read_record().get("state") == "collapsed"
+    ):
+        folder.note_outcome(state="stopped" if outcome.get("state") == "stopped" else "failed")
+        return exit_status
+
     if order.command in ("train", "online"):
         runs = [order.folder.parents[1], *order.folder.parents[1].glob("repeats/*")]
         step = sum(max(map(step_of, list_checkpoints(RunFolder(run).checkpoints)), default=0) for run in runs)

@@ -3,99 +3,70 @@
 import logging
 import re
 import shlex
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 
-from dist_la.cli.commands import find_command
+from dist_la.api.calling import settings_tree
+from dist_la.cli.commands import find_command, read_words
 from dist_la.cli.submit.profile import Profile
-from dist_la.config import Settings, build, merge
+from dist_la.config import Settings, build, fields, merge
+from dist_la.data.gallery import choose_gallery
 from dist_la.data.index import open_index
-from dist_la.data.labels import match_labels, share_classes
 from dist_la.data.locations import for_storage, redact_line
-from dist_la.encoders.encoder import Encoder, load_encoder
-from dist_la.errors import UsageError
-from dist_la.jobs.evaluate.detection.job import DetectionSettings, read_scenes
-from dist_la.jobs.evaluate.labelled import LabelledSettings, Task
-from dist_la.jobs.online.job import check_stream
-from dist_la.jobs.online.settings import OnlineSettings
-from dist_la.jobs.train.derive import derive
-from dist_la.jobs.train.job import check_resumable
-from dist_la.jobs.train.monitor import Monitor
-from dist_la.jobs.train.settings import TrainSettings, check_fit
-from dist_la.jobs.train.state import build_encoder
+from dist_la.encoders.encoder import Encoder
+from dist_la.jobs.catalogue import JOBS, Job
+from dist_la.jobs.train.settings import TrainSettings
+from dist_la.runtime.context import Context
 from dist_la.runtime.world import World
-from dist_la.storage.checkpoints import latest_state
-from dist_la.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
+Evaluations = dict[str, tuple[str, dict[str, Any]]]  # the command and the settings of each, by the name of its job
 
 
-def check_job(settings: Any, profile: Profile) -> None:
-    if isinstance(settings, TrainSettings):
-        _check_training(settings, profile)
-    elif isinstance(settings, OnlineSettings):
-        check_stream(settings)
-    elif isinstance(settings, LabelledSettings):
-        Task.open(settings, _layers(settings), World())
-    else:
-        if isinstance(settings, DetectionSettings):
-            read_scenes(settings.data)
-        elif source := getattr(getattr(settings, "data", settings), "source", None):
-            open_index(source)
-        if hasattr(settings, "encoder"):
-            load_encoder(settings.encoder).check_layers(_layers(settings))
+def check_job(job: Job, settings: Settings, profile: Profile) -> Any:
+    """Call the job's own `check` here, for the ranks that the profile will give it."""
+    on_gpus = profile.gpus_per_node and getattr(settings, "device", "cpu") != "cpu"
+    ranks = World(0, profile.num_ranks, torch.device("cuda" if on_gpus else "cpu"))
+    return job.module.check(settings, Context(queued_for=ranks))
 
 
-def _layers(settings: Settings) -> list[str]:
-    return list(getattr(settings, "layers", [getattr(settings, "layer", "pooled")]))
-
-
-def _check_training(settings: TrainSettings, profile: Profile) -> None:
-    index = open_index(settings.data.train)
-    on_gpus = profile.gpus_per_node and settings.device != "cpu"
-    world = World(0, profile.num_ranks, torch.device("cuda" if on_gpus else "cpu"))
-    settings = derive(settings, len(index), world)
-    check_fit(settings, len(index), world)
-    Monitor(settings, index, World())
-    if saved := latest_state(RunFolder(settings.out).checkpoints):
-        check_resumable(saved, settings, index)
-    encoder = build_encoder(settings, World())
-    if settings.init_from and not saved:
-        encoder.take_weights(load_encoder(settings.init_from), settings.init_from)
-
-
-def _can_evaluate(train: str, val: str | None) -> bool:
-    return bool(val and share_classes(open_index(train), open_index(val)))
-
-
-def plan_evaluations(settings: TrainSettings) -> dict[str, tuple[str, dict[str, Any]]]:
-    """The command and the checked settings of each evaluation that is to follow training, by the name of its job."""
+def can_evaluate(settings: TrainSettings) -> bool:
+    """Whether the run has what the default evaluations need: labelled images to test on, and others to learn from."""
     data = settings.data
-    planned: dict[str, tuple[str, dict[str, Any]]] = {}
-    sources = {"train": data.gallery or data.train, "val": data.val}
-    if "jobs" not in settings.evaluate.model_fields_set and not _can_evaluate(str(sources["train"]), data.val):
-        log.info("no evaluations will follow: they need data.val, and its classes in data.train or data.gallery")
-        return {}
-    # A backbone that is still to be derived has layers that only its evaluation can check.
-    encoder = Encoder(settings.model, settings.image) if settings.evaluate.jobs and not settings.derive else None
-    for job in settings.evaluate.jobs:
-        command, rest = find_command(["eval", *shlex.split(job)])
-        tree = command.read([str(settings.out), *rest])
-        if issubclass(command.settings_class, LabelledSettings):
-            # The run folder cannot tell the evaluation a source that holds a secret.
-            private = {key: source for key, source in sources.items() if source and for_storage(source) != source}
-            tree = merge({"data": private}, tree)
-        wanted = build(command.settings_class, tree)
-        if isinstance(wanted, DetectionSettings):
-            read_scenes(wanted.data)
-        elif isinstance(wanted, LabelledSettings):
-            if encoder:
-                encoder.check_layers(_layers(wanted))
-            train, val = (getattr(wanted.data, key) or source for key, source in sources.items())
-            if not val:
-                raise UsageError(f"the evaluation {command.name!r} needs data.val")
-            match_labels(open_index(str(train)), open_index(val))
-        name = re.sub(r"[^\w.]+", "-", redact_line(shlex.split(job)))[:60].strip("-")
-        planned[name if name not in planned else f"{name}-{len(planned)}"] = command.name, tree
+    train, val, gallery = (each and open_index(each, reading=data) for each in (data.train, data.val, data.gallery))
+    return bool(train and val and choose_gallery(train, val, gallery or None) is not val)
+
+
+def plan_evaluations(settings: TrainSettings) -> Evaluations:
+    """Those that are to follow training."""
+    planned = Evaluations()
+    # The run folder cannot tell an evaluation a source that holds a secret.
+    private = {key: source for key, source in _sources(settings).items() if source and for_storage(source) != source}
+    for words in map(shlex.split, settings.evaluate.jobs):
+        job, rest = find_command(["eval", *words])
+        tree = _with_sources(job, settings_tree(job, read_words(job, [str(settings.out), *rest])), private)
+        build(job.settings_class, tree)
+        name = re.sub(r"[^\w.]+", "-", redact_line(words))[:60].strip("-")
+        planned[name if name not in planned else f"{name}-{len(planned)}"] = job.name, tree
     return planned
+
+
+def check_evaluations(planned: Evaluations, settings: TrainSettings, untrained: Encoder, profile: Profile) -> None:
+    """The run's encoder does not exist yet, so one of the same shape stands in for it."""
+    with TemporaryDirectory() as folder:
+        untrained.save(stand_in := Path(folder, "encoder.safetensors"))
+        for name, tree in planned.values():
+            tree = _with_sources(JOBS[name], {**tree, "encoder": str(stand_in), "out": folder}, _sources(settings))
+            check_job(JOBS[name], build(JOBS[name].settings_class, tree), profile)
+
+
+def _sources(settings: TrainSettings) -> dict[str, str | None]:
+    return {"train": settings.data.gallery or settings.data.train, "val": settings.data.val}
+
+
+def _with_sources(job: Job, tree: dict[str, Any], sources: dict[str, Any]) -> dict[str, Any]:
+    """Lay the run's sources beneath the settings of an evaluation that takes such."""
+    return merge({"data": sources}, tree) if "data.val" in dict(fields(job.settings_class)) else tree

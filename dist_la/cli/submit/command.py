@@ -7,78 +7,106 @@ import re
 from pathlib import Path
 from typing import Any
 
-from dist_la.cli.commands import find_command
-from dist_la.cli.submit.checks import check_job, plan_evaluations
+from dist_la.api.calling import settings_tree
+from dist_la.api.keywords import StrPath
+from dist_la.cli.commands import find_command, read_words
+from dist_la.cli.submit.checks import can_evaluate, check_evaluations, check_job, plan_evaluations
 from dist_la.cli.submit.job import JobFolder, Order, jobs_folder
 from dist_la.cli.submit.profile import Profile
 from dist_la.cli.submit.queue import batch_script, code_folder, copy_code, enqueue
-from dist_la.config import Settings, build, read_yaml
-from dist_la.encoders.encoder import locate
+from dist_la.config import JobSettings, Settings, build, read_yaml
+from dist_la.encoders.loading import locate
 from dist_la.errors import UsageError
+from dist_la.jobs.catalogue import Job
 from dist_la.jobs.evaluate.results import EvalSettings, run_of
-from dist_la.jobs.online.settings import OnlineSettings
 from dist_la.jobs.train.settings import TrainSettings
-from dist_la.storage import files
+from dist_la.runtime.context import job_context
+from dist_la.storage.locks import is_locked, locked
 
 log = logging.getLogger(__name__)
 DRY_RUN = "--dry-run"
+_RUNS = ("train", "online")  # the jobs that make a run folder
 
 
 class SubmitSettings(Settings):
     profile: str
-    """A YAML file; see launch/."""
+    """A YAML file that says where the job runs and what it asks for. The folder launch/ has examples."""
     job: tuple[str, ...]
     """Any other command, as it would follow `dist-la`."""
 
 
-def submit(settings: SubmitSettings) -> None:
-    profile_path, *words = [word for word in (settings.profile, *settings.job) if word != DRY_RUN]
-    if not words or words[0] in ("submit", "status"):
-        raise UsageError("usage: dist-la submit PROFILE JOB... [--dry-run], where JOB is a command such as `train`")
-    order, job_settings = _make_order(build(Profile, read_yaml(Path(profile_path))), words)
-    check_job(job_settings, order.profile)
-    if DRY_RUN in (settings.profile, *settings.job):
-        if order.profile.executor != "slurm":
-            raise UsageError("the job is sound, but executor=local has no batch script to show")
-        print(batch_script(order))
-        return
+class Submission(str):
+    """The id of a job that is queued, or after a dry run its batch script."""
 
-    jobs = order.folder.parent
-    with files.locked(jobs):
+    def describe(self) -> str:
+        return self
+
+
+def submit(profile: StrPath, *job: StrPath, dry_run: bool = False, **settings: Any) -> Submission:
+    """Check a job, and queue it on SLURM as the YAML file `profile` describes. Returns the job's id.
+
+    `job` is its verb and positional arguments, and the keywords are its settings, as in
+    `submit("cluster.yaml", "train", "auto", data="shards", out="runs/a")`. A `dry_run` returns the batch script.
+    """
+    if not (words := [os.fspath(word) for word in job]) or words[0] in ("submit", "status", "demo"):
+        raise UsageError("usage: dist-la submit PROFILE JOB... [--dry-run], where JOB is a command such as `train`")
+    command, rest = find_command(words)
+    tree = settings_tree(command, read_words(command, rest) | settings)
+    with job_context(JobSettings(device="cpu"), distributed=False):
+        order, job_settings = _make_order(build(Profile, read_yaml(Path(profile))), command, tree)
+        if dry_run:
+            if order.profile.executor != "slurm":
+                raise UsageError("the job is sound, but executor=local has no batch script to show")
+            return Submission(batch_script(order))
+        job_id = _queue(order, job_settings)
+        out = _output_of(job_settings)
+        log.info("submitted; the logs go to %s. Follow it with `dist-la status %s`", order.folder, out)
+    return Submission(job_id)
+
+
+def run(settings: SubmitSettings) -> Submission:
+    words = [settings.profile, *settings.job]
+    return submit(*(word for word in words if word != DRY_RUN), dry_run=DRY_RUN in words)
+
+
+def _queue(order: Order, settings: Any) -> str:
+    with locked(jobs := order.folder.parent):
         if (state := JobFolder(order.folder).state()) in ("queued", "running"):
             raise UsageError(f"this job is already {state}, as {JobFolder(order.folder).submission()['id']}")
-        if isinstance(job_settings, TrainSettings | OnlineSettings):
-            if files.is_locked(job_settings.out):
-                raise UsageError(f"another job is writing {job_settings.out}. Stop it, or choose another `out`")
+        if order.command in _RUNS:
+            if is_locked(settings.out):
+                raise UsageError(f"another job is writing {settings.out}. Stop it, or choose another `out`")
             for folder in map(JobFolder, jobs.glob("*-step-*")):  # evaluations that failed get another chance
                 if folder.state() in ("failed", "stopped"):
                     folder.forget()
         copy_code(order.code)
-        job_id = enqueue(order, dict(os.environ))
-    print(job_id)
-    log.info("submitted; the logs go to %s. Follow it with `dist-la status %s`", order.folder, _output_of(job_settings))
+        return enqueue(order, dict(os.environ))
 
 
-def _make_order(profile: Profile, words: list[str]) -> tuple[Order, Any]:
-    command, rest = find_command(words)
-    tree = command.read(rest)
-    settings = build(command.settings_class, tree)
+def _make_order(profile: Profile, job: Job, tree: dict[str, Any]) -> tuple[Order, Any]:
+    """The order and the job's settings, both checked."""
+    settings = build(job.settings_class, tree)
     for_evaluation = profile.for_evaluation()  # checked now, even if it is needed days later
-    jobs = jobs_folder(_output_of(settings), is_run=isinstance(settings, TrainSettings | OnlineSettings | EvalSettings))
+    jobs = jobs_folder(_output_of(settings), is_run=job.name in _RUNS or isinstance(settings, EvalSettings))
     if re.search(r"[%:\\\x00-\x1f]", str(jobs)):  # each means something to SLURM or in PYTHONPATH
         raise UsageError(f"jobs cannot keep their logs and code in {str(jobs)!r}. Avoid %, :, \\ and line breaks")
-    name, evaluations = command.name.replace(" ", "-"), {}
-    if isinstance(settings, TrainSettings):
-        evaluations = plan_evaluations(settings)
-    elif not isinstance(settings, OnlineSettings):
+    name = job.name.replace(" ", "-")
+    if job.name not in _RUNS:
         name += "-" + hashlib.sha256(settings.model_dump_json().encode()).hexdigest()[:6]
-        profile = for_evaluation if isinstance(settings, EvalSettings) else profile
+    profile = for_evaluation if isinstance(settings, EvalSettings) else profile
+    profile = profile if job.distributed else profile.for_one_process()
+    prepared, evaluations = check_job(job, settings, profile), {}
+    if isinstance(settings, TrainSettings):
+        if "jobs" in settings.evaluate.model_fields_set or can_evaluate(settings):
+            check_evaluations(evaluations := plan_evaluations(settings), settings, prepared.encoder, for_evaluation)
+        else:
+            log.info("no evaluations will follow: they need data.val, and its classes in data.train or data.gallery")
     if profile.gpus_per_node and getattr(settings, "device", None) == "auto":
         tree["device"] = "cuda"  # a node whose driver fails must not quietly train on its CPUs
     order = Order(
-        command=command.name,
+        command=job.name,
         settings=tree,
-        profile=profile if command.distributed else profile.for_one_process(),
+        profile=profile,
         folder=jobs / name,
         code=code_folder(jobs),
         directory=Path.cwd(),

@@ -6,12 +6,10 @@ the queue on a job that is requeued or fails.
 
 import logging
 from collections.abc import Mapping
-from typing import Any
 
 from dist_la.cli.submit.job import JobFolder, Order
 from dist_la.cli.submit.queue import enqueue
 from dist_la.errors import UsageError
-from dist_la.jobs.train.job import train
 from dist_la.storage import files
 from dist_la.storage.checkpoints import KEEP, list_checkpoints, step_of
 from dist_la.storage.run_folder import RunFolder
@@ -19,19 +17,16 @@ from dist_la.storage.run_folder import RunFolder
 log = logging.getLogger(__name__)
 
 
-def train_and_evaluate(settings: Any, order: Order, environment: Mapping[str, str], is_main: bool) -> None:
-    run = RunFolder(settings.out)
-
-    def after_saving() -> None:
-        try:
-            _submit_missing(run, order, environment)
-        except UsageError as error:  # a full queue is no reason to stop training
-            log.warning("cannot submit an evaluation, and will try again at the next checkpoint: %s", error)
-
-    train(settings, after_saving)
-    if is_main and order.evaluations:
-        files.write_text(list_checkpoints(run.checkpoints)[-1] / KEEP, "")
+def after_saving(run: RunFolder, order: Order, environment: Mapping[str, str]) -> None:
+    try:
         _submit_missing(run, order, environment)
+    except UsageError as error:  # a full queue is no reason to stop training
+        log.warning("cannot submit an evaluation, and will try again at the next checkpoint: %s", error)
+
+
+def after_training(run: RunFolder, order: Order, environment: Mapping[str, str]) -> None:
+    files.write_text(list_checkpoints(run.checkpoints)[-1] / KEEP, "")
+    _submit_missing(run, order, environment)
 
 
 def _submit_missing(run: RunFolder, order: Order, environment: Mapping[str, str]) -> None:

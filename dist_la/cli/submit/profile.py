@@ -13,9 +13,9 @@ class Profile(Settings):
     executor: Literal["slurm", "local"] = "slurm"
     """`local` runs on this machine, in the background, and never requeues."""
     partition: Line | None = None
-    """As for sbatch, like the next four."""
+    """The SLURM partition to run in."""
     account: Line | None = None
-    """Whom to charge."""
+    """The SLURM account to charge."""
     qos: Line | None = None
     """The quality of service."""
     constraint: Line | None = None
@@ -23,31 +23,47 @@ class Profile(Settings):
     exclude: Line | None = None
     """Nodes to avoid."""
     nodes: PositiveInt = 1
-    """How many."""
+    """How many nodes the job gets."""
     tasks_per_node: PositiveInt = 1
-    """Ranks on each; one per GPU."""
+    """Ranks on each node; one per GPU."""
     cpus_per_task: PositiveInt = 1
     """Cores for a rank and its loader workers."""
     gpus_per_node: NonNegativeInt = 0
-    """0 trains on the CPU."""
+    """GPUs on each node. With 0, the job runs on the CPU."""
+    gpu_type: Annotated[str, Field(pattern=r"^[\w.+-]+$")] | None = None
+    """The kind of GPU to ask for, as the cluster names it, such as h100."""
+    exclusive: bool = False
+    """Share the nodes with no other job."""
+    requeue: bool = True
+    """Put the job back into the queue after its time limit, a preemption or a crash."""
     mem_gb: PositiveFloat | None = None
-    """Per node."""
+    """Memory on each node, in GB."""
     timeout_min: PositiveInt = 1440
-    """The time limit. A job that nears it saves and is requeued."""
+    """The time limit in minutes. A job that nears it saves and is requeued."""
     signal_delay_s: int = Field(120, ge=10, le=65_535)
-    """How long before the limit the job is told to save."""
+    """How many seconds before the time limit the job is told to save."""
     max_failures: PositiveInt = 3
     """A job is no longer requeued once it has ended this many times in a row without saving any progress."""
     setup: tuple[str, ...] = ()
     """Shell lines that run before the job, such as `module load cuda`."""
     additional_parameters: dict[Annotated[str, Field(pattern=r"^[\w-]+$")], Line | None] = Field(default_factory=dict)
-    """Any other sbatch options, by their long names. One without a value is a flag."""
+    """Any other sbatch options, by their long names. One that is `true` or has no value is a flag."""
     evaluation: dict[str, Any] = Field(default_factory=dict)
-    """Any of the above, for evaluations. They start from the rest of the profile, on one node."""
+    """Any settings of a profile, for evaluations. They start from the rest of the profile, on one node."""
 
     @property
     def num_ranks(self) -> int:
         return self.nodes * self.tasks_per_node
+
+    def sbatch_options(self) -> dict[str, str | bool]:
+        """The options for which submitit has no parameter. True is a flag, and False leaves the option out."""
+        gpus = self.gpus_per_node and ":".join(filter(None, [self.gpu_type, str(self.gpus_per_node)]))
+        options: dict[str, str | bool] = {"gpus-per-node": gpus or False, "exclusive": self.exclusive}
+        options["requeue"] = self.requeue
+        for name, value in self.additional_parameters.items():
+            options[name.replace("_", "-")] = {"true": True, "false": False}.get((value or "true").lower(), value or "")
+        refused = bool(options.get("no-requeue")) or not options["requeue"]
+        return options | {"requeue": not refused, "no-requeue": refused}
 
     @model_validator(mode="after")
     def _can_run(self) -> Self:
@@ -55,6 +71,14 @@ class Profile(Settings):
             raise ValueError("executor=local has only one node")
         if 0 < self.gpus_per_node < self.tasks_per_node:
             raise ValueError(f"tasks_per_node={self.tasks_per_node} needs as many gpus_per_node")
+        if self.gpu_type and not self.gpus_per_node:
+            raise ValueError(f"gpu_type={self.gpu_type} needs gpus_per_node")
+        if (
+            self.tasks_per_node > 1
+            and (options := self.sbatch_options()).get("gpus-per-task")
+            and not options.get("gpu-bind")
+        ):
+            raise ValueError("gpus-per-task hides a rank's peers from NCCL. Use gpus_per_node, or add `gpu-bind: none`")
         if self.signal_delay_s >= 60 * self.timeout_min:
             raise ValueError(
                 f"signal_delay_s={self.signal_delay_s} leaves no time within timeout_min={self.timeout_min}"

@@ -10,11 +10,11 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import submitit
 from submitit.core.utils import FailedJobError
-from submitit.slurm.slurm import _make_sbatch_string
 
 import dist_la
 from dist_la.cli.submit.job import ORDER_VARIABLE, JobFolder, Order
@@ -45,13 +45,20 @@ def copy_code(folder: Path) -> None:
 
 def _code_files() -> dict[str, Path]:
     package = Path(dist_la.__file__).parent
-    code = {f"dist_la/{path.relative_to(package)}": path for path in package.rglob("*.py")}
+    data = [path for kind in ("json", "html", "js", "css") for path in package.rglob(f"*.{kind}")]
+    code = {f"dist_la/{path.relative_to(package)}": path for path in [*package.rglob("*.py"), *data]}
     return code | {f"dist_la/configs/{path.relative_to(RECIPES)}": path for path in RECIPES.rglob("*.yaml")}
 
 
 def batch_script(order: Order) -> str:
-    command = f"{_python(order)} -u -m submitit.core._submit {shlex.quote(str(order.folder))}"
-    return str(_make_sbatch_string(command, order.folder, **_slurm_parameters(order)))
+    """submitit writes a script only on submitting, so this submits in a scratch folder, to a stand-in for sbatch."""
+    with TemporaryDirectory() as scratch:
+        for name in ("sbatch", "srun"):
+            Path(scratch, name).write_text("#!/bin/sh\necho Submitted batch job 0\n")
+            Path(scratch, name).chmod(0o700)
+        with _environment({**os.environ, "PATH": scratch}):
+            job = _submit(_slurm_executor(order, Path(scratch + str(order.folder))))
+        return job.paths.submission_file.read_text().replace(scratch, "")
 
 
 def enqueue(order: Order, environment: Mapping[str, str]) -> str:
@@ -63,8 +70,7 @@ def enqueue(order: Order, environment: Mapping[str, str]) -> str:
     if profile.executor == "slurm":
         if not shutil.which("sbatch"):
             raise UsageError("there is no sbatch here. To run on this machine, put `executor: local` in the profile")
-        executor = submitit.SlurmExecutor(order.folder, python=_python(order))
-        executor.update_parameters(**_slurm_parameters(order))
+        executor = _slurm_executor(order, order.folder)
     else:
         executor = submitit.LocalExecutor(order.folder, python=_python(order))
         wanted = {"tasks_per_node", "gpus_per_node", "timeout_min", "signal_delay_s", "setup"}
@@ -74,12 +80,22 @@ def enqueue(order: Order, environment: Mapping[str, str]) -> str:
     folder.forget()
     try:
         with _environment(variables):
-            # A call by name: pickling the function would import torch before the job can catch a signal.
-            job = executor.submit(runpy.run_module, "dist_la.cli.submit.worker", run_name="__main__")
+            job = _submit(executor)
     except FailedJobError as error:
         raise UsageError(f"SLURM refused the job: {error}") from None
     folder.note_submission(id=job.job_id, executor=profile.executor, command=order.command)
     return str(job.job_id)
+
+
+def _slurm_executor(order: Order, folder: Path) -> submitit.Executor:
+    executor = submitit.SlurmExecutor(folder, python=_python(order))
+    executor.update_parameters(**_slurm_parameters(order))
+    return executor
+
+
+def _submit(executor: submitit.Executor) -> submitit.Job[Any]:
+    # A call by name: pickling the function would import torch before the job can catch a signal.
+    return executor.submit(runpy.run_module, "dist_la.cli.submit.worker", run_name="__main__")
 
 
 def _python(order: Order) -> str:
@@ -93,20 +109,19 @@ def _python(order: Order) -> str:
 def _slurm_parameters(order: Order) -> dict[str, Any]:
     profile = order.profile
     same = {"partition", "account", "qos", "constraint", "exclude", "nodes", "cpus_per_task", "signal_delay_s"}
-    more = {name: value or True for name, value in profile.additional_parameters.items()}
+    flags = {"export": "ALL", **profile.sbatch_options()}
     parameters = {
         **profile.model_dump(include=same),
         "job_name": f"dist_la-{order.folder.name}",
         "time": profile.timeout_min,
         "ntasks_per_node": profile.tasks_per_node,
-        "gpus_per_node": profile.gpus_per_node or None,
         "mem": profile.mem_gb and f"{round(profile.mem_gb * 1024)}MB",
         "setup": list(profile.setup) or None,
         # Since SLURM 22.05, srun no longer takes the cores from the allocation.
         "srun_args": ["--kill-on-bad-exit=1", f"--cpus-per-task={profile.cpus_per_task}"],
         # The script decides on requeueing, because it outlives any rank's crash.
         "teardown": [f"{_python(order)} -m dist_la.cli.submit.aftermath $?"],
-        "additional_parameters": {"requeue": True, "export": "ALL", **more},
+        "additional_parameters": {name: value for name, value in flags.items() if value},
     }
     return {name: value for name, value in parameters.items() if value is not None}
 

@@ -1,13 +1,17 @@
 """`dist-la status RUN`"""
 
 import textwrap
-from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
 
+from dist_la.api.keywords import StrPath
 from dist_la.cli.submit.job import JobFolder, jobs_folder
 from dist_la.config import Location, Settings
 from dist_la.errors import UsageError
 from dist_la.storage import files
+from dist_la.storage.locks import is_locked
 from dist_la.storage.metrics import read_metrics
+from dist_la.storage.results import in_words, results_of
 from dist_la.storage.run_folder import RunFolder
 
 
@@ -16,43 +20,65 @@ class StatusSettings(Settings):
     """A run folder, or the `out` of any other submitted job."""
 
 
-def status(settings: StatusSettings) -> None:
-    if not (lines := list(_describe(RunFolder(settings.run)))):
-        raise UsageError(f"{settings.run} holds no run and no submitted job")
-    for name, text in lines:
-        print(f"{name + ':':10}", textwrap.indent(text, " " * 11).lstrip())
+class Status(dict[str, Any]):
+    def describe(self) -> str:
+        lines = []
+        if "state" in self:
+            lines.append(("state", self["state"] + (f" (job {self['job']})" if self["job"] else "")))
+            lines += [(name, str(self[name])) for name in ("error", "verdict", "restarts") if self[name] is not None]
+        if latest := self["progress"]:
+            figures = [f"{name} {latest[name]:.4g}" for name in latest if name in ("epoch", "loss") or "/top1" in name]
+            lines.append(("progress", ", ".join([f"step {latest['step']} of {self['last_step']}", *figures])))
+        for name, job in self["jobs"].items():
+            lines.append(
+                ("job", f"{name} ({job['id']}) {job['state']}" + (f": {job['error']}" if job["error"] else ""))
+            )
+        lines += [("result", f"{name}: {in_words(results)}") for name, results in self["results"].items()]
+        return "\n".join(f"{name + ':':10} {textwrap.indent(text, ' ' * 11).lstrip()}" for name, text in lines)
 
 
-def _describe(run: RunFolder) -> Iterator[tuple[str, str]]:
-    found = [path for is_run in (True, False) for path in sorted(jobs_folder(run.path, is_run).glob("*/job.json"))]
+def status(run: StrPath) -> Status:
+    """Look at a run folder, or at the `out` of any other submitted job, and return a dictionary.
+
+    It has the latest logged figures under `progress`, the evaluations' `results` and the other submitted `jobs`. A run
+    also has its `state` (queued, running, done, stopped, collapsed or failed), `error`, `verdict` and `restarts`.
+    """
+    folder = RunFolder(Path(run).expanduser().absolute())
+    found = [path for is_run in (True, False) for path in sorted(jobs_folder(folder.path, is_run).glob("*/job.json"))]
     jobs = {path.parent.name: JobFolder(path.parent) for path in found}
-    training, record = jobs.pop("train", None) or jobs.pop("online", None), run.read_record()
-    if training or record or run.error.exists():
-        state, error = _training_state(run, training)
-        yield "state", state + (f" (job {training.submission()['id']})" if training else "")
-        if error:
-            yield "error", error
-        yield "restarts", str(record.get("restarts", 0))
-    if latest := {name: value for each in read_metrics(run.path) for name, value in each.items()}:
-        figures = [f"{name} {latest[name]:.4g}" for name in ("epoch", "loss", "knn/top1", "ncm/top1") if name in latest]
-        yield "progress", ", ".join([f"step {latest['step']} of {record.get('last_step')}", *figures])
-    for name, job in jobs.items():
-        state = str(job.state())
-        yield "job", f"{name} ({job.submission()['id']}) {state}" + (f": {job.error()}" if state == "failed" else "")
-    for path in sorted(run.evaluations.glob("*/results.json")):
-        results = files.read_json(path)
-        figures = [f"{name} {results[name]:.2f}" for name in ("top1", "top5", "ap50") if name in results]
-        yield "result", f"{path.parent.name}: {', '.join(figures)}"
+    training, record = jobs.pop("train", None) or jobs.pop("online", None), folder.read_record()
+    facts = Status(
+        progress={name: value for each in read_metrics(folder.path) for name, value in each.items()},
+        last_step=record.get("last_step"),
+        jobs={name: _job_facts(job) for name, job in jobs.items()},
+        results=results_of(folder),
+    )
+    if training or record or folder.error.exists():
+        facts["state"], facts["error"] = _training_state(folder, training)
+        facts["job"] = training and training.submission()["id"]
+        facts["verdict"], facts["restarts"] = record.get("verdict"), record.get("restarts", 0)
+    if not any(facts.values()):
+        raise UsageError(f"{folder} holds no run and no submitted job")
+    return facts
+
+
+def run(settings: StatusSettings) -> Status:
+    return status(settings.run)
+
+
+def _job_facts(job: JobFolder) -> dict[str, Any]:
+    state = job.state()
+    return {"id": job.submission()["id"], "state": state, "error": job.error() if state == "failed" else None}
 
 
 def _training_state(run: RunFolder, job: JobFolder | None) -> tuple[str, str | None]:
-    """queued, running, done, stopped or failed, and the first error if it has failed."""
-    if files.is_locked(run.path):
+    """The state, and the first error if the run has failed."""
+    if is_locked(run.path):
         return "running", None
     if (submitted := job and job.state()) in ("queued", "running"):
         return str(submitted), None
     recorded = run.read_record().get("state")
-    if submitted != "failed" and recorded in ("done", "stopped"):
+    if recorded == "collapsed" or (submitted != "failed" and recorded in ("done", "stopped")):
         return str(recorded), None
     error = (files.read_json(run.error)["error"] if run.error.exists() else None) or (job and job.error())
     if submitted == "stopped" and not error:

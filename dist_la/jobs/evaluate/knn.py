@@ -1,6 +1,6 @@
 """`dist-la eval knn`."""
 
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +13,7 @@ from dist_la.encoders.encoder import EMBEDDING
 from dist_la.errors import UsageError
 from dist_la.jobs.evaluate.labelled import LabelledSettings, Task
 from dist_la.jobs.evaluate.results import result_folder
-from dist_la.runtime.launch import join
+from dist_la.runtime.context import Context
 from dist_la.runtime.world import World
 from dist_la.storage import files
 from dist_la.storage.checkpoints import STATE, require_sound
@@ -36,22 +36,25 @@ class KnnSettings(LabelledSettings):
         return self
 
 
-def evaluate_knn(settings: KnnSettings) -> None:
-    with join(settings) as world:
-        task = Task.open(settings, [settings.layer], world)
-        bank = _saved_bank(task, world) if settings.gallery == "bank" else None
-        with result_folder("knn", settings, task.subject, world) as folder:
-            if folder.is_done():
-                return
-            gallery = bank or task.train_points([settings.layer])[settings.layer]
-            F.normalize(gallery.vectors, out=gallery.vectors)
-            queries = task.val_points([settings.layer])[settings.layer]
-            same_set = task.train.fingerprint == task.val.fingerprint
-            scores = knn.accuracy(gallery, queries, task.num_classes, world, settings.k, settings.temperature, same_set)
-            by_k = {str(k): figures for k, figures in scores.items()}
-            used = world.reduce(torch.tensor([len(gallery.ids), len(queries.ids)], device=world.device)).tolist()
-            counts = {"gallery_size": used[0], "queries": used[1], "leave_one_out": same_set}
-            folder.write({**scores[settings.k[0]], "by_k": by_k, **counts})
+def check(settings: KnnSettings, context: Context) -> Task:
+    return Task.open(settings, [settings.layer], context.world)
+
+
+def run(settings: KnnSettings, context: Context) -> dict[str, Any]:
+    task, world = check(settings, context), context.world
+    bank = _saved_bank(task, world) if settings.gallery == "bank" else None
+    with result_folder("knn", settings, task.subject, world) as folder:
+        if earlier := folder.earlier_result():
+            return earlier
+        gallery = bank or task.train_points([settings.layer])[settings.layer]
+        F.normalize(gallery.vectors, out=gallery.vectors)
+        queries = task.val_points([settings.layer])[settings.layer]
+        same_set = task.train.fingerprint == task.val.fingerprint
+        scores = knn.accuracy(gallery, queries, task.num_classes, world, settings.k, settings.temperature, same_set)
+        by_k = {str(k): figures for k, figures in scores.items()}
+        used = world.reduce(torch.tensor([len(gallery.ids), len(queries.ids)], device=world.device)).tolist()
+        counts = {"gallery_size": used[0], "queries": used[1], "leave_one_out": same_set}
+        return folder.write(scores[settings.k[0]], {"by_k": by_k, **counts})
 
 
 def _saved_bank(task: Task, world: World) -> knn.Points:

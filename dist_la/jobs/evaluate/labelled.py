@@ -13,9 +13,9 @@ from dist_la.data.cursor import StreamSettings
 from dist_la.data.index import Index, open_index
 from dist_la.data.labels import match_labels
 from dist_la.data.locations import Source, for_storage, from_storage
-from dist_la.encoders.encoder import Origin, load_shared, locate
 from dist_la.encoders.extractor import Extractor
 from dist_la.encoders.knn import Points
+from dist_la.encoders.loading import Origin, load_shared, locate
 from dist_la.encoders.stored_features import StoredFeatures
 from dist_la.errors import UsageError
 from dist_la.jobs.evaluate.results import EvalSettings, Subject, run_of
@@ -52,7 +52,7 @@ class Task:
         origin = locate(settings.encoder)
         run_of(settings, origin)
         sources, data_name = choose_sources(settings.data, origin)
-        train, val = (open_data(source, world) for source in sources)
+        train, val = (open_data(source, world, settings.data) for source in sources)
         val_labels = match_labels(train, val)
 
         stored = [data for data in (train, val) if isinstance(data, StoredFeatures)]
@@ -96,8 +96,8 @@ class Task:
         return {layer: Points(each, own_labels, ids) for layer, each in vectors.items()}
 
 
-def open_data(source: str, world: World) -> Data:
-    return StoredFeatures.open(source) if StoredFeatures.lie_in(source) else open_index(source, world)
+def open_data(source: str, world: World, reading: LabelledData) -> Data:
+    return StoredFeatures.open(source) if StoredFeatures.lie_in(source) else open_index(source, world, reading)
 
 
 def choose_sources(given: LabelledData, origin: Origin) -> tuple[list[str], str | None]:

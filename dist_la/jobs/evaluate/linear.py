@@ -19,15 +19,15 @@ from dist_la.errors import UsageError
 from dist_la.jobs.evaluate.heads import Heads
 from dist_la.jobs.evaluate.labelled import LabelledSettings, Task
 from dist_la.jobs.evaluate.logistic import fit_tuned, held_out_ids
-from dist_la.jobs.evaluate.results import result_folder
-from dist_la.jobs.evaluate.resuming import Saver
+from dist_la.jobs.evaluate.results import SCRATCH, result_folder
 from dist_la.optim.optimizer import ScheduleSettings, set_rate
-from dist_la.runtime.launch import join
+from dist_la.optim.state import OptimizerState
+from dist_la.runtime.context import Context
 from dist_la.runtime.parallel import data_parallel
 from dist_la.runtime.progress import Progress
-from dist_la.runtime.stop import Stopped, catch_stop_signals
 from dist_la.runtime.watchdog import enter_phase
 from dist_la.runtime.world import World
+from dist_la.storage.checkpointer import Checkpointer, Stateful, Weights
 
 _SGD_ONLY = ("epochs", "rates", "momentum", "weight_decay", "crops", "augment", "schedule")
 Figures = dict[str, dict[str, float]]  # by layer
@@ -75,17 +75,27 @@ class LinearSettings(LabelledSettings):
         return {name: value for name, value in super().protocol().items() if name not in _SGD_ONLY}
 
 
-def evaluate_linear(settings: LinearSettings) -> None:
-    with join(settings) as world:
-        task = Task.open(settings, settings.layers, world)
-        with result_folder("linear", settings, task.subject, world) as folder:
-            if folder.is_done():
-                return
-            if settings.solver == "lbfgs":
-                by_layer = _quick_probe(task, settings, world)
-            else:
-                by_layer = _sgd_probe(task, settings, folder.path, world)
-            folder.write({**by_layer[settings.layers[-1]], "by_layer": by_layer})
+def check(settings: LinearSettings, context: Context) -> Task:
+    task = Task.open(settings, settings.layers, context.world)
+    if settings.solver == "sgd":
+        if not isinstance(task.train, Index) or not isinstance(task.val, Index):
+            raise UsageError("solver=sgd augments images, so it cannot take stored features")
+        if (batch_size := settings.protocol()["batch_size"]) < context.planned_world.size:
+            raise UsageError(f"batch_size={batch_size} is less than the {context.planned_world.size} ranks")
+    return task
+
+
+def run(settings: LinearSettings, context: Context) -> dict[str, Any]:
+    task, world = check(settings, context), context.world
+    with result_folder("linear", settings, task.subject, world) as folder:
+        if earlier := folder.earlier_result():
+            return earlier
+        if settings.solver == "lbfgs":
+            by_layer = _quick_probe(task, settings, world)
+        else:
+            by_layer = _sgd_probe(task, settings, folder.path, context)
+        last = by_layer[settings.layers[-1]]
+        return folder.write({"top1": last["top1"], "top5": last["top5"]}, {**last, "by_layer": by_layer})
 
 
 def _quick_probe(task: Task, settings: LinearSettings, world: World) -> Figures:
@@ -98,13 +108,10 @@ def _quick_probe(task: Task, settings: LinearSettings, world: World) -> Figures:
     return figures
 
 
-def _sgd_probe(task: Task, settings: LinearSettings, folder: Path, world: World) -> Figures:
-    train, val, encoder = task.train, task.val, task.subject.encoder
-    if not isinstance(train, Index) or not isinstance(val, Index):
-        raise UsageError("solver=sgd augments images, so it cannot take stored features")
-    if (batch_size := settings.protocol()["batch_size"]) < world.size:
-        raise UsageError(f"batch_size={batch_size} is less than the {world.size} ranks")
-    size = encoder.image.size
+def _sgd_probe(task: Task, settings: LinearSettings, folder: Path, context: Context) -> Figures:
+    train, val, encoder, world = task.train, task.val, task.subject.encoder, context.world
+    assert isinstance(train, Index) and isinstance(val, Index)
+    size, batch_size = encoder.image.size, settings.protocol()["batch_size"]
     example = task.extractor.outputs(torch.zeros(1, 3, size, size, device=world.device), settings.layers)
     heads = Heads(example, settings.rates, task.num_classes).to(world.device)
 
@@ -113,8 +120,8 @@ def _sgd_probe(task: Task, settings: LinearSettings, folder: Path, world: World)
     cursor = Cursor(
         train, batch_size, settings.seed, settings.data, world, np.setdiff1d(np.arange(len(train)), held_out)
     )
-    with catch_stop_signals():
-        _train_heads(heads, task, cursor, settings, folder, world)
+    with context.stop.catching_signals():
+        _train_heads(heads, task, cursor, settings, folder, context)
 
     crop = CentreCrop(encoder.image, settings.crops)
     scores = _test_heads(heads, task, val, task.val_labels, crop)
@@ -127,12 +134,12 @@ def _sgd_probe(task: Task, settings: LinearSettings, folder: Path, world: World)
 
 
 def _train_heads(
-    heads: Heads, task: Task, cursor: Cursor, settings: LinearSettings, folder: Path, world: World
+    heads: Heads, task: Task, cursor: Cursor, settings: LinearSettings, folder: Path, context: Context
 ) -> None:
     encoder, optimizer = task.subject.encoder, heads.optimizer(settings.momentum, settings.weight_decay)
-    saver = Saver(folder, heads, optimizer, world)
-    if saved := saver.restore():
-        cursor.restore(saved)
+    states: dict[str, Stateful] = {"weights": Weights(heads), "optimizer": OptimizerState(optimizer), "cursor": cursor}
+    world, checkpointer = context.world, Checkpointer(folder / SCRATCH, "probe", states, context)
+    checkpointer.resume()
     network, views = data_parallel(heads, world), RandomCrops(settings.augment, encoder.image)
     with Progress("probing", settings.epochs * cursor.steps_per_epoch, cursor.step) as progress:
         while cursor.epoch < settings.epochs:
@@ -148,11 +155,9 @@ def _train_heads(
                     optimizer.zero_grad()
                     _cross_entropy(logits, labels, batch.weights.to(world.device), world).backward()
                     optimizer.step()
-                    stopping = cursor.advance(batch)
-                    if stopping or cursor.between_epochs or cursor.step % settings.checkpoint_steps == 0:
-                        saver.save(cursor.saved())
-                    if stopping:
-                        raise Stopped
+                    stopping = cursor.advance(batch, context.stop.requested)
+                    due = cursor.between_epochs or cursor.step % settings.checkpoint_steps == 0
+                    checkpointer.end_step(cursor.step, due, stopping)
                     progress.advance()
 
 

@@ -16,7 +16,7 @@ from dist_la.encoders.stored_features import StoredFeatures, store_features
 from dist_la.errors import UsageError
 from dist_la.jobs.evaluate.labelled import Data, LabelledSettings, Task
 from dist_la.jobs.evaluate.results import SCRATCH, result_folder
-from dist_la.runtime.launch import join
+from dist_la.runtime.context import Context
 from dist_la.runtime.watchdog import enter_phase
 
 log = logging.getLogger(__name__)
@@ -34,22 +34,26 @@ class NcmSettings(LabelledSettings):
     estimator: EstimatorSettings
 
 
-def evaluate_ncm(settings: NcmSettings) -> None:
+def check(settings: NcmSettings, context: Context) -> Task:
+    return Task.open(settings, [settings.layer], context.world)
+
+
+def run(settings: NcmSettings, context: Context) -> dict[str, Any]:
     """All ranks extract features; the main rank fits on them, memory-mapped."""
-    with join(settings) as world:
-        task = Task.open(settings, [settings.layer], world)
-        with result_folder("ncm", settings, task.subject, world) as folder:
-            if folder.is_done():
-                return
-            scratch = folder.path / SCRATCH
-            train = _store(task, task.train, settings.layer, scratch / "train")
-            val = _store(task, task.val, settings.layer, scratch / "val")
-            enter_phase("fitting class means", unbounded=True)
-            if world.is_main:
-                arrays = (*_labelled(train), *_labelled(val))
-                by_method = {method: _measure(method, arrays, settings, world.device) for method in settings.methods}
-                last = by_method[settings.methods[-1]]
-                folder.write({"top1": last["top1"], "top5": last["top5"], "by_method": by_method})
+    task, world = check(settings, context), context.world
+    with result_folder("ncm", settings, task.subject, world) as folder:
+        if earlier := folder.earlier_result():
+            return earlier
+        scratch = folder.path / SCRATCH
+        train = _store(task, task.train, settings.layer, scratch / "train")
+        val = _store(task, task.val, settings.layer, scratch / "val")
+        enter_phase("fitting class means", unbounded=True)
+        if not world.is_main:
+            return folder.write({}, {})
+        arrays = (*_labelled(train), *_labelled(val))
+        by_method = {method: _measure(method, arrays, settings, world.device) for method in settings.methods}
+        last = by_method[settings.methods[-1]]
+        return folder.write({"top1": last["top1"], "top5": last["top5"]}, {"by_method": by_method})
 
 
 def _store(task: Task, data: Data, layer: str, folder: Path) -> str:

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import logging
 import re
 import uuid
 from collections.abc import Iterator, Mapping
@@ -12,17 +11,17 @@ from pathlib import Path
 from typing import Any
 
 from dist_la.config import RECIPES, Location, build, fields, flatten, nest, read_recipe
-from dist_la.encoders.encoder import Encoder, Origin
+from dist_la.encoders.encoder import Encoder
 from dist_la.encoders.extractor import EncoderJobSettings
+from dist_la.encoders.loading import Origin
 from dist_la.errors import UsageError
 from dist_la.runtime.world import World
 from dist_la.storage import files
-from dist_la.storage.metrics import write_events
+from dist_la.storage.locks import locked
+from dist_la.storage.results import RESULTS, read_and_log, write_results
 from dist_la.storage.run_folder import RunFolder
 
-log = logging.getLogger(__name__)
-
-RESULTS, _IDENTITY = "results.json", "identity.json"
+_IDENTITY = "identity.json"
 SCRATCH = "checkpoints"  # what lets an evaluation resume; deleted with the result
 _NOT_PROTOCOL = {
     **dict.fromkeys(["encoder", "out", "recipe", "device", "hang_seconds", "checkpoint_steps"], True),
@@ -57,30 +56,18 @@ class ResultFolder:
     header: dict[str, Any]
     world: World
 
-    def is_done(self) -> bool:
-        """Show the result, if an earlier job has it. Every rank calls this."""
-        done = bool(self.world.share((self.path / RESULTS).exists()))
-        if done and self.world.is_main:
-            _show(self.path, files.read_json(self.path / RESULTS))
-        return done
+    def earlier_result(self) -> dict[str, Any] | None:
+        """What an earlier job has found, if one has finished. Every rank calls this."""
+        done = self.world.is_main and (self.path / RESULTS).exists()
+        return self.world.share(read_and_log(self.path) if done else None)
 
-    def write(self, results: Mapping[str, Any]) -> None:
-        if not self.world.is_main:
-            return
-        figures = {name: value for name, value in flatten(results).items() if name.endswith(("top1", "top5", "ap50"))}
-        step = self.header["encoder"]["step"]
-        curve = re.sub(r"-step-\d+", "", self.path.name)  # one curve over all checkpoints
-        write_events(
-            self.path.parents[1] / "tensorboard" / "eval", step or 0, {f"{curve}/{k}": v for k, v in figures.items()}
-        )
-        files.write_json(self.path / RESULTS, {**results, **self.header})
-        files.remove(self.path / SCRATCH)
-        _show(self.path, results)
-
-
-def _show(path: Path, results: Mapping[str, Any]) -> None:
-    figures = ", ".join(f"{name} {results[name]:.2f}" for name in ("top1", "top5", "ap50") if name in results)
-    log.info("%s: %s (%s)", path.name, figures, path / RESULTS)
+    def write(self, metrics: Mapping[str, float], details: Mapping[str, Any]) -> dict[str, Any]:
+        """Store the main rank's result, and return it. The `metrics` are its headline. Every rank calls this."""
+        results = None
+        if self.world.is_main:
+            results = write_results(self.path, metrics, {**details, **self.header}, self.header["encoder"]["step"] or 0)
+            files.remove(self.path / SCRATCH)
+        return self.world.share(results)
 
 
 def run_of(settings: EvalSettings, origin: Origin) -> RunFolder:
@@ -111,20 +98,20 @@ def result_folder(kind: str, settings: EvalSettings, subject: Subject, world: Wo
                 _retire(path, before)  # the run has trained on, and the plain name is for its newest weights
             elif (before["task"], before["weights"]) != (identity["task"], identity["weights"]):
                 path = path.with_name(f"{path.name}-{_digest(identity)}")
-            stack.enter_context(files.locked(path))
+            stack.enter_context(locked(path))
             files.write_json(path / _IDENTITY, identity)
         yield ResultFolder(world.share(path), header, world)
 
 
 def _retire(path: Path, identity: Mapping[str, Any]) -> None:
     names = [f"{path.name}-step-{identity['step']}", f"{path.name}-step-{identity['step']}-{uuid.uuid4().hex[:6]}"]
-    with files.locked(path):
+    with locked(path):
         path.rename(next(path.with_name(name) for name in names if not path.with_name(name).exists()))
 
 
 def _name(kind: str, settings: EvalSettings, subject: Subject) -> str:
     """The kind, and then whatever differs from its defaults."""
-    recipe = read_recipe(settings.recipe, RECIPES / kind) if settings.recipe else {}
+    recipe = read_recipe(settings.recipe, type(settings), RECIPES / kind) if settings.recipe else {}
     required = {key: "." for key, field in fields(type(settings)) if field.is_required()}
     defaults = flatten(build(type(settings), recipe, nest(required.items())).protocol())
     changes = [f"{key}-{value}" for key, value in flatten(settings.protocol()).items() if value != defaults.get(key)]

@@ -12,12 +12,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dist_la.classifiers.ncm import NCM
-from dist_la.config import build, nest
+from dist_la.config import as_stored, build, nest
 from dist_la.data.augment import random_views
 from dist_la.data.colour import to_float
 from dist_la.data.views import ImageSettings
-from dist_la.encoders.encoder import Encoder, load_encoder
+from dist_la.encoders.encoder import Encoder
 from dist_la.encoders.extractor import images_at_once
+from dist_la.encoders.loading import load_encoder
 from dist_la.errors import UsageError
 from dist_la.jobs.online.inputs import Label, as_labels, as_pixels
 from dist_la.jobs.online.reservoir import Reservoir
@@ -26,6 +27,7 @@ from dist_la.losses.supervised import supervised_contrast
 from dist_la.models.build import ModelSettings
 from dist_la.runtime.hardware import autocast, choose_device
 from dist_la.storage import files
+from dist_la.storage.checkpointer import all_finite, require_finite_loss
 from dist_la.storage.checkpoints import Part, list_checkpoints
 from dist_la.storage.run_folder import LEARNER, RunFolder
 
@@ -96,8 +98,7 @@ class OnlineLearner:
         self._means = None
         with self._training():
             loss = (self._contrast if self.settings.method == "scr" else self._cross_entropy)(batches)
-            if not loss.isfinite():
-                raise UsageError(f"the loss is not finite at update {self.updates}. Lower lr")
+            require_finite_loss(loss.item(), self.updates)
             loss.backward()
         with torch.no_grad():
             trained = [each for each in (*self.encoder.parameters(), self._softmax) if each.grad is not None]
@@ -187,7 +188,7 @@ class OnlineLearner:
 
     def as_part(self) -> Part:
         weights, encoder = self.encoder.as_part()
-        if not all(tensor.isfinite().all() for tensor in weights.values()):
+        if not all_finite(weights):
             raise UsageError(f"training has diverged by update {self.updates}, which is not saved. Lower lr")
         tensors = {"images": self.buffer.images, "labels": self.buffer.labels, "softmax": self._softmax}
         about = {"classes": self.classes, "updates": self.updates, "seen": self.buffer.seen, "encoder": encoder}
@@ -209,7 +210,9 @@ class OnlineLearner:
             raise UsageError(f"{path} does not hold an online learner")
         learner, encoder = cls.__new__(cls), Encoder.described_by(about["encoder"])
         encoder.load_state_dict(_under("encoder.", tensors))
-        learner._set_up(build(LearnerSettings, about["learner"], nest(changes.items())), encoder)
+        learner._set_up(
+            build(LearnerSettings, as_stored(LearnerSettings, about["learner"]), nest(changes.items())), encoder
+        )
         learner._encode(about["classes"])
         learner._softmax = nn.Parameter(tensors["softmax"].to(learner.device, copy=True))
         learner.buffer.restore(tensors["images"], tensors["labels"], about["seen"])

@@ -34,7 +34,7 @@ class Stream:
 
     @classmethod
     def open(cls, settings: OnlineSettings, device: torch.device) -> "Stream":
-        train, val = open_index(settings.data.train), open_index(settings.data.val)
+        train, val = (open_index(source, reading=settings.data) for source in (settings.data.train, settings.data.val))
         val_labels, num_classes = match_labels(train, val), len(train.classes)
         if train.fingerprint == val.fingerprint:
             raise UsageError("data.val holds the same images as data.train. Test on images that the stream lacks")

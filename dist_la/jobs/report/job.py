@@ -16,7 +16,7 @@ from dist_la.errors import UsageError
 from dist_la.jobs.report import bank, records, stream
 from dist_la.jobs.report.drawing import COLOURS, STYLE
 from dist_la.jobs.report.page import Block, Page
-from dist_la.runtime.launch import alone
+from dist_la.runtime.context import Context
 from dist_la.storage import files
 from dist_la.storage.run_folder import PREDICTIONS, RunFolder
 
@@ -33,11 +33,18 @@ class ReportSettings(JobSettings):
     data: MovedData
 
 
-def report(settings: ReportSettings) -> None:
+def check(settings: ReportSettings, context: Context) -> list[Path]:
     paths = list(dict.fromkeys(Path(os.path.normpath(path)) for path in settings.run))
     for path in paths:
         if not (RunFolder(path).record.exists() or RunFolder(path).evaluations.is_dir()):
             raise UsageError(f"{path} is not a run folder")
+    if not paths:
+        raise UsageError("name at least one run folder")
+    return paths
+
+
+def run(settings: ReportSettings, context: Context) -> Path:
+    paths, world = check(settings, context), context.world
     above = os.path.commonpath([path.parent for path in paths])
     alike = len({path.name for path in paths}) < len(paths)
     runs = [records.Records(str(path.relative_to(above)) if alike else path.name, RunFolder(path)) for path in paths]
@@ -45,7 +52,7 @@ def report(settings: ReportSettings) -> None:
     out = out if out.suffix.lower() in (".html", ".htm") else out / "report.html"
     classes = [unicodedata.normalize("NFC", name) for name in settings.classes]
 
-    with alone(settings) as world, matplotlib.rc_context(STYLE):
+    with matplotlib.rc_context(STYLE):
         stored = [(run, StoredRun(run.folder.path, settings.data, world)) for run in runs if run.facts]
         _check_classes(classes, stored)
         page = Page(out, ", ".join(run.name for run in runs))
@@ -70,10 +77,11 @@ def report(settings: ReportSettings) -> None:
             page.add_section(f"Inside {run.name}", _as_far_as_possible(parts))
         page.write()
     log.info("the report is %s, and its figures are in %s", out, page.figures)
+    return out
 
 
 def _is_online(run: records.Records) -> bool:
-    return run.facts.get("job") == "online"
+    return run.folder.kind == "online"
 
 
 def _check_classes(wanted: Sequence[str], runs: Sequence[tuple[records.Records, StoredRun]]) -> None:

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,8 +11,8 @@ import numpy as np
 from dist_la.config import read_yaml
 from dist_la.jobs.report.drawing import COLOURS, add_legend, panels, shortened, stroke
 from dist_la.jobs.report.page import Block, Picture, Table
-from dist_la.storage import files
 from dist_la.storage.metrics import read_metrics
+from dist_la.storage.results import metrics_of, results_of
 from dist_la.storage.run_folder import RunFolder
 
 _CURVES = {
@@ -49,8 +48,7 @@ class Records:
 
     @cached_property
     def results(self) -> dict[str, dict[str, Any]]:
-        paths: list[Path] = sorted(self.folder.evaluations.glob("*/results.json"))
-        return {path.parent.name: files.read_json(path) for path in paths}
+        return results_of(self.folder)
 
 
 def overview(runs: list[Records]) -> Iterator[Block]:
@@ -111,12 +109,11 @@ def evaluations(runs: list[Records]) -> Iterator[Block]:
     if not results:
         yield "None yet. The command dist-la eval knn makes one, given labelled images."
         return
-    figures = [key for key in ("top1", "top5", "ap50") if any(key in found for *_, found in results)]
-    titles = {"top1": "Top-1 (%)", "top5": "Top-5 (%)", "ap50": "AP50 (%)"}
+    metrics = list(dict.fromkeys(key for *_, found in results for key in metrics_of(found)))
     rows = [
-        [run, name, *(f"{found[key]:.1f}" if key in found else "" for key in figures)] for run, name, found in results
+        [run, name, *(f"{found[key]:.1f}" if key in found else "" for key in metrics)] for run, name, found in results
     ]
-    yield Table(["Run", "Evaluation", *map(titles.get, figures)], rows)  # type: ignore[list-item]
+    yield Table(["Run", "Evaluation", *metrics], rows)
 
     probes = {
         f"{run}: {name}": {layer: each["top1"] for layer, each in found["by_layer"].items()}

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from dist_la.config import build, flatten, nest
-from dist_la.encoders.encoder import load_encoder
+from dist_la.encoders.loading import load_encoder
 from dist_la.errors import UsageError
 from dist_la.jobs.train.settings import MIN_IMAGES_PER_RANK, TrainSettings
 from dist_la.runtime.world import World
-from dist_la.storage.checkpoints import latest_state
+from dist_la.storage.checkpoints import latest_checkpoint
 from dist_la.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -32,8 +32,8 @@ def derive(settings: TrainSettings, num_images: int, world: World) -> TrainSetti
     if not settings.derive:
         return settings
     given = flatten(settings.model_dump(exclude_unset=True))
-    saved = latest_state(RunFolder(settings.out).checkpoints) or {}
-    if stored := flatten(saved["settings"]) if "fingerprint" in saved else None:
+    latest = latest_checkpoint(RunFolder(settings.out).checkpoints)
+    if stored := latest and flatten(latest.facts["settings"]):
         choices = {key: stored[key] for key in (*_SIZES, *_NETWORK, *_IMAGE) if key in stored}
     else:
         choices = (_to_adapt if settings.derive == "adapt" else _from_scratch)(given, num_images, world)

@@ -1,88 +1,117 @@
 """Start or resume a run, and export its encoder at the end."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from dist_la.data.index import Index, open_index
+from dist_la.encoders.encoder import Encoder
+from dist_la.encoders.loading import load_encoder
 from dist_la.errors import UsageError
 from dist_la.jobs.train.derive import derive
 from dist_la.jobs.train.journal import Journal
 from dist_la.jobs.train.loop import Loop
 from dist_la.jobs.train.monitor import Monitor
-from dist_la.jobs.train.saver import Saver
 from dist_la.jobs.train.settings import FREE_TO_CHANGE, FREE_UNTIL_AGGREGATION, TrainSettings, check_fit
+from dist_la.jobs.train.start import build_encoder, start
 from dist_la.jobs.train.state import State
-from dist_la.runtime.launch import join
-from dist_la.runtime.stop import Stopped, catch_stop_signals
+from dist_la.runtime.context import Context
+from dist_la.runtime.stop import Stopped
 from dist_la.runtime.watchdog import enter_phase
-from dist_la.runtime.world import World
 from dist_la.storage import files
-from dist_la.storage.checkpoints import STATE, find_resumable, step_of
-from dist_la.storage.run_folder import RunFolder, find_changes, refuse_changes
+from dist_la.storage.checkpointer import Checkpointer
+from dist_la.storage.checkpoints import Checkpoint, find_resumable, step_of
+from dist_la.storage.run_folder import RunFolder, find_changes
 
 log = logging.getLogger(__name__)
 
 
-def train(settings: TrainSettings, after_saving: Callable[[], None] | None = None) -> None:
-    """Run as one rank of the job. Raises `Stopped`, after saving, on a stop signal.
+@dataclass(frozen=True)
+class Prepared:
+    settings: TrainSettings  # with what `derive` has chosen
+    index: Index
+    monitor: Monitor
+    encoder: Encoder  # untrained
 
-    The main rank calls `after_saving` when a checkpoint is whole.
-    """
-    run = RunFolder(settings.out)
-    with join(settings, run.error) as world, run.claimed(world):
-        index = open_index(settings.data.train, world)
-        settings = world.share(derive(settings, len(index), world) if world.is_main else None)
-        check_fit(settings, len(index), world)
-        monitor = Monitor(settings, index, world)
-        state, saved = _start_or_resume(settings, index, run, world)
+
+def check(settings: TrainSettings, context: Context) -> Prepared:
+    """Refuse, before any long work, what cannot run. It writes nothing in the run folder. Every rank calls this."""
+    world, planned = context.world, context.planned_world
+    latest = RunFolder(settings.out).check_usable("train")
+    index = open_index(settings.data.train, world, settings.data)
+    settings = world.share(derive(settings, len(index), planned) if world.is_main else None)
+    check_fit(settings, len(index), planned)
+    monitor, encoder = Monitor(settings, index, world), build_encoder(settings, world)
+    if latest:
+        _check_resumable(latest.facts, settings, index)
+    elif settings.init_from:
+        encoder.take_weights(load_encoder(settings.init_from), settings.init_from)
+    return Prepared(settings, index, monitor, encoder)
+
+
+def run(settings: TrainSettings, context: Context) -> RunFolder:
+    """Run as one rank of the job. Raises `Stopped`, after saving, on a stop signal."""
+    folder, world = RunFolder(settings.out), context.world
+    with folder.claimed("train", context):
+        prepared = check(settings, context)
+        settings, index = prepared.settings, prepared.index
+        state = State.around(prepared.encoder, settings, index, world)
+        checkpointer = _checkpointer(state, settings, context)
+        resumed = _resume_or_start(state, checkpointer, settings, folder)
         steps_per_epoch = state.cursor.steps_per_epoch
         last_step = settings.last_step(steps_per_epoch)
         if world.is_main:
             data = {"fingerprint": index.fingerprint, "images": len(index), "classes": len(index.classes)}
-            run.start(settings.stored(), world, data=data, last_step=last_step)
+            folder.start("train", settings.stored(), world, data=data, last_step=last_step)
         log.info("%d images, %d steps per epoch, %d × %s", len(index), steps_per_epoch, world.size, world.device.type)
 
-        saver = Saver(run.checkpoints, settings, index.fingerprint, world, after_saving)
-        journal = Journal(run.path, state.step, last_step, steps_per_epoch, settings.monitor.log_steps, world)
-        with catch_stop_signals(), journal:
-            if not saved:
-                saver.begin(state)
-            finished = Loop(settings, state, world, monitor, journal, saver).run()
-            saver.finish()
+        journal = Journal(folder.path, state.step, last_step, steps_per_epoch, settings.monitor.log_steps, world)
+        with context.stop.catching_signals(), journal:
+            if not resumed:
+                checkpointer.save(0)
+            finished = Loop(settings, state, context, prepared.monitor, journal, checkpointer).run()
+            checkpointer.finish()
             enter_phase("exporting")
             if world.is_main:
                 if finished:
                     state.encoder.step = state.step
-                    state.encoder.save(run.export)
-                run.update(state="done" if finished else "stopped")
+                    state.encoder.save(folder.export)
+                folder.update(state="done" if finished else "stopped")
         if not finished:
             raise Stopped
-    log.info("done at step %d; the encoder is %s", state.step, run.export)
+    log.info("done at step %d; the encoder is %s", state.step, folder.export)
+    return folder
 
 
-def _start_or_resume(settings: TrainSettings, index: Index, run: RunFolder, world: World) -> tuple[State, bool]:
-    """The state, and whether a checkpoint holds it."""
-    checkpoint = find_resumable(run.checkpoints, world)
-    if checkpoint and step_of(checkpoint):
-        check_resumable(files.read_json(checkpoint / STATE), settings, index)
-        log.info("resuming from %s", checkpoint)
-        return State.restore(checkpoint, settings, index, world), True
-    if not checkpoint:
-        run.refuse_to_lose_export()
-    state = State.start(settings, index, world)
+def _checkpointer(state: State, settings: TrainSettings, context: Context) -> Checkpointer:
+    facts = {"settings": settings.stored(), "fingerprint": state.cursor.index.fingerprint}
+    wanted, on_gpu = settings.checkpoint.background, context.world.device.type == "cuda"
+    background = on_gpu if wanted is None else wanted  # a CPU has no core to spare
+    folder = RunFolder(settings.out).checkpoints
+    return Checkpointer(folder, "train", state.by_name(), context, facts, settings.checkpoint.keep, background)
+
+
+def _resume_or_start(state: State, checkpointer: Checkpointer, settings: TrainSettings, folder: RunFolder) -> bool:
+    """Returns whether the state has come from a checkpoint."""
+    world = state.bank.world
+    path = find_resumable(folder.checkpoints, world)
+    if path and step_of(path):
+        checkpointer.restore(Checkpoint(path))
+        return True
+    if not path:
+        folder.refuse_to_lose_export()
+    start(state.encoder, state.bank, settings, state.cursor.index)
     # A run that never saved a step has nothing to lose, so it may start again with other settings.
-    if checkpoint and world.is_main:
-        files.remove(run.export)
-        files.remove(checkpoint.rename(checkpoint.with_name(".replaced.partial")))
-    return state, False
+    if path and world.is_main:
+        files.remove(folder.export)
+        files.remove(path.rename(path.with_name(".replaced.partial")))
+    return False
 
 
-def check_resumable(saved: Mapping[str, Any], settings: TrainSettings, index: Index) -> None:
-    """`saved` is a checkpoint's state."""
+def _check_resumable(saved: Mapping[str, Any], settings: TrainSettings, index: Index) -> None:
+    """`saved` are a checkpoint's facts."""
     before, now = saved["settings"], settings.stored()
-    if "fingerprint" not in saved:
-        raise UsageError(f"{settings.out} is a run of `online`. Choose another `out`")
     if saved["fingerprint"] != index.fingerprint:
         raise UsageError(
             f"data.train has changed: {index.source} does not hold the images, in the order and with the labels, that "
@@ -94,6 +123,6 @@ def check_resumable(saved: Mapping[str, Any], settings: TrainSettings, index: In
     if not settings.aggregates_in(epoch) and (before["method"] == "ir" or epoch < before["ir_epochs"]):
         # Forgetting to repeat method=ir must not turn a baseline into LA.
         free += FREE_UNTIL_AGGREGATION + (("method",) if "method" in settings.model_fields_set else ())
-    refuse_changes(settings.out, before, now, free)
-    for change in find_changes(before, now, FREE_TO_CHANGE):
+    RunFolder(settings.out).refuse_changes(find_changes(TrainSettings, before, now, free))
+    for change in find_changes(TrainSettings, before, now, FREE_TO_CHANGE):
         log.warning("%s", change)

@@ -1,6 +1,5 @@
 """The training loop: load, embed, loss, step, update the bank; recluster, evaluate, save."""
 
-import math
 from dataclasses import dataclass
 
 import torch
@@ -12,19 +11,17 @@ from dist_la.data.loader import Batch
 from dist_la.data.views import RandomCrops
 from dist_la.encoders.encoder import Encoder
 from dist_la.encoders.extractor import Extractor
-from dist_la.errors import UsageError
 from dist_la.jobs.train.calibration import fit_whitening
 from dist_la.jobs.train.journal import Journal
 from dist_la.jobs.train.monitor import Monitor
 from dist_la.jobs.train.objective import compute_loss
-from dist_la.jobs.train.saver import Saver
 from dist_la.jobs.train.settings import TrainSettings
 from dist_la.jobs.train.state import State
 from dist_la.optim.optimizer import set_rate
+from dist_la.runtime.context import Context
 from dist_la.runtime.hardware import autocast
 from dist_la.runtime.parallel import data_parallel
-from dist_la.runtime.stop import stop_requested
-from dist_la.runtime.world import World
+from dist_la.storage.checkpointer import Checkpointer, require_finite_loss
 
 
 class _Embedder(nn.Module):
@@ -45,13 +42,13 @@ class _Embedder(nn.Module):
 class Loop:
     settings: TrainSettings
     state: State
-    world: World
+    context: Context
     monitor: Monitor
     journal: Journal
-    saver: Saver
+    checkpointer: Checkpointer
 
     def __post_init__(self) -> None:
-        self.cursor = self.state.cursor
+        self.cursor, self.world = self.state.cursor, self.context.world
         self.last_step = self.settings.last_step(self.cursor.steps_per_epoch)
         self.network = data_parallel(_Embedder(self.state.encoder, self.settings.freeze_batchnorm), self.world)
         if self.settings.compile:
@@ -65,14 +62,14 @@ class Loop:
         if cursor.step == 0:
             self.evaluate()
         while cursor.step < self.last_step:
-            if self.world.any(stop_requested()):  # all is saved at this point, and clustering can take minutes
+            if self.context.should_stop():  # all is saved at this point, and clustering can take minutes
                 return False
             if settings.aggregates_in(cursor.epoch) and cursor.between_epochs:
                 self.recluster()
-            if self.train_epoch():
-                return cursor.step == self.last_step
+            if self.train_epoch() and cursor.step < self.last_step:
+                return False
             with self.journal.timed("checkpoint"):
-                self.saver.finish()  # a failure in what follows must not cost the epoch
+                self.checkpointer.finish()  # a failure in what follows must not cost the epoch
             self.journal.record({"unreadable": cursor.unreadable})
             if cursor.between_epochs:  # any network starts out collapsed
                 self.journal.report_collapse()
@@ -89,15 +86,19 @@ class Loop:
                     batch = next(batches)
                 stopping = self.train_step(batch)
                 leaving = stopping or cursor.between_epochs or cursor.step == self.last_step
-                if leaving and not stopping:
-                    with self.journal.timed("whitening"):
-                        fit_whitening(self.extractor, cursor.index)
                 if leaving or cursor.step % self.settings.checkpoint.every_steps == 0:
-                    self.journal.flush()
-                    with self.journal.timed("checkpoint"):
-                        self.saver.begin(self.state)
+                    self.save()
                 if leaving:
                     return stopping
+
+    def save(self) -> None:
+        """Any checkpoint may be used as an encoder, so each has a whitening that fits its weights."""
+        cursor = self.cursor
+        with self.journal.timed("whitening"):
+            fit_whitening(self.extractor, cursor.index)
+        self.journal.flush()
+        with self.journal.timed("checkpoint"):
+            self.checkpointer.save(cursor.step, self.settings.evaluate.is_due(cursor.step, cursor.steps_per_epoch))
 
     def train_step(self, batch: Batch) -> bool:
         """Returns whether a signal has come.
@@ -117,13 +118,12 @@ class Loop:
         with timed("loss"):
             outcome = compute_loss(embeddings, batch, state, settings)
             figures = outcome.read_figures()
-            if not math.isfinite(figures.get("loss", 0)):
-                raise UsageError(f"the loss is not finite at step {cursor.step}. Lower optimizer.lr")
+            require_finite_loss(figures.get("loss", 0), cursor.step)
         with timed("bank"):
             state.bank.absorb(outcome.rows, settings.bank.mix)
-            stopping = cursor.advance(batch)
+            stopping = cursor.advance(batch, self.context.stop.requested)
         with timed("checkpoint"):
-            self.saver.finish_if_written()
+            self.checkpointer.finish_if_written()
         with timed("backward"):
             state.optimizer.zero_grad()
             outcome.loss.backward()

@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dist_la.bank.memory import MemoryBank
+from dist_la.data.gallery import choose_gallery
 from dist_la.data.index import Index, open_index
-from dist_la.data.labels import labels_like, share_classes
+from dist_la.data.labels import labels_like
 from dist_la.data.plan import cheap_sample
 from dist_la.data.randomness import sample
 from dist_la.data.views import RandomCrops
@@ -39,12 +40,12 @@ class Monitor:
 
     def __init__(self, settings: TrainSettings, train: Index, world: World) -> None:
         data, self._augment = settings.data, settings.augment
-        val, gallery = (open_index(source, world) if source else None for source in (data.val, data.gallery))
+        val, gallery = (open_index(source, world, data) if source else None for source in (data.val, data.gallery))
         for index in (val, gallery):
             if index and not index.classes:
                 raise UsageError(f"{index.source} has no labels, which data.val and data.gallery need")
         self._train, self._most_images = train, settings.monitor.images
-        self._gallery = gallery or (train if share_classes(train, val or train) else val)
+        self._gallery = choose_gallery(train, val, gallery)
         self._queries = val or self._gallery
         if self._gallery and self._queries:
             self._query_labels = labels_like(self._queries, self._gallery)

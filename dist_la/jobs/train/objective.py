@@ -10,7 +10,8 @@ from torch import Tensor
 from dist_la.bank.memory import Queries
 from dist_la.data.loader import Batch
 from dist_la.data.randomness import uniform
-from dist_la.jobs.train.settings import InstanceSettings, TrainSettings
+from dist_la.jobs.train.method import InstanceSettings
+from dist_la.jobs.train.settings import TrainSettings
 from dist_la.jobs.train.state import State
 from dist_la.losses.aggregation import local_aggregation
 from dist_la.losses.instance import estimate_log_partition, info_nce, nce

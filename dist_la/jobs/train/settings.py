@@ -1,24 +1,30 @@
 """The settings of `train`. The defaults are the paper's, for ResNet-50 on ImageNet."""
 
 import shlex
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import NonNegativeInt, PositiveInt
 
-from dist_la.bank.clustering import Backend
-from dist_la.config import JobSettings, Location, Many, Settings, Share
+from dist_la.config import JobSettings, Location
 from dist_la.data.cursor import StreamSettings
 from dist_la.data.locations import Source, for_storage, redact_line
 from dist_la.data.views import AugmentSettings, ImageSettings
 from dist_la.errors import UsageError
-from dist_la.losses.aggregation import MIN_TEMPERATURE
+from dist_la.jobs.train.follow_up import EvaluateSettings
+from dist_la.jobs.train.method import (
+    AggregationSettings,
+    BankSettings,
+    ClusteringSettings,
+    InstanceSettings,
+    MonitorSettings,
+    SavingSettings,
+    SecondViewSettings,
+)
 from dist_la.models.build import ModelSettings
 from dist_la.optim.optimizer import OptimizerSettings, ScheduleSettings
 from dist_la.runtime.world import World
-from dist_la.storage.checkpoints import CheckpointSettings
 
 MIN_IMAGES_PER_RANK = 8
-Temperature = Annotated[float, Field(ge=MIN_TEMPERATURE)]
 
 # What may differ when a run resumes. The training images are compared by their fingerprint instead.
 FREE_TO_CHANGE = (
@@ -44,75 +50,6 @@ class DataSettings(StreamSettings):
     """Labelled images to measure kNN accuracy on."""
     gallery: Source | None = None
     """Labelled images that vote in kNN and train the probes, where `train` has no labels."""
-
-
-class BankSettings(Settings):
-    mix: Share = 0.5
-    """How far a row moves towards its new embedding: the paper's t."""
-
-
-class InstanceSettings(Settings):
-    loss: Literal["nce", "infonce"] = "nce"
-    """Of instance recognition against the bank."""
-    negatives: PositiveInt = 4096
-    """Rows drawn uniformly in each step."""
-    temperature: Temperature = 0.07
-    """τ."""
-
-
-class AggregationSettings(Settings):
-    k: PositiveInt = 4096
-    """Background neighbours."""
-    temperature: Temperature = 0.07
-    """τ."""
-    weight: PositiveFloat = 1.0
-    """Of the LA loss; it matters beside a second view's term."""
-
-
-class ClusteringSettings(Settings):
-    num_clusters: PositiveInt = 30_000
-    """m."""
-    repeats: PositiveInt = 10
-    """H."""
-    iterations: PositiveInt = 20
-    """Of k-means. `sharded` stops sooner when it has converged."""
-    backend: Backend = "faiss"
-    """`faiss` gathers the rows, and `sharded` leaves them on their ranks."""
-    warm_start: bool = False
-    """Start from the previous epoch's clusters instead of random rows. Each repeat starts afresh every fourth epoch."""
-
-
-class SecondViewSettings(Settings):
-    enabled: bool = False
-    """Contrast several views of each image. This replaces instance recognition, and stays beside the LA loss."""
-    views: int = Field(2, ge=2, le=64)
-    """How many, with the first. The bank's row moves towards their mean."""
-    temperature: Temperature = 0.2
-    """τ."""
-
-
-class SavingSettings(CheckpointSettings):
-    background: bool | None = None
-    """Write checkpoints while training goes on. By default on GPUs."""
-
-
-class MonitorSettings(Settings):
-    every_epochs: PositiveInt = 1
-    """How often kNN accuracy, the agreement between views and the effective rank are measured."""
-    images: NonNegativeInt = 10_000
-    """The most queries, and gallery images to embed, for kNN. 0 turns all three off."""
-    log_steps: PositiveInt = 20
-    """The loss is logged this often, and at least every five seconds."""
-
-
-class EvaluateSettings(Settings):
-    jobs: Many[Annotated[str, AfterValidator(lambda job: shlex.join(shlex.split(job)))]] = ("knn", "linear", "ncm")
-    """What `submit` runs after training: a kind of evaluation, and maybe settings, such as `linear recipe=paper`."""
-    every_epochs: PositiveInt | None = None
-    """Keep the checkpoint of every n-th epoch for good. Under `submit`, the jobs run on those too."""
-
-    def is_due(self, step: int, steps_per_epoch: int) -> bool:
-        return bool(self.every_epochs and step and step % (self.every_epochs * steps_per_epoch) == 0)
 
 
 class TrainSettings(JobSettings):

@@ -1,29 +1,21 @@
 """Everything that a run needs in order to continue."""
 
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from dist_la.bank.memory import MemoryBank
 from dist_la.bank.storage import bank_parts, load_bank
 from dist_la.data.cursor import Cursor
 from dist_la.data.index import Index
-from dist_la.encoders.encoder import EMBEDDING, Encoder, load_encoder
-from dist_la.encoders.extractor import Extractor
-from dist_la.errors import UsageError
-from dist_la.jobs.train.calibration import fit_whitening, start_head, start_stem
+from dist_la.encoders.encoder import Encoder
 from dist_la.jobs.train.settings import TrainSettings
-from dist_la.optim.optimizer import build_optimizer, optimizer_tensors, restore_optimizer
-from dist_la.runtime.hardware import precision_of_training
+from dist_la.optim.optimizer import build_optimizer
+from dist_la.optim.state import OptimizerState
 from dist_la.runtime.world import World
-from dist_la.storage import files
-from dist_la.storage.checkpoints import STATE, Part
-from dist_la.storage.run_folder import MODEL
-
-_OPTIMIZER = "optimizer.safetensors"
+from dist_la.storage.checkpointer import Draft, Stateful, Weights
+from dist_la.storage.checkpoints import Checkpoint
 
 
 @dataclass
@@ -40,56 +32,21 @@ class State:
         return self.cursor.step
 
     @classmethod
-    def start(cls, settings: TrainSettings, index: Index, world: World) -> "State":
-        encoder = build_encoder(settings, world)
+    def around(cls, encoder: Encoder, settings: TrainSettings, index: Index, world: World) -> "State":
+        """At step 0, with a random bank."""
         bank = MemoryBank.random(len(index), settings.model.dim, world, settings.seed)
-        extractor = Extractor(encoder, world, settings.data, precision_of_training(world.device, settings.precision))
-        if settings.init_from:
-            if not encoder.take_weights(load_encoder(settings.init_from), settings.init_from):
-                start_head(extractor, index)
-            for ids, vectors in extractor.batches(index, [EMBEDDING]):
-                bank.update(ids, vectors[EMBEDDING], mix=1)
-        else:
-            start_stem(extractor, index)
-        fit_whitening(extractor, index)
-        return cls(encoder, build_optimizer(encoder, settings.optimizer), bank, _build_cursor(settings, index, world))
+        cursor = Cursor(index, settings.batch_size, settings.seed, settings.data, world)
+        return cls(encoder, build_optimizer(encoder, settings.optimizer), bank, cursor)
 
-    @classmethod
-    def restore(cls, checkpoint: Path, settings: TrainSettings, index: Index, world: World) -> "State":
-        encoder = build_encoder(settings, world)
-        encoder.load_state_dict(files.read_tensors(checkpoint / MODEL)[0])
-        optimizer = build_optimizer(encoder, settings.optimizer)
-        restore_optimizer(optimizer, files.read_tensors(checkpoint / _OPTIMIZER)[0])
-        bank, labels = load_bank(checkpoint, world)
-        saved = files.read_json(checkpoint / STATE)
-        cursor = _build_cursor(settings, index, world)
-        cursor.restore(saved)
-        return cls(encoder, optimizer, bank, cursor, labels, saved["log_partition"])
+    def by_name(self) -> dict[str, Stateful]:
+        """For the checkpointer. The model's file is also an export."""
+        model = Weights(self.encoder, lambda: {**self.encoder.describe(), "step": self.step})
+        return {"model": model, "optimizer": OptimizerState(self.optimizer), "cursor": self.cursor, "bank": self}
 
-    def as_parts(self) -> tuple[dict[str, Part], dict[str, Any]]:
-        """This rank's files of a checkpoint, and the rest of the state. Every rank calls this."""
-        world = self.bank.world
-        self.encoder.step = self.step
-        parts = bank_parts(self.bank, self.labels)
-        if world.is_main:
-            parts |= {MODEL: self.encoder.as_part(), _OPTIMIZER: (optimizer_tensors(self.optimizer), {})}
-        tensors = [tensor for tensors, _ in parts.values() for tensor in tensors.values()]
-        if world.any(not all(tensor.isfinite().all() for tensor in tensors)):
-            raise UsageError(f"training has diverged by step {self.step}, which is not saved. Lower optimizer.lr")
-        return parts, {**self.cursor.saved(), "log_partition": self.log_partition}
+    def save(self, name: str, draft: Draft) -> None:
+        draft.parts |= bank_parts(self.bank, self.labels)
+        draft.facts["log_partition"] = self.log_partition
 
-
-def _build_cursor(settings: TrainSettings, index: Index, world: World) -> Cursor:
-    return Cursor(index, settings.batch_size, settings.seed, settings.data, world)
-
-
-def build_encoder(settings: TrainSettings, world: World) -> Encoder:
-    torch.manual_seed(settings.seed)
-    encoder = Encoder(settings.model, settings.image)
-    if settings.sync_batchnorm and world.size > 1:
-        encoder.backbone.synchronise_batchnorm()
-        nn.SyncBatchNorm.convert_sync_batchnorm(encoder.head)
-    encoder.place(world.device)
-    for size in {settings.image.size, settings.augment.size or settings.image.size}:
-        encoder.check_size(size)
-    return encoder
+    def restore(self, name: str, checkpoint: Checkpoint) -> None:
+        self.bank, self.labels = load_bank(checkpoint.path, self.bank.world)
+        self.log_partition = checkpoint.facts["log_partition"]

@@ -3,6 +3,7 @@ import signal
 
 import pytest
 import torch
+from dist_la.jobs.evaluate.resuming import Saver
 from PIL import Image
 
 from dist_la.data.views import ImageSettings
@@ -11,7 +12,6 @@ from dist_la.errors import UsageError
 from dist_la.jobs.evaluate.detection.model import Detector, DetectorSettings
 from dist_la.jobs.evaluate.detection.precision import Detection, average_precision
 from dist_la.jobs.evaluate.detection.voc import Thing, read_split
-from dist_la.jobs.evaluate.resuming import Saver
 from dist_la.models.build import ModelSettings
 from dist_la.runtime.stop import EXIT_STOPPED
 from tests.support import COLOURS, as_command_line, results, run, run_on_ranks

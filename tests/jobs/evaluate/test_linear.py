@@ -3,6 +3,7 @@ import signal
 
 import pytest
 import torch
+from dist_la.jobs.evaluate.resuming import Saver
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
 
@@ -11,7 +12,6 @@ from dist_la.encoders.knn import Points
 from dist_la.jobs.evaluate import linear
 from dist_la.jobs.evaluate.heads import flattened
 from dist_la.jobs.evaluate.logistic import fit_tuned
-from dist_la.jobs.evaluate.resuming import Saver
 from dist_la.runtime.stop import EXIT_STOPPED
 from tests.support import as_command_line, collectively, results, run, run_on_ranks, train_words
 from tools.ranks import Ranks

@@ -19,20 +19,21 @@ from dist_la.data.index import fingerprint_of
 from dist_la.data.labels import some
 from dist_la.data.randomness import uniform
 from dist_la.data.views import pixels
-from dist_la.encoders.encoder import Encoder, load_shared
+from dist_la.encoders.encoder import Encoder
+from dist_la.encoders.loading import load_shared
 from dist_la.errors import UsageError
 from dist_la.jobs.evaluate.detection.model import Detector, DetectorSettings
 from dist_la.jobs.evaluate.detection.precision import Detection, average_precision
 from dist_la.jobs.evaluate.detection.voc import Scene, read_split
-from dist_la.jobs.evaluate.results import EvalSettings, Subject, result_folder
-from dist_la.jobs.evaluate.resuming import Saver
+from dist_la.jobs.evaluate.results import SCRATCH, EvalSettings, Subject, result_folder
 from dist_la.optim.optimizer import OptimizerSettings, ScheduleSettings, build_optimizer, set_rate
-from dist_la.runtime.launch import join
+from dist_la.optim.state import OptimizerState
+from dist_la.runtime.context import Context
 from dist_la.runtime.parallel import data_parallel
 from dist_la.runtime.progress import Progress
-from dist_la.runtime.stop import Stopped, catch_stop_signals, stop_requested
 from dist_la.runtime.watchdog import enter_phase
 from dist_la.runtime.world import World
+from dist_la.storage.checkpointer import Checkpointer, Stateful, Weights, require_finite_loss
 
 T = TypeVar("T")
 _MAX_GRADIENT_NORM = 10.0  # self-supervised features come at any scale, and the new heads start at none
@@ -80,23 +81,26 @@ class DetectionSettings(EvalSettings):
         return self
 
 
-def evaluate_detection(settings: DetectionSettings) -> None:
-    with join(settings) as world:
-        torch.backends.cudnn.benchmark = False  # it would tune anew for each size of image
-        data = settings.data
-        train, val, classes = read_scenes(data)
-        if settings.batch_size < world.size:
-            raise UsageError(f"batch_size={settings.batch_size} is less than the {world.size} ranks")
-        encoder, origin = load_shared(settings.encoder, {}, world)
-        about = {"train": _describe(train, data.source), "val": _describe(val, data.source)}
-        with result_folder("detect", settings, Subject(encoder, origin, about, None), world) as folder:
-            if folder.is_done():
-                return
-            detector = _build_detector(encoder, len(classes), settings).to(world.device)
-            with catch_stop_signals():
-                _fine_tune(detector, train, classes, settings, folder.path, world)
-            by_class = _test(detector, val, classes, world)
-            folder.write({"ap50": round(fmean(by_class.values()), 3), "by_class": by_class})
+def check(settings: DetectionSettings, context: Context) -> tuple[list[Scene], list[Scene], list[str], Subject]:
+    train, val, classes = read_scenes(settings.data)
+    if settings.batch_size < context.planned_world.size:
+        raise UsageError(f"batch_size={settings.batch_size} is less than the {context.planned_world.size} ranks")
+    encoder, origin = load_shared(settings.encoder, {}, context.world)
+    about = {"train": _describe(train, settings.data.source), "val": _describe(val, settings.data.source)}
+    return train, val, classes, Subject(encoder, origin, about, None)
+
+
+def run(settings: DetectionSettings, context: Context) -> dict[str, Any]:
+    torch.backends.cudnn.benchmark = False  # it would tune anew for each size of image
+    (train, val, classes, subject), world = check(settings, context), context.world
+    with result_folder("detect", settings, subject, world) as folder:
+        if earlier := folder.earlier_result():
+            return earlier
+        detector = _build_detector(subject.encoder, len(classes), settings).to(world.device)
+        with context.stop.catching_signals():
+            _fine_tune(detector, train, classes, settings, folder.path, context)
+        by_class = _test(detector, val, classes, world)
+        return folder.write({"ap50": round(fmean(by_class.values()), 3)}, {"by_class": by_class})
 
 
 def read_scenes(data: VocData) -> tuple[list[Scene], list[Scene], list[str]]:
@@ -134,11 +138,12 @@ def _fine_tune(
     classes: list[str],
     settings: DetectionSettings,
     folder: Path,
-    world: World,
+    context: Context,
 ) -> None:
-    optimizer = build_optimizer(detector, settings.optimizer)
-    saver = Saver(folder, detector, optimizer, world)
-    first_step = (saver.restore() or {"step": 0})["step"]
+    optimizer, world = build_optimizer(detector, settings.optimizer), context.world
+    states: dict[str, Stateful] = {"weights": Weights(detector), "optimizer": OptimizerState(optimizer)}
+    checkpointer = Checkpointer(folder / SCRATCH, "detection", states, context)
+    first_step = checkpointer.resume()
     network = data_parallel(detector.train(), world)
     steps_per_epoch = -(-len(scenes) // settings.batch_size)
     last_step = settings.epochs * steps_per_epoch
@@ -157,8 +162,7 @@ def _fine_tune(
             torch.manual_seed(hash((settings.seed, step, world.rank)))  # anchors and regions are sampled
             loss = sum(network(images, targets).values())
             assert isinstance(loss, Tensor)
-            if not loss.isfinite():
-                raise UsageError(f"the loss is not finite at step {step}. Lower optimizer.lr")
+            require_finite_loss(loss.item(), step)
             optimizer.zero_grad()
             (loss * len(images) * world.size / settings.batch_size).backward()
             torch.nn.utils.clip_grad_norm_(detector.parameters(), _MAX_GRADIENT_NORM)
@@ -166,11 +170,8 @@ def _fine_tune(
                 optimizer, settings.optimizer.lr * settings.schedule.factor_at(step, steps_per_epoch, settings.epochs)
             )
             optimizer.step()
-            stopping = world.any(stop_requested())
-            if stopping or step + 1 == last_step or (step + 1) % settings.checkpoint_steps == 0:
-                saver.save({"step": step + 1})
-            if stopping:
-                raise Stopped
+            due = step + 1 == last_step or (step + 1) % settings.checkpoint_steps == 0
+            checkpointer.end_step(step + 1, due, context.should_stop())
             progress.note(f"loss {loss.item():.3f}")
             progress.advance()
 

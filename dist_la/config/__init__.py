@@ -5,22 +5,24 @@ and a number of a folder named `007`.
 """
 
 import difflib
+import os
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from copy import copy
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
-import yaml
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, create_model
 from pydantic_core import to_jsonable_python
 
+from dist_la.config import plain_yaml
 from dist_la.errors import UsageError
 
-_PACKAGE = Path(__file__).parent
+_PACKAGE = Path(__file__).parents[1]
 # A wheel carries the recipes inside the package, a checkout beside it.
 RECIPES = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+RUN_CONFIG, RUN_RECORD = "config.yaml", "run.json"  # in a run folder
 
 
 class Settings(BaseModel):
@@ -32,7 +34,7 @@ class Settings(BaseModel):
 def _split_list(value: Any) -> Any:
     if isinstance(value, str):
         return [item.strip() for item in value.strip("[]()").split(",") if item.strip()]
-    return value
+    return [value] if isinstance(value, int | float) else value
 
 
 T = TypeVar("T")
@@ -56,11 +58,11 @@ def with_defaults(**defaults: Any) -> Callable[[type[S]], type[S]]:
     """Give a subclass of a section other defaults. Its fields keep their checks and their help."""
 
     def decorate(kind: type[S]) -> type[S]:
+        changed: dict[str, Any] = {}
         for name, value in defaults.items():
-            kind.model_fields[name] = field = copy(kind.model_fields[name])
-            field.default = value
-        kind.model_rebuild(force=True)
-        return kind
+            field = kind.model_fields[name]
+            changed[name] = field.rebuild_annotation(), Field(value, description=field.description)
+        return create_model(kind.__name__, __base__=kind, __module__=kind.__module__, **changed)
 
     return decorate
 
@@ -69,31 +71,23 @@ class JobSettings(Settings):
     """What every job that runs a network shares."""
 
     seed: int = Field(0, ge=0, lt=2**31)
-    """Decides everything random."""
+    """The seed of everything that is random."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    """`auto` takes a GPU where there is one."""
+    """Where to compute: cpu, cuda, or auto, which takes a GPU where there is one."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
-    """Of the network. `auto` trains in bf16 where the hardware has it, and extracts features in fp32."""
+    """The network's arithmetic: fp32 or bf16. `auto` trains in bf16 where the hardware has it, and extracts features in fp32."""
     hang_seconds: float = Field(1800, ge=4)
-    """End all ranks when one makes no progress for this long. Indexing and clustering may take longer."""
-
-
-class _TextLoader(yaml.SafeLoader):
-    yaml_implicit_resolvers: ClassVar[dict[str, list[Any]]] = {  # type: ignore[misc]
-        first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
-        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
-    }
+    """End the job when it makes no progress for this many seconds. Clustering and fitting may take longer."""
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
-    """A YAML mapping whose scalars are text or None."""
-    try:
-        with path.expanduser().open("rb") as file:
-            tree = yaml.load(file, _TextLoader)
-    except (OSError, yaml.YAMLError) as error:
-        raise UsageError(f"cannot read {path}: {error}") from None
+    """A YAML mapping whose scalars are text or None, with dotted keys turned into sections."""
+    tree = plain_yaml.read(path)
     if not isinstance(tree, dict):
         raise UsageError(f"{path} must hold `key: value` lines")
+    counts = Counter(key for name, value in tree.items() for key in flatten({str(name): value}))
+    if repeated := [key for key, count in counts.items() if count > 1]:
+        raise UsageError(f"{path} gives {repeated[0]} twice. Keep one")
     return nest(tree.items())
 
 
@@ -101,34 +95,40 @@ def recipe_names(folder: Path = RECIPES) -> list[str]:
     return sorted(path.stem for path in folder.glob("*.yaml"))
 
 
-def read_recipe(name: str, folder: Path = RECIPES, children: tuple[Path, ...] = ()) -> dict[str, Any]:
-    """Read a YAML file, or the recipe of that name in `folder`, on top of the recipe that its `base` names."""
+def read_recipe(
+    name: str, kind: type[Settings], folder: Path = RECIPES, children: tuple[Path, ...] = ()
+) -> dict[str, Any]:
+    """Read a YAML file of `kind` of settings, or the recipe of that name in `folder`, on top of its `base` recipe."""
     nearby = (children[-1].parent if children else Path()) / Path(name).expanduser()
-    path = next((path.resolve() for path in (nearby, folder / f"{name}.yaml") if path.is_file()), None)
+    path = next((path.resolve() for path in (nearby, folder / f"{name}.yaml") if os.path.isfile(path)), None)  # noqa: PTH113
     if path is None:
         raise UsageError(f"{name!r} is neither a file nor a recipe. Recipes: {', '.join(recipe_names(folder))}")
     if path in children:
         raise UsageError(f"the recipe {path} is its own base")
     tree = read_yaml(path)
-    base = tree.pop("base", None)
-    return merge(read_recipe(str(base), folder, (*children, path)), tree) if base else tree
+    if base := tree.pop("base", None):
+        return merge(read_recipe(str(base), kind, folder, (*children, path)), tree)
+    return as_stored(kind, tree) if path.name == RUN_CONFIG and path.with_name(RUN_RECORD).exists() else tree
 
 
 def parse_overrides(words: Sequence[str]) -> dict[str, Any]:
+    """`key=value` words by their dotted keys. A later one wins."""
     pairs = [word.partition("=") for word in words]
     if stray := [key for key, equals, _ in pairs if not equals]:
         raise UsageError(f"expected key=value, not {stray[0]!r}. Put quotes around a pattern with braces or `*`.")
     for (key, _, value), (next_key, _, next_value) in pairwise(pairs):
-        if key == next_key and value != next_value and key.startswith("data."):  # a shell has expanded the braces
+        if key == next_key and value != next_value and key.split(".")[0] == "data":  # a shell has expanded the braces
             raise UsageError(f"{key} is given several times in a row. Put quotes around a pattern with braces")
-    return nest((key, None if value in ("null", "") else value) for key, _, value in pairs)
+    return {key: None if value in ("null", "") else value for key, _, value in pairs}
 
 
 def nest(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     """Turn dotted keys into a tree. Later pairs win."""
     tree: dict[str, Any] = {}
     for key, value in pairs:
-        for part in reversed(str(key).split(".")):
+        if len(parts := str(key).split(".")) > plain_yaml.MAX_DEPTH:
+            raise UsageError(f"{str(key)[:40]}... is nested more than {plain_yaml.MAX_DEPTH} levels deep")
+        for part in reversed(parts):
             value = {part: value}
         tree = merge(tree, value)
     return tree

@@ -1,0 +1,77 @@
+"""The verbs. Each takes its settings as keywords, returns its result, and raises `UsageError` for a mistake."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Unpack
+
+from dist_la.api.calling import call
+from dist_la.api.reference import with_settings_of
+from dist_la.errors import UsageError
+from dist_la.jobs.catalogue import EVALUATIONS
+
+if TYPE_CHECKING:
+    from dist_la.api import keywords
+    from dist_la.api.keywords import StrPath
+    from dist_la.storage.run_folder import RunFolder
+
+Rows = list[dict[str, Any]]
+
+
+@with_settings_of("pack")
+def pack(data: StrPath, out: StrPath, **settings: Unpack[keywords.Pack]) -> Path:
+    """Write the images of `data` as shuffled webdataset shards into the folder `out`, and return that folder."""
+    return call("pack", data=data, out=out, **settings)
+
+
+@with_settings_of("train")
+def train(recipe: StrPath, **settings: Unpack[keywords.Train]) -> RunFolder:
+    """Learn an encoder without labels, or resume doing so. The run that is returned stands wherever an encoder does.
+
+    `recipe` is a name such as "adapt" or "auto", or a YAML file. Ctrl-C saves the run and raises `Stopped`.
+    """
+    return call("train", recipe=recipe, **settings)
+
+
+@with_settings_of(*(f"eval {kind}" for kind in EVALUATIONS))
+def evaluate(kind: str, encoder: StrPath, **settings: Unpack[keywords.Eval]) -> dict[str, Any]:
+    """Measure an encoder on labelled images by a protocol such as "knn", and return what its results.json holds."""
+    if kind not in EVALUATIONS:
+        raise UsageError(f"there is no evaluation {kind!r}. Try {', '.join(EVALUATIONS)}")
+    return call(f"eval {kind}", encoder=encoder, **settings)
+
+
+@with_settings_of("embed")
+def embed(encoder: StrPath, **settings: Unpack[keywords.Embed]) -> Any:
+    """Write each image's features to the folder `out`. The result has `vectors` and `keys`, and stands for `data`."""
+    return call("embed", encoder=encoder, **settings)
+
+
+@with_settings_of("export")
+def export(encoder: StrPath, **settings: Unpack[keywords.Export]) -> Path:
+    """Write an encoder as one file, for this package or another library, and return the file's path."""
+    return call("export", encoder=encoder, **settings)
+
+
+@with_settings_of("online")
+def online(recipe: StrPath, **settings: Unpack[keywords.Online]) -> RunFolder:
+    """Learn classes from a stream that is seen once, and return the run. Its figures are in eval/online."""
+    return call("online", recipe=recipe, **settings)
+
+
+@with_settings_of("report")
+def report(*runs: StrPath, **settings: Unpack[keywords.Report]) -> Path:
+    """Draw what the runs have learned as one HTML page, and return the page's path."""
+    return call("report", run=runs, **settings)
+
+
+@with_settings_of("neighbours")
+def neighbours(run: StrPath, *images: StrPath, **settings: Unpack[keywords.Neighbours]) -> Rows:
+    """Find the images that are most like each of the image files `images`. Returns a row for each match."""
+    return call("neighbours", run=run, image=images, **settings)
+
+
+@with_settings_of("clusters")
+def clusters(run: StrPath, **settings: Unpack[keywords.Clusters]) -> Rows:
+    """Group similar images, and write the groups to a CSV file. Returns that file's rows."""
+    return call("clusters", run=run, **settings)

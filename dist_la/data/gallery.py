@@ -1,0 +1,12 @@
+"""Which of a run's sets is its gallery: the labelled images that vote in kNN and that the probes learn from."""
+
+from typing import TypeVar
+
+from dist_la.data.labels import Labelled, share_classes
+
+L = TypeVar("L", bound=Labelled)
+
+
+def choose_gallery(train: L, val: L | None, gallery: L | None) -> L | None:
+    """`gallery` if there is one, else `train` if it has the classes of `val`, else `val` itself."""
+    return gallery or (train if share_classes(train, val or train) else val)

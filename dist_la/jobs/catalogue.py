@@ -1,0 +1,61 @@
+"""Every job by name. Listing them imports none, so that `dist-la --help` is quick."""
+
+from dataclasses import dataclass
+from importlib import import_module
+from types import ModuleType
+from typing import get_type_hints
+
+from dist_la.config import Settings
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str  # as on the command line
+    arguments: str  # the settings that are given by position; `...` lets the last take several values
+    module_name: str  # below dist_la. It has `check(settings, context)` and `run(settings, context)`.
+    summary: str
+    distributed: bool = False  # whether several ranks share the work
+    source: str = "data.source"  # the setting that `data=` is short for
+
+    @property
+    def usage(self) -> str:
+        return f"{self.name} {self.arguments.upper()}".strip()
+
+    @property
+    def module(self) -> ModuleType:
+        return import_module(f"dist_la.{self.module_name}")
+
+    @property
+    def settings_class(self) -> type[Settings]:
+        kind: type[Settings] = get_type_hints(self.module.run)["settings"]
+        return kind
+
+
+def _evaluation(kind: str, module: str, summary: str) -> Job:
+    return Job(f"eval {kind}", "encoder", f"jobs.evaluate.{module}", summary, distributed=True)
+
+
+def _classifier(verb: str, arguments: str, module: str, summary: str) -> Job:
+    return Job(f"classifier {verb}", arguments, f"jobs.classifier.{module}", summary)
+
+
+_JOBS = [
+    Job("pack", "data out", "jobs.pack", "Write images as shuffled webdataset shards.", source="source"),
+    Job("train", "recipe", "jobs.train.job", "Learn an encoder; run it again to resume.", True, "data.train"),
+    _evaluation("knn", "knn", "Accuracy of a vote among the nearest labelled images."),
+    _evaluation("linear", "linear", "Accuracy of a linear classifier on frozen features."),
+    _evaluation("ncm", "ncm", "Accuracy of the nearest class mean, also for added classes."),
+    _evaluation("detect", "detection.job", "Precision of a Faster R-CNN detector, after fine-tuning."),
+    Job("embed", "encoder", "jobs.embed", "Write each image's features to a folder.", distributed=True),
+    Job("export", "encoder", "jobs.export", "Write an encoder as one file, also for other libraries."),
+    _classifier("fit", "encoder", "fit", "Make a classifier from labelled images."),
+    _classifier("add", "folder", "add", "Add classes or examples to a classifier."),
+    _classifier("remove", "folder", "remove", "Make a classifier forget classes."),
+    _classifier("predict", "folder", "predict", "Write each image's likeliest classes to a CSV file."),
+    Job("online", "recipe", "jobs.online.job", "Learn classes from a stream that is seen once."),
+    Job("report", "run ...", "jobs.report.job", "Draw what runs have learned, as one HTML page."),
+    Job("neighbours", "run image ...", "jobs.explore.neighbours", "List the images that are most like the given ones."),
+    Job("clusters", "run", "jobs.explore.clusters", "Group similar images, and write the groups to a CSV file."),
+]
+JOBS = {job.name: job for job in _JOBS}
+EVALUATIONS = [name.removeprefix("eval ") for name in JOBS if name.startswith("eval ")]

@@ -1,0 +1,1 @@
+"""Look into a set of images through an encoder."""

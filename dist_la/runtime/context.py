@@ -1,0 +1,78 @@
+"""What a job runs in: its ranks, its stop flag and its watchdog. Afterwards the process is as the job found it."""
+
+import os
+import random
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+
+import torch
+
+from dist_la.config import JobSettings
+from dist_la.runtime.caller import current_caller
+from dist_la.runtime.hardware import choose_device, cores_per_rank, keep_freed_memory
+from dist_la.runtime.launch import Placement, connected
+from dist_la.runtime.messages import showing_messages
+from dist_la.runtime.stop import StopFlag
+from dist_la.runtime.watchdog import Watchdog
+from dist_la.runtime.world import World
+
+
+@dataclass(frozen=True)
+class Context:
+    """`Context()` is one process on the CPU that nothing watches, which is all that a job's `check` needs."""
+
+    world: World = field(default_factory=World)
+    stop: StopFlag = field(default_factory=StopFlag)
+    watchdog: Watchdog | None = None
+    after_saving: Callable[[], None] | None = None
+    queued_for: World | None = None  # the ranks that a job will get, while `submit` checks it on a login node
+
+    @property
+    def planned_world(self) -> World:
+        """The ranks that the settings must suit. Only `world` can make collective calls."""
+        return self.queued_for or self.world
+
+    def should_stop(self) -> bool:
+        """Whether any rank has been asked to stop. Every rank calls this."""
+        return self.world.any(self.stop.requested)
+
+
+@contextmanager
+def job_context(settings: JobSettings, distributed: bool = True) -> Iterator[Context]:
+    """Run the block as a job. A `distributed` one joins the other ranks that torchrun or srun has started."""
+    caller = current_caller()
+    placement = Placement.of_this_process() if distributed else Placement()
+    world = World(placement.rank, placement.size, choose_device(settings.device))
+    if caller.owns_process:
+        keep_freed_memory()
+    watchdog = Watchdog(world, settings.hang_seconds, may_exit=caller.owns_process or world.size > 1)
+    with (
+        showing_messages(warnings_only=not world.is_main),
+        _tuned_torch(world.device, settings.seed),
+        connected(placement, world, watchdog) if world.size > 1 else watchdog.watching(),
+    ):
+        yield Context(world, caller.stop, watchdog, caller.after_saving)
+
+
+@contextmanager
+def _tuned_torch(device: torch.device, seed: int) -> Iterator[None]:
+    """Set torch's process-wide state for a job, whatever the caller has set, and then put it back."""
+    with ExitStack() as undo:
+        undo.callback(torch.set_num_threads, torch.get_num_threads())
+        undo.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
+        undo.callback(torch.set_default_dtype, torch.get_default_dtype())
+        undo.callback(random.setstate, random.getstate())
+        in_use = device.type == "cuda" or torch.cuda.is_initialized()
+        undo.enter_context(torch.random.fork_rng(range(torch.cuda.device_count()) if in_use else []))
+        undo.enter_context(torch.inference_mode(False))
+        undo.enter_context(torch.enable_grad())
+        undo.enter_context(torch.autocast(device.type, enabled=False))
+        if device.type == "cuda":
+            undo.enter_context(torch.cuda.device(device))
+            torch.backends.cudnn.benchmark = True
+        torch.set_default_dtype(torch.float32)
+        torch.manual_seed(seed)
+        if "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(min(torch.get_num_threads(), cores_per_rank()))
+        yield

@@ -1,0 +1,31 @@
+"""Show the package's log on standard error, unless the caller has set up logging of its own."""
+
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from tqdm import tqdm
+
+log = logging.getLogger("dist_la")
+
+
+class _AboveProgressBars(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        # tqdm's lock is shared between processes, and a killed loader worker could take it to the grave.
+        tqdm.write(prefix + record.getMessage(), file=sys.stderr, nolock=True)
+
+
+@contextmanager
+def showing_messages(warnings_only: bool = False) -> Iterator[None]:
+    """`logging.getLogger("dist_la").setLevel("WARNING")` makes jobs quiet, their progress bars included."""
+    with ExitStack() as undo:
+        undo.callback(log.setLevel, log.level)
+        if not log.hasHandlers():
+            log.addHandler(handler := _AboveProgressBars())
+            undo.callback(log.removeHandler, handler)
+            log.setLevel(log.level or logging.INFO)
+        if warnings_only:
+            log.setLevel(logging.WARNING)
+        yield

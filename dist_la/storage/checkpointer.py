@@ -1,0 +1,135 @@
+"""How every resumable loop saves, resumes, stops and notices that it has diverged."""
+
+import logging
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+
+from dist_la.errors import UsageError
+from dist_la.runtime.context import Context
+from dist_la.runtime.stop import Stopped
+from dist_la.runtime.world import World
+from dist_la.storage.checkpoints import Checkpoint, Part, RunKind, Save, find_resumable, prune_checkpoints
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Draft:
+    """What one rank puts into a checkpoint: tensors by file name, and the facts for `state.json`."""
+
+    world: World
+    parts: dict[str, Part] = field(default_factory=dict)
+    facts: dict[str, Any] = field(default_factory=dict)
+
+    def add_replicated(self, name: str, part: Part) -> None:
+        """Add tensors that all ranks hold alike. The main rank writes them."""
+        if self.world.is_main:
+            self.parts[f"{name}.safetensors"] = part
+
+
+class Stateful(Protocol):
+    """Something that a checkpoint holds under a `name`. Every rank makes each call."""
+
+    def save(self, name: str, draft: Draft) -> None: ...
+    def restore(self, name: str, checkpoint: Checkpoint) -> None: ...
+
+
+@dataclass(frozen=True)
+class Weights:
+    """A module's parameters and buffers. `describe` gives the metadata of their file."""
+
+    module: nn.Module
+    describe: Callable[[], Mapping[str, Any]] = dict
+
+    def save(self, name: str, draft: Draft) -> None:
+        draft.add_replicated(name, (self.module.state_dict(), self.describe()))
+
+    def restore(self, name: str, checkpoint: Checkpoint) -> None:
+        self.module.load_state_dict(checkpoint.tensors(name))
+
+
+class Checkpointer:
+    """Keeps the named `states` of a loop in `folder`. Every rank makes each call.
+
+    `facts` go into each checkpoint as they are. In the `background`, a save counts only after `finish`.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        kind: RunKind,
+        states: Mapping[str, Stateful],
+        context: Context,
+        facts: Mapping[str, Any] | None = None,
+        keep: int = 2,
+        background: bool = False,
+    ) -> None:
+        self._folder, self._kind, self._states, self._context = folder, kind, states, context
+        self._facts, self._keep, self._background = {"kind": kind, **(facts or {})}, keep, background
+        self._pending: Save | None = None
+
+    def resume(self) -> int:
+        """Restore the states from the newest sound checkpoint, and return its step, or 0 if there is none."""
+        if not (path := find_resumable(self._folder, self._context.world)):
+            return 0
+        self.restore(checkpoint := Checkpoint(path))
+        return checkpoint.step
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        log.info("resuming from %s", checkpoint.path)
+        for name, state in self._states.items():
+            state.restore(name, checkpoint)
+
+    def end_step(self, step: int, due: bool, stopping: bool) -> None:
+        """Save if that is `due`. If the ranks have agreed on `stopping`, save and raise `Stopped`."""
+        if due or stopping:
+            self.save(step)
+        if stopping:
+            self.finish()
+            raise Stopped
+
+    def save(self, step: int, keep_for_good: bool = False) -> None:
+        self.finish()
+        draft = Draft(world := self._context.world, facts=dict(self._facts))
+        for name, state in self._states.items():
+            state.save(name, draft)
+        # A copy in host memory, which further training leaves alone.
+        parts = {
+            file: ({name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}, about)
+            for file, (tensors, about) in draft.parts.items()
+        }
+        if world.any(not all(all_finite(tensors) for tensors, _ in parts.values())):
+            raise UsageError(f"training has diverged by step {step}, which is not saved. Lower the learning rate")
+        self._pending = Save(self._folder, step, draft.facts, parts, world, keep_for_good)
+        if not self._background:
+            self.finish()
+
+    def finish_if_written(self) -> None:
+        if self._pending and self._pending.is_written():
+            self.finish()
+
+    def finish(self) -> None:
+        """Wait for the save that is under way, if any, and commit it."""
+        if not self._pending:
+            return
+        self._pending.commit()
+        self._pending = None
+        if self._context.world.is_main:
+            prune_checkpoints(self._folder, self._keep)
+            if self._context.after_saving:
+                self._context.after_saving()
+
+
+def all_finite(tensors: Mapping[str, torch.Tensor]) -> bool:
+    return all(tensor.isfinite().all() for tensor in tensors.values() if tensor.is_floating_point())
+
+
+def require_finite_loss(loss: float, step: int) -> None:
+    if not math.isfinite(loss):
+        raise UsageError(f"the loss is not finite at step {step}: training has diverged. Lower the learning rate")
