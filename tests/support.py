@@ -6,6 +6,7 @@ import tarfile
 import time
 
 import numpy as np
+import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file
@@ -17,11 +18,13 @@ from dist_la.runtime.context import job_context
 from dist_la.storage.checkpoints import list_checkpoints
 from tools.ranks import Ranks
 
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 COLOURS = {"blue": (40, 60, 200), "green": (50, 190, 60), "red": (200, 50, 40), "yellow": (210, 200, 40)}
+# At this rate a network stays near its start, which already tells the colours apart, and no run is chaotic.
 TINY = [
     *("image.size=16", "augment.size=16", "model.widths=8,16", "model.hidden=16", "model.dim=16", "batch_size=25"),
     *("epochs=3", "ir_epochs=1", "la.k=16", "clustering.num_clusters=6", "clustering.repeats=2", "ir.negatives=64"),
-    *("monitor.log_steps=1", "device=cpu"),
+    *("monitor.log_steps=1", "device=cpu", "optimizer.lr=0.0001"),
 ]
 
 

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 from dist_la import MemoryBank, load_encoder, local_aggregation_loss
-from dist_la.cli.commands import find_command
+from dist_la.cli import commands
 from dist_la.data.augment import random_views
 from dist_la.data.colour import to_float
 from dist_la.data.index import open_index
@@ -26,7 +26,7 @@ from tools.measuring import PAPER_ROWS, arguments, clustered_bank, race, working
 @torch.no_grad()
 def trained_bank(run, size, repeats, device):
     """Its labels only have to cost what real ones do: they are the signs of 15 random projections."""
-    settings = find_command(["train"])[0].parse([str(run / "config.yaml")])
+    settings = commands.parse(["train", str(run / "config.yaml")])[1]
     encoder, index, rows = load_encoder(run).place(device), open_index(settings.data.train), []
     plan = Plan(index, torch.arange(len(index)).numpy(), 250, Leg(1, 1, 1, 0), key=None)
     with load(plan, CentreCrop(encoder.image), World(), 0) as batches, autocast(device, "auto"):

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 
 from dist_la import MemoryBank, local_aggregation_loss
 from dist_la.config import JobSettings
-from dist_la.runtime.launch import join
+from dist_la.runtime.context import job_context
 from tools.measuring import PAPER_ROWS, arguments, clustered_bank, held_memory, working_memory
 from tools.ranks import Ranks
 
@@ -25,7 +25,8 @@ def loopback_bytes():
 
 def measure(folder, batch, steps):
     """One rank's bytes: held with the bank, needed by a step beside that, and sent in a step."""
-    with join(JobSettings(device="cpu")) as world:
+    with job_context(JobSettings(device="cpu")) as context:
+        world = context.world
 
         def own_part(size):
             rows, labels = (np.load(folder / f"{name}.npy", mmap_mode="r")[:size] for name in ("rows", "labels"))

@@ -18,7 +18,8 @@ from lightly.loss import NTXentLoss
 from lightly.models.modules import SimCLRProjectionHead
 from lightly.transforms import SimCLRTransform
 
-from dist_la.cli.commands import find_command
+import dist_la
+from dist_la.cli import commands
 from dist_la.data.images import decode
 from dist_la.data.index import open_index
 from dist_la.data.plan import Route
@@ -28,7 +29,6 @@ from dist_la.encoders.encoder import Encoder
 from dist_la.optim.optimizer import OptimizerSettings, build_optimizer, set_rate
 from dist_la.runtime.hardware import autocast
 from dist_la.runtime.world import World
-from dist_la.storage import files
 from dist_la.storage.metrics import read_metrics
 from tools.measuring import arguments
 
@@ -81,9 +81,9 @@ def held_out_accuracy(encoder, pictures, labels):
 
 
 def accuracy(encoder, out, settings):
-    command, rest = find_command(["eval", "knn", str(encoder), f"out={out}"])
-    command.run(command.parse([*rest, f"data.train={settings.data.train}", f"data.val={settings.data.val}"]))
-    return files.read_json(out / "eval/knn/results.json")["top1"]
+    return dist_la.evaluate("knn", encoder, out=out, data={"train": settings.data.train, "val": settings.data.val})[
+        "top1"
+    ]
 
 
 def main():
@@ -91,7 +91,7 @@ def main():
     args = arguments(__doc__, run=None, out=None, choices=choices, trial_seconds=60, temperature=0.2, batch=256, seed=0)
     if not (args.run and args.out) or args.out.exists():
         raise SystemExit("give --run, and an --out that does not exist yet")
-    settings = find_command(["train"])[0].parse([str(args.run / "config.yaml")])
+    settings = commands.parse(["train", str(args.run / "config.yaml")])[1]
     if not settings.data.val:
         raise SystemExit(f"{args.run} has no data.val to compare on")
     phases = [item for record in read_metrics(args.run) for item in record.items() if item[0].startswith("seconds/")]

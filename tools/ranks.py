@@ -16,7 +16,7 @@ from tempfile import TemporaryDirectory
 from dist_la.runtime.launch import free_port
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["dist_la.cli.submit.checks", "dist_la.cli", "torch.utils.tensorboard", "pytest"])
+_CONTEXT.set_forkserver_preload(["dist_la.jobs.train.job", "dist_la.cli", "torch.utils.tensorboard", "pytest"])
 
 
 class Ranks:
@@ -105,10 +105,10 @@ def traced_main(words, trace):
     Path(trace).mkdir(exist_ok=True)
     with Path(trace, f"{time.time_ns()}-{os.environ['RANK']}").open("w", buffering=1) as file:
 
-        def traced(cursor, batch):
+        def traced(cursor, batch, *more):
             real = batch.ids[batch.weights > 0].tolist()
             print(cursor.step, os.environ["RANK"], os.environ["WORLD_SIZE"], *real, ";", file=file)
-            return advance(cursor, batch)
+            return advance(cursor, batch, *more)
 
         Cursor.advance = traced
         main([str(word) for word in words])

@@ -31,16 +31,20 @@ SETTINGS = (
 PHASES = ["anywhere", "anywhere", "saving", "clustering"]
 
 
+def current_phase():
+    return next((each.phase.name for each in watchdog.current_watchdogs()), "no job")
+
+
 def doomed(words, trace, victim, rank, phase, delay):
     """Train, while a thread of one rank waits for its moment."""
 
     def strike():
-        while watchdog._phase.name != "forward":
+        while current_phase() != "forward":
             time.sleep(0.001)
         time.sleep(delay)
-        while phase not in ("anywhere", watchdog._phase.name):
+        while phase not in ("anywhere", current_phase()):
             time.sleep(0.0005)
-        print(f"struck in <{watchdog._phase.name}>", flush=True)
+        print(f"struck in <{current_phase()}>", flush=True)
         while victim == "worker":  # a job does not miss a worker that had finished its epoch, so then another must go
             for worker in multiprocessing.active_children()[:1]:
                 worker.kill()

@@ -19,9 +19,8 @@ from PIL import Image
 
 import dist_la
 from dist_la.classifiers import save_estimator
-from dist_la.cli import main
+from dist_la.cli import commands
 from dist_la.data.cursor import Cursor
-from dist_la.runtime import stop
 from dist_la.storage.files import FORMAT
 
 ROOT = Path("/tmp/dist_la-release")  # run folders name their data by this path, which the test replaces
@@ -39,7 +38,7 @@ PROBE = "linear runs/finished recipe=pooled epochs=2 batch_size=8 rates=0.1"
 
 
 def run(line):
-    main(line.split())
+    commands.run(*commands.parse(line.split()))
 
 
 def run_until(line, owner, method, calls):
@@ -51,7 +50,7 @@ def run_until(line, owner, method, calls):
             os.kill(os.getpid(), signal.SIGTERM)
         return original(*args)
 
-    with patch.object(owner, method, counted), patch.object(stop, "_requested", False), suppress(stop.Stopped):
+    with patch.object(owner, method, counted), suppress(dist_la.Stopped):
         run(line)
 
 

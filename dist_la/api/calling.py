@@ -2,9 +2,21 @@
 
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
-from dist_la.config import RECIPES, JobSettings, Settings, build, fields, merge, nest, read_recipe
+from dist_la.config import (
+    RECIPES,
+    JobSettings,
+    Settings,
+    build,
+    fields,
+    flatten,
+    is_run_config,
+    merge,
+    nest,
+    read_recipe,
+)
 from dist_la.jobs.catalogue import JOBS, Job
 
 
@@ -25,10 +37,19 @@ def settings_tree(job: Job, given: Mapping[str, Any]) -> dict[str, Any]:
     """The `given` settings, whose keys may have dots, laid over those of the recipe that they name."""
     kind, tree = job.settings_class, _spelt_out(job, given)
     if "recipe" in job.arguments.split():
-        return merge(_spelt_out(job, read_recipe(str(tree.pop("recipe")), kind)), tree)
+        recipe = _spelt_out(job, read_recipe(name := str(tree.pop("recipe")), kind))
+        return merge(recipe, _sources_of_run(recipe, tree) if is_run_config(Path(name).expanduser()) else {}, tree)
     if job.name.startswith("eval ") and tree.get("recipe"):
         return merge(_spelt_out(job, read_recipe(tree["recipe"], kind, RECIPES / job.name.split()[1])), tree)
     return tree
+
+
+def _sources_of_run(config: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """A run folder may be someone else's, so the sources that its settings name must not reach a shell."""
+    from dist_la.data.locations import from_storage
+
+    stored, keys = flatten(config), {"data.train", "data.val", "data.gallery"} - flatten(given).keys()
+    return nest((key, from_storage(str(stored[key]), key)) for key in sorted(keys) if stored.get(key))
 
 
 def _spelt_out(job: Job, given: Mapping[str, Any]) -> dict[str, Any]:

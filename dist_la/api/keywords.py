@@ -17,11 +17,14 @@ class _DataSettings(TypedDict, total=False):
 
 
 class _ImageSettings(TypedDict, total=False):
+    value_range: float | Sequence[float] | None
+    bands: int | Sequence[int] | None
     size: int
     crop_fraction: float
     interpolation: Literal["bilinear", "bicubic"]
     mean: float | Sequence[float]
     std: float | Sequence[float]
+    reduce_jpeg: bool
 
 
 class _AugmentSettings(TypedDict, total=False):
@@ -174,11 +177,14 @@ class _SourceSettings(TypedDict, total=False):
 
 
 class _Image(TypedDict, total=False):
+    value_range: float | Sequence[float] | None
+    bands: int | Sequence[int] | None
     size: int
     crop_fraction: float
     interpolation: Literal["bilinear", "bicubic"]
     mean: float | Sequence[float]
     std: float | Sequence[float]
+    reduce_jpeg: bool
 
 
 class _Augment(TypedDict, total=False):

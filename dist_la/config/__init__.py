@@ -75,7 +75,7 @@ class JobSettings(Settings):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """Where to compute: cpu, cuda, or auto, which takes a GPU where there is one."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
-    """The network's arithmetic: fp32 or bf16. `auto` trains in bf16 where the hardware has it, and extracts features in fp32."""
+    """The network's arithmetic: fp32 or bf16. `auto` is fp32, except for training on hardware that has bf16."""
     hang_seconds: float = Field(1800, ge=4)
     """End the job when it makes no progress for this many seconds. Clustering and fitting may take longer."""
 
@@ -108,7 +108,11 @@ def read_recipe(
     tree = read_yaml(path)
     if base := tree.pop("base", None):
         return merge(read_recipe(str(base), kind, folder, (*children, path)), tree)
-    return as_stored(kind, tree) if path.name == RUN_CONFIG and path.with_name(RUN_RECORD).exists() else tree
+    return as_stored(kind, tree) if is_run_config(path) else tree
+
+
+def is_run_config(path: Path) -> bool:
+    return path.name == RUN_CONFIG and path.with_name(RUN_RECORD).exists()
 
 
 def parse_overrides(words: Sequence[str]) -> dict[str, Any]:

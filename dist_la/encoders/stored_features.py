@@ -24,7 +24,7 @@ _HEADER_BYTES = 128  # of any two-dimensional .npy file
 
 def provenance(encoder: Encoder, layer: str) -> dict[str, Any]:
     """What decides the features of an image."""
-    return {"weights": encoder.fingerprint(), "layer": layer, "image": encoder.image.model_dump(mode="json")}
+    return {"weights": encoder.fingerprint(), "layer": layer, "image": encoder.image.identity()}
 
 
 @dataclass(frozen=True)

@@ -67,11 +67,12 @@ def _tuned_torch(device: torch.device, seed: int) -> Iterator[None]:
         undo.enter_context(torch.random.fork_rng(range(torch.cuda.device_count()) if in_use else []))
         undo.enter_context(torch.inference_mode(False))
         undo.enter_context(torch.enable_grad())
-        undo.enter_context(torch.autocast(device.type, enabled=False))
+        undo.callback(torch.set_autocast_enabled, device.type, torch.is_autocast_enabled(device.type))
         if device.type == "cuda":
             undo.enter_context(torch.cuda.device(device))
             torch.backends.cudnn.benchmark = True
         torch.set_default_dtype(torch.float32)
+        torch.set_autocast_enabled(device.type, False)
         torch.manual_seed(seed)
         if "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(min(torch.get_num_threads(), cores_per_rank()))

@@ -84,7 +84,9 @@ def precision_of_training(device: torch.device, precision: str) -> str:
 
 
 def autocast(device: torch.device, precision: str) -> torch.autocast:
-    return torch.autocast(device.type, torch.bfloat16, enabled=precision_of_training(device, precision) == "bf16")
+    """Without torch's cache of cast weights, which goes stale inside any outer autocast block."""
+    enabled = precision_of_training(device, precision) == "bf16"
+    return torch.autocast(device.type, torch.bfloat16, enabled=enabled, cache_enabled=False)
 
 
 def send(values: np.ndarray, device: torch.device) -> Tensor:

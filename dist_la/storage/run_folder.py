@@ -76,7 +76,7 @@ class RunFolder(os.PathLike[str]):
         return files.read_json(self.record) if self.record.exists() else {}
 
     def check_usable(self, kind: RunKind) -> Checkpoint | None:
-        """Refuse a folder in which `kind` would replace files not its own. Returns its newest checkpoint past step 0."""
+        """Refuse a folder in which `kind` would replace others' files. Returns its newest checkpoint past step 0."""
         if not self.read_record():
             outputs.require_free(self.path, [RUN_CONFIG, self.checkpoints.name, self.export.parent.name, METRICS], kind)
             if self.error.exists():

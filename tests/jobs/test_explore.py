@@ -24,7 +24,7 @@ def test_an_image_is_its_own_nearest_neighbour_and_the_next_have_its_colour(data
 def test_the_clusters_file_becomes_a_labelled_source_and_is_never_overwritten(tmp_path):
     tree = write_tree(tmp_path / "photos", {"red": 20, "blue": 20})
     (tree / "red/000.jpg").rename(tree / "=red.jpg")
-    easy = ["augment.grey=0", "augment.jitter=0", "epochs=6", "ir_epochs=5"]
+    easy = ["optimizer.lr=0.03", "augment.grey=0", "augment.jitter=0", "epochs=6", "ir_epochs=5"]
     run(*train_words(tree, out := tmp_path / "run", *easy, recipe="cifar10"))
     for _ in range(2):
         run("clusters", out)
@@ -37,7 +37,7 @@ def test_the_clusters_file_becomes_a_labelled_source_and_is_never_overwritten(tm
     (out / "clusters.csv").write_text((out / "clusters.csv").read_text().replace(",\n", ",mine\n"))
     index = open_index(f"{out}/clusters.csv::{tree}")
     assert {index.key(id): index.class_name(id) for id in range(40)}["=red.jpg"] == "mine"
-    with pytest.raises(UsageError, match="holds something else"):
+    with pytest.raises(UsageError, match="not an unchanged output"):
         run("clusters", out)
 
 

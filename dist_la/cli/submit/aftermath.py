@@ -19,10 +19,8 @@ def conclude(order: Order, job_id: str, exit_status: int) -> int:
     if slurm_state(job_id, _WAITS) != "RUNNING":  # cancelled, or preempted and already requeued by SLURM
         return exit_status
 
-    if (
-        not order.profile.sbatch_options()["requeue"]
-        or RunFolder(order.folder.parents[1]).read_record().get("state") == "collapsed"
-    ):
+    collapsed = RunFolder(order.folder.parents[1]).read_record().get("state") == "collapsed"
+    if collapsed or not order.profile.sbatch_options()["requeue"]:
         folder.note_outcome(state="stopped" if outcome.get("state") == "stopped" else "failed")
         return exit_status
 

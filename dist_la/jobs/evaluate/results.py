@@ -80,7 +80,7 @@ def run_of(settings: EvalSettings, origin: Origin) -> RunFolder:
 def result_folder(kind: str, settings: EvalSettings, subject: Subject, world: World) -> Iterator[ResultFolder]:
     """Find and lock the folder of this very evaluation. Every rank calls this."""
     encoder, run = subject.encoder, run_of(settings, subject.origin)
-    protocol = {"kind": kind, **settings.protocol(), "image": encoder.image.model_dump(mode="json")}
+    protocol = {"kind": kind, **settings.protocol(), "image": encoder.image.identity()}
     about = {"name": settings.encoder, "backbone": encoder.model.backbone, "step": encoder.step}
     header = {"protocol": protocol, "encoder": {**about, "weights": encoder.fingerprint()}, "data": subject.data}
     data = {name: each["fingerprint"] for name, each in subject.data.items()}

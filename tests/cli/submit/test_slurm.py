@@ -95,7 +95,7 @@ def test_a_time_limit_and_a_preemption_lose_nothing_and_the_evaluations_follow(c
     for name in ("dist_la", "configs"):
         shutil.copytree(ROOT / name, checkout / name)
     job.submit(cwd=checkout)
-    (checkout / "dist_la/train/loop.py").write_text("raise SystemExit('edited after submitting')")
+    (checkout / "dist_la/jobs/train/loop.py").write_text("raise SystemExit('edited after submitting')")
 
     job.wait_until_training(restarts=0)
     cluster("scontrol", "update", f"job={job.job}", "TimeLimit=3")

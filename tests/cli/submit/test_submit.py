@@ -37,13 +37,14 @@ def test_a_dry_run_prints_the_script_in_which_paths_stay_text(data, profile, tmp
         ("batch_size=12", "6 images per rank"),
         ("data.train=/no/such/place", "found nothing"),
         ("evaluate.jobs=knn kk=3", "did you mean k"),
-        ("evaluate.jobs=linear recipe=paper", "no layer 'conv4'"),
-        ("evaluate.jobs=knn", "needs data.val"),
+        ("evaluate.jobs=linear recipe=paper data.val=.", "no layer 'conv4'"),
+        ("evaluate.jobs=knn", "add data.val"),
         ("init_from=timm:nothing", "timm has no model"),
         ("out=100%", "Avoid %"),
     ],
 )
-def test_mistakes_are_found_before_anything_is_queued(data, profile, tmp_path, change, words):
+def test_mistakes_are_found_before_anything_is_queued(data, profile, tmp_path, change, words, monkeypatch):
+    monkeypatch.chdir(data / "val")
     with pytest.raises(UsageError, match=words):
         run("submit", profile, *train_words(data / "shards", tmp_path / "run", change))
     assert not (tmp_path / "run").exists()

@@ -3,7 +3,6 @@ import signal
 
 import pytest
 import torch
-from dist_la.jobs.evaluate.resuming import Saver
 from PIL import Image
 
 from dist_la.data.views import ImageSettings
@@ -14,6 +13,7 @@ from dist_la.jobs.evaluate.detection.precision import Detection, average_precisi
 from dist_la.jobs.evaluate.detection.voc import Thing, read_split
 from dist_la.models.build import ModelSettings
 from dist_la.runtime.stop import EXIT_STOPPED
+from dist_la.storage.checkpointer import Checkpointer
 from tests.support import COLOURS, as_command_line, results, run, run_on_ranks
 from tools.ranks import Ranks
 
@@ -105,8 +105,8 @@ def test_the_detector_learns_coloured_squares(finished_run, voc, tmp_path, devic
 
 
 def detect_until_the_third_step(words):
-    save = Saver.save
-    Saver.save = lambda self, state: save(self, state) or (state["step"] == 2 and os.kill(os.getpid(), signal.SIGTERM))
+    save = Checkpointer.save
+    Checkpointer.save = lambda self, step: save(self, step) or (step == 2 and os.kill(os.getpid(), signal.SIGTERM))
     as_command_line(*words)
 
 

@@ -3,7 +3,6 @@ import signal
 
 import pytest
 import torch
-from dist_la.jobs.evaluate.resuming import Saver
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
 
@@ -13,6 +12,7 @@ from dist_la.jobs.evaluate import linear
 from dist_la.jobs.evaluate.heads import flattened
 from dist_la.jobs.evaluate.logistic import fit_tuned
 from dist_la.runtime.stop import EXIT_STOPPED
+from dist_la.storage.checkpointer import Checkpointer
 from tests.support import as_command_line, collectively, results, run, run_on_ranks, train_words
 from tools.ranks import Ranks
 
@@ -61,16 +61,16 @@ def test_probing_learns_and_changes_neither_weights_nor_statistics(own_run, reci
 
 
 def probe_and_keep_the_heads(words, stop_at, keep):
-    save = Saver.save
+    save = Checkpointer.save
 
-    def saving(self, state):
-        save(self, state)
-        if self.world.is_main:
-            torch.save(self.module.state_dict(), keep)
-            if state["step"] == stop_at:
+    def saving(self, step):
+        save(self, step)
+        if os.environ["RANK"] == "0":
+            torch.save(self._states["weights"].module.state_dict(), keep)
+            if step == stop_at:
                 os.kill(os.getpid(), signal.SIGUSR2)
 
-    Saver.save = saving
+    Checkpointer.save = saving
     as_command_line(*words)
 
 

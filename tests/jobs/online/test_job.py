@@ -84,8 +84,9 @@ def test_a_run_that_is_stopped_and_killed_ends_like_an_unbroken_one(data, tmp_pa
 
 
 def test_a_job_is_not_done_until_its_last_seed_is(data, tmp_path, capsys):
-    (tmp_path / "repeats/seed-1/checkpoints").mkdir(parents=True)
-    with pytest.raises(UsageError, match="not a run folder"):
+    (tmp_path / "repeats/seed-1").mkdir(parents=True)
+    (tmp_path / "repeats/seed-1/config.yaml").write_text("mine")
+    with pytest.raises(UsageError, match="not an unchanged output"):
         run(*online_words(data, tmp_path, "repeats=2"))
     run("status", tmp_path)
     assert capsys.readouterr().out.split()[1] == "failed" and results(tmp_path, "online")["seeds"] == [0]

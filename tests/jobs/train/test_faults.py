@@ -201,7 +201,7 @@ def test_a_shard_that_is_cut_during_the_run_stops_it_by_name(data, tmp_path):
 
 def test_too_few_images_per_rank_are_refused_with_the_remedy(data, tmp_path):
     with Ranks(2, as_command_line, *train_words(data / "shards", tmp_path, "batch_size=8")) as ranks:
-        assert all(ranks.wait()) and ranks.output.count("try batch_size=64 optimizer.lr=0.24") == 1
+        assert all(ranks.wait()) and ranks.output.count("try batch_size=64 optimizer.lr=0.0008") == 1
 
 
 @pytest.mark.parametrize("kind", ["url", "pipe"])

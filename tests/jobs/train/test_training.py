@@ -45,9 +45,9 @@ def test_files_are_data_with_a_version(finished_run):
     """Invariant 7."""
     for path in filter(lambda path: path.is_file() and path.stat().st_size, finished_run.rglob("*")):
         if path.suffix == ".safetensors":
-            assert json.loads(safe_open(path, "pt").metadata()["dist_la"])["format"] == 1
+            assert json.loads(safe_open(path, "pt").metadata()["dist_la"])["format"] == 2
         elif path.suffix == ".json":
-            assert json.loads(path.read_text())["format"] == 1
+            assert json.loads(path.read_text())["format"] == 2
         else:
             assert path.name in ("config.yaml", "metrics.jsonl") or "tfevents" in path.name
 
@@ -62,7 +62,15 @@ def test_the_stored_config_repeats_the_run(finished_run, tmp_path):
     [("cifar10", []), ("cifar10-paper", ["method=ir"]), ("cifar10", ["precision=bf16", "epochs=4"])],
 )
 def test_training_lowers_the_instance_term(data, tmp_path, recipe, changes, device):
-    easy = ["epochs=8", "ir_epochs=3", "augment.grey=0", "augment.jitter=0", "augment.min_area=0.9", f"device={device}"]
+    easy = [
+        "optimizer.lr=0.03",
+        "epochs=8",
+        "ir_epochs=3",
+        "augment.grey=0",
+        "augment.jitter=0",
+        "augment.min_area=0.9",
+        f"device={device}",
+    ]
     run(*train_words(data / "shards", tmp_path, *easy, *changes, recipe=recipe))
     losses = [loss for step, loss in series(tmp_path, "losses/instance").items() if step % 5]  # of full batches
     assert sum(losses[-4:]) < sum(losses[4:8] if "method=ir" in changes else losses[:4])
@@ -81,14 +89,14 @@ def test_changed_data_or_settings_are_refused_by_name(data, own_run):
     before = {path: path.read_bytes() for path in own_run.rglob("*") if path.is_file()}
     with pytest.raises(UsageError, match=r"data\.train has changed"):
         run(*train_words(data / "train", own_run))
-    with pytest.raises(UsageError, match=r"epochs was 3 and is now 2\s+optimizer.lr was 0.03 and is now 0.001"):
+    with pytest.raises(UsageError, match=r"epochs was 3 and is now 2\s+optimizer.lr was 0.0001 and is now 0.001"):
         run(*train_words(data / "shards", own_run, "optimizer.lr=1e-3", "epochs=2"))
     assert all(path.read_bytes() == content for path, content in before.items())
 
 
 def test_a_folder_with_someone_elses_config_is_left_alone(data, tmp_path):
     (tmp_path / "config.yaml").write_text("mine")
-    with pytest.raises(UsageError, match="not a run folder"):
+    with pytest.raises(UsageError, match="not an unchanged output"):
         run(*train_words(data / "shards", tmp_path))
     assert (tmp_path / "config.yaml").read_text() == "mine" and not (tmp_path / "error.json").exists()
 
