@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 from dist_la.cli import commands
 from dist_la.cli.program import show
-from dist_la.config import JobSettings
+from dist_la.config import JobSettings, nest, parse_overrides
 from dist_la.runtime.context import job_context
 from dist_la.storage.checkpoints import list_checkpoints
 from tools.ranks import Ranks
@@ -66,6 +66,11 @@ def run(*words):
 
 def train_words(source, out, *changes, recipe="cifar10-paper"):
     return ["train", recipe, f"data.train={source}", f"out={out}", *TINY, *changes]
+
+
+def train_keywords(source, out):
+    """What `train_words` says after its recipe, for `dist_la.train`."""
+    return {"data": source, "out": out, **nest(parse_overrides(TINY).items())}
 
 
 def online_words(data, out, *changes):

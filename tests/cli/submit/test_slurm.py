@@ -47,15 +47,12 @@ def cluster():
 
 
 class Submission:
-    """A run whose epochs take a second each while the file `brake` exists, and whose reads hang on `block`."""
+    """A run whose epochs take a second each while the file `brake` exists."""
 
     def __init__(self, cluster, data, folder, *changes):
         self.cluster, self.folder, self.out = cluster, folder, folder / 'it\'s a "run" #1 $(touch x)'
         (folder / "brake").touch()
-        block = f"while test -e {folder}/block; do touch {folder}/blocked; sleep 0.2; done"
-        self.source = (
-            f"pipe:S=hunter2; {block}; test -e {folder}/brake && sleep 0.5; cat {data}/shards/shard-00000{{0..2}}.tar"
-        )
+        self.source = f"pipe:S=hunter2; test -e {folder}/brake && sleep 0.5; cat {data}/shards/shard-00000{{0..2}}.tar"
         self.changes = [f"data.val={data / 'val'}", "epochs=100", "ir_epochs=2", "monitor.every_epochs=50", *changes]
         profile = "nodes: 2\ncpus_per_task: 2\ntimeout_min: 30\nsignal_delay_s: 170\nmax_failures: 2\n"
         (folder / "profile.yaml").write_text(profile + "evaluation: {cpus_per_task: 1}\n")
@@ -119,6 +116,18 @@ def test_a_time_limit_and_a_preemption_lose_nothing_and_the_evaluations_follow(c
     assert not list(tmp_path.rglob("x"))
 
 
+def test_a_preemption_with_a_grace_time_loses_nothing(cluster, data, tmp_path):
+    job = Submission(cluster, data, tmp_path)
+    (tmp_path / "profile.yaml").write_text("partition: graceful\nnodes: 2\nexclusive: true\n")
+    job.submit()
+    job.wait_until_training(restarts=0)
+    cluster("sbatch", "--partition=high", "--nodes=2", "--exclusive", "--wrap=true")
+    job.wait_until_saved()
+    job.wait_until_training(restarts=1)
+    cluster("scancel", job.job)
+    job.wait_for_an_empty_queue()
+
+
 def test_a_cancelled_job_saves_and_stays_cancelled(cluster, data, tmp_path):
     job = Submission(cluster, data, tmp_path)
     job.submit()
@@ -150,19 +159,36 @@ def test_a_crash_is_requeued_until_the_job_gets_nowhere(cluster, data, tmp_path)
     assert JobFolder(job.out / "jobs/train").outcome()["failures"] == 2
 
 
-def test_a_job_that_cannot_save_in_time_is_still_requeued(cluster, data, tmp_path):
+STUCK = """
+import ctypes, os, sys, threading, time
+
+def stick():
+    while not os.path.exists(os.environ["STICK"]):
+        time.sleep(0.1)
+    os.rename(os.environ["STICK"], os.environ["STICK"] + "ing")
+    mutex, libc = ctypes.create_string_buffer(64), ctypes.PyDLL(None)  # whose calls keep the interpreter's lock
+    libc.pthread_mutex_lock(mutex), libc.pthread_mutex_lock(mutex)
+
+if os.environ.get("SLURM_PROCID") == "1":
+    threading.Thread(target=stick, daemon=True).start()
+"""
+
+
+def test_a_job_with_a_rank_that_is_stuck_in_a_c_call_is_still_requeued(cluster, data, tmp_path, monkeypatch):
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site/sitecustomize.py").write_text(STUCK)
+    monkeypatch.setenv("PYTHONPATH", f"{tmp_path / 'site'}:{ROOT}")
+    monkeypatch.setenv("STICK", str(tmp_path / "stick"))
     job = Submission(cluster, data, tmp_path, "checkpoint.every_steps=1")
     (tmp_path / "profile.yaml").write_text("nodes: 2\nsignal_delay_s: 10\n")
     job.submit()
     job.wait_until_training(restarts=0)
-    (tmp_path / "block").touch()
-    wait_for((tmp_path / "blocked").exists)
-    time.sleep(2)  # for the other rank to come to a halt too
+    (tmp_path / "stick").touch()
+    wait_for((tmp_path / "sticking").exists)
     cluster("scancel", "--signal=USR2", job.job)
     folder = JobFolder(job.out / "jobs/train")
     wait_for(lambda: folder.outcome().get("state") == "requeued", timeout=120)
     assert "could not save in time" in folder.error()
-    (tmp_path / "block").unlink()
     job.wait_until_training(restarts=1)
     cluster("scancel", job.job)
     job.wait_for_an_empty_queue()

@@ -1,13 +1,15 @@
 """What `submit` and `status` do without a scheduler."""
 
+import re
 import shlex
 import subprocess
 
 import pytest
 
+import dist_la
 from dist_la.errors import UsageError
 from tests.jobs.train.test_faults import die, raise_error, with_fault
-from tests.support import as_command_line, run, train_words
+from tests.support import as_command_line, run, train_keywords, train_words
 from tools.ranks import Ranks
 
 
@@ -48,6 +50,24 @@ def test_mistakes_are_found_before_anything_is_queued(data, profile, tmp_path, c
     with pytest.raises(UsageError, match=words):
         run("submit", profile, *train_words(data / "shards", tmp_path / "run", change))
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "options"),
+    [
+        ("", ["--requeue"]),
+        ("exclusive: true\nrequeue: false", ["--exclusive", "--no-requeue"]),
+        ("additional_parameters: {exclusive: true, requeue: False}", ["--exclusive", "--no-requeue"]),
+        ("additional_parameters: {exclusive: user, contiguous: false}", ["--exclusive=user", "--requeue"]),
+        ("gpus_per_node: 8\ngpu_type: h100", ["--gpus-per-node=h100:8", "--requeue"]),
+    ],
+)
+def test_a_profiles_options_are_spelt_as_slurm_does(data, tmp_path, text, options):
+    (tmp_path / "profile.yaml").write_text("nodes: 1\n" + text)
+    script = dist_la.submit(
+        tmp_path / "profile.yaml", "train", "cifar10", **train_keywords(data / "shards", tmp_path / "run"), dry_run=True
+    )
+    assert re.findall(r"^#SBATCH (--(?:exclusive|contiguous|gpus|requeue|no-requeue).*)", script, re.M) == options
 
 
 def test_a_profile_cannot_add_lines_to_the_script(data, profile, tmp_path):
