@@ -55,20 +55,23 @@ def _measure(index: Index, image: PixelSettings) -> _Measured | None:
     ids = [
         id for id in cheap_sample(index, _NAMES_SEEN).tolist() if not index.key(id).lower().endswith(SHALLOW_SUFFIXES)
     ]
-    candidates, values, whole_numbers, num_bytes = np.array(ids, np.int64), [], True, 0
+    candidates, values, whole_numbers, num_bytes, only_jpeg = np.array(ids, np.int64), [], True, 0, True
 
     def take(ids: np.ndarray) -> None:
-        nonlocal whole_numbers, num_bytes
+        nonlocal whole_numbers, num_bytes, only_jpeg
         for _, content in read(index, Route.straight(index, ids)) if len(ids) else ():
             with suppress(Unreadable):  # the loader names it
                 if isinstance(content, Unreadable):
                     raise content
                 num_bytes += len(content)
+                only_jpeg &= content.startswith(b"\xff\xd8")
                 if (bands := decode_bands(content, image)) and bands.deep:
                     values.append(bands.known_values(_PIXELS_PER_FILE))
                     whole_numbers &= bands.values.dtype.kind != "f"
 
     take(first := sample(candidates, _FEWEST_FILES))
+    if only_jpeg:  # as in a table of images that have no names
+        return None
     affordable = min(_MOST_FILES, _MOST_BYTES * _FEWEST_FILES // max(1, num_bytes))
     take(np.setdiff1d(sample(candidates, affordable), first))
     if not any(map(len, values)):

@@ -35,7 +35,8 @@ SHALLOW_SUFFIXES = (
 _PNM_SUFFIXES = (".pnm", ".ppm", ".pgm", ".pbm", ".pfm")
 _JPEG_2000_SUFFIXES = (".jp2", ".j2k", ".j2c", ".jpf", ".jpx")
 IMAGE_SUFFIXES = (*SHALLOW_SUFFIXES, ".png", ".apng", ".tif", ".tiff", *_PNM_SUFFIXES, *_JPEG_2000_SUFFIXES)
-REMARKS = "dist_la remarks"  # the key in a decoded picture's `info` of what the user should be told about its file
+# Keys in a decoded picture's `info`: what the user should be told about its file, and a reduced JPEG's own size.
+REMARKS, FULL_SIZE = "dist_la remarks", "dist_la full size"
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "JPEG2000")  # not EPS, which runs Ghostscript
 _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
@@ -109,7 +110,7 @@ def decode_bands(content: bytes, settings: PixelSettings) -> Bands | None:
     with _as_unreadable():
         if bands := read_bands(content, pages_are_bands=bool(settings.bands)):
             if content.startswith(b"\x89PNG") and b"eXIf" in content:
-                bands = replace(bands, orientation=_orientation(open_image(_bare_png(content))))
+                bands = replace(bands, orientation=orientation_of(open_image(_bare_png(content))))
         elif content.startswith(b"Pf"):
             bands = _bands_of(open_image(content))
         return bands.picked(settings.bands) if bands else None
@@ -179,6 +180,7 @@ def _load(content: bytes, min_side: int | None) -> Image.Image:
     if image.format != "MPO" and getattr(image, "is_animated", False):  # a camera's further pictures are its own aids
         image.info[REMARKS] = (FIRST_PAGE_ONLY,)
     if min_side and min(image.size) >= 2 * min_side:
+        image.info[FULL_SIZE] = image.size
         image.draft(None, (min_side, min_side))
     image.load()
     return image
@@ -204,7 +206,8 @@ def _content_of(image: Any) -> bytes:
     return image.fp.read()
 
 
-def _orientation(image: Image.Image) -> Any:
+def orientation_of(image: Image.Image) -> Any:
+    """The EXIF orientation, if there is one. 2 to 8 mean that the pixels are stored turned or mirrored."""
     with suppress(Exception):  # damaged metadata does not make the pixels unreadable
         if image.format == "TIFF" or "exif" in image.info or "xmp" in image.info:
             return image.getexif().get(ExifTags.Base.Orientation)
@@ -215,18 +218,21 @@ def _upright(image: Image.Image, orientation: Any) -> Image.Image:
     if orientation not in _TURNS:
         return image
     image = image.transpose(_TURNS[orientation])
-    image.info = {key: value for key, value in image.info.items() if key in ("transparency", REMARKS)}  # turn it once
+    # Without its metadata, nothing turns it a second time.
+    image.info = {key: value for key, value in image.info.items() if key in ("transparency", REMARKS, FULL_SIZE)}
+    if FULL_SIZE in image.info and orientation > 4:
+        image.info[FULL_SIZE] = image.info[FULL_SIZE][::-1]
     return image
 
 
 def _bands_of(image: Image.Image) -> Bands:
-    return Bands(np.atleast_3d(image), alpha=image.mode == "RGBA", orientation=_orientation(image))
+    return Bands(np.atleast_3d(image), alpha=image.mode == "RGBA", orientation=orientation_of(image))
 
 
 def _from_pillow(image: Image.Image, settings: PixelSettings) -> Image.Image:
     if image.mode.startswith(("I", "F")) or (settings.bands and image.mode == "RGBA"):
         return _from_bands(_bands_of(image).picked(settings.bands), settings)
-    image = _upright(image, _orientation(image))
+    image = _upright(image, orientation_of(image))
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         white.info[REMARKS] = image.info.get(REMARKS, ())

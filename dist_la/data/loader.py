@@ -1,30 +1,28 @@
-"""Turn a plan into this rank's batches, in worker processes or in this one."""
+"""Turn a plan of which images to read into this rank's batches, in worker processes or in this one."""
 
 import logging
-import warnings
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
-from functools import cache
-from itertools import chain, islice
-from typing import Any, NamedTuple
+from functools import partial
+from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from dist_la.config import Share
-from dist_la.data.images import Unreadable, decode
+from dist_la.data.images import Unreadable
 from dist_la.data.index import Index
 from dist_la.data.plan import Plan, Route
 from dist_la.data.randomness import uniform
 from dist_la.data.reader import Content, read
 from dist_la.data.reading import ReadingSettings
 from dist_la.data.views import Views
+from dist_la.data.workers import filled
 from dist_la.errors import UsageError
 from dist_la.runtime.hardware import cores_per_rank
-from dist_la.runtime.stop import die_with_parent, hold_stop_signals
 from dist_la.runtime.world import World
 
 log = logging.getLogger(__name__)
@@ -58,87 +56,65 @@ class Batch(NamedTuple):
     unreadable: list[str]  # which they were, and why
 
 
-class _Batches(IterableDataset[object]):
-    def __init__(self, plan: Plan, views: Views, rank: int) -> None:
-        self.plan, self.views, self.rank = plan, views, rank
+class _Contents(NamedTuple):
+    """What a worker sends with a batch's images."""
 
-    def __iter__(self) -> Generator[tuple[object, ...] | UsageError, None, None]:
-        # DataLoader asks its workers in turn from the first, also when a leg resumes in the middle.
-        info, leg = get_worker_info(), self.plan.leg
-        first_step = leg.steps + (info.id if info else 0)
-        try:
-            with closing(read(self.plan.index, self.plan.route(self.rank, first_step % leg.workers))) as contents:
-                for step in range(first_step, self.plan.num_steps, leg.workers):
-                    yield self._assemble(contents, self.plan.num_real(self.rank, step))
-        except UsageError as error:
-            yield error  # raised here, it would reach the user inside a traceback
-
-    def _assemble(self, contents: Iterator[tuple[int, Content]], num_real: int) -> tuple[object, ...]:
-        plan, views = self.plan, self.views
-        size = int(plan.slots[self.rank])
-        padding = read(plan.index, Route.straight(plan.index, plan.padding(self.rank, size - num_real)))
-        items = list(chain(islice(contents, num_real), padding if size > num_real else ()))
-        ids = np.array([id for id, _ in items], np.int64)
-        draws = uniform((*(plan.key or ()), CROP_STREAM), ids, views.count * views.num_draws)
-        images = np.zeros((views.count, size, views.size, views.size, 3), np.uint8)
-        readable, unreadable = np.ones(size, bool), []
-        for slot, (id, content) in enumerate(items):
-            try:
-                if isinstance(content, Unreadable):
-                    raise content
-                image = decode(content, views.min_side)
-            except Unreadable as error:
-                readable[slot] = False
-                unreadable += [f"{plan.index.describe(id)}: {error}"] if slot < num_real else []
-                continue
-            for number, view in enumerate(views(image, draws[slot].reshape(views.count, -1).tolist())):
-                images[number, slot] = view
-        if readable.any() and not readable.all():  # black would upset BatchNorm
-            images[:, ~readable] = images[:, np.resize(np.flatnonzero(readable), (~readable).sum())]
-        weights = (readable & (np.arange(size) < num_real)).astype(np.float32)
-        # Only the images are worth a shared-memory file.
-        return torch.from_numpy(images), ids, weights, unreadable
+    ids: np.ndarray
+    weights: np.ndarray
+    unreadable: list[str]
+    remarks: dict[str, str]  # for each remark on a file, an image that it applies to
 
 
 @contextmanager
 def load(plan: Plan, views: Views, world: World, num_workers: int) -> Iterator[Iterator[Batch]]:
     """This rank's batches for the steps that are left. `plan` must be for `max(1, num_workers)` workers."""
-    dataset = _Batches(plan, views, world.rank)
-    with hold_stop_signals(), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "This DataLoader will create")  # more workers than cores hide latency
-        loader = DataLoader(
-            dataset,
-            batch_size=None,
-            num_workers=num_workers,
-            collate_fn=_unchanged,
-            pin_memory=world.device.type == "cuda",
-            worker_init_fn=lambda _: die_with_parent(),
-            multiprocessing_context="fork" if num_workers else None,  # shares the index and the plan
-            generator=torch.Generator(),  # or each start would advance the global one
-        )
-        items: Any = iter(loader)
-    try:
-        yield map(_unpack, items)
-    finally:
-        if num_workers:
-            items._shutdown_workers()  # now, and not when a traceback lets go of the iterator
-            for worker in items._workers:
-                worker.kill()  # one that is stuck in a read does not hear DataLoader's SIGTERM
+    shape = views.count, int(plan.slots[world.rank]), views.size, views.size, 3
+    fill = partial(_fill_batches, plan, views, world.rank)
+    with filled(fill, shape, plan.num_steps - plan.leg.steps, num_workers, world.device) as items:
+        yield (_as_batch(images, contents, plan.index) for images, contents in items)
 
 
-def _unpack(item: Any) -> Batch:
-    if isinstance(item, UsageError):
-        raise item
-    images, ids, weights, unreadable = item
-    for message in unreadable:
-        _warn_once(message)
-    return Batch(images, torch.from_numpy(ids), torch.from_numpy(weights), unreadable)
+def _as_batch(images: Tensor, contents: _Contents, index: Index) -> Batch:
+    """Each unreadable image and each kind of remark is reported once, however many epochs meet it."""
+    messages = {each: f"skipping an unreadable image, {each}" for each in contents.unreadable}
+    messages |= {remark: f"{remark} (as in {image})" for remark, image in contents.remarks.items()}
+    for subject, message in messages.items():
+        if subject not in index.reported:
+            index.reported.add(subject)
+            log.warning("%s", message)
+    return Batch(images, torch.from_numpy(contents.ids), torch.from_numpy(contents.weights), contents.unreadable)
 
 
-@cache
-def _warn_once(message: str) -> None:
-    log.warning("skipping an unreadable image, %s", message)
+def _fill_batches(
+    plan: Plan, views: Views, rank: int, worker: int, arrays: Iterator[np.ndarray]
+) -> Generator[_Contents, None, None]:
+    # The workers are asked in turn from the first, also when an epoch resumes in the middle.
+    first_step, size = plan.leg.steps + worker, int(plan.slots[rank])
+    with closing(read(plan.index, plan.route(rank, first_step % plan.leg.workers))) as files:
+        for step in range(first_step, plan.num_steps, plan.leg.workers):
+            num_real = plan.num_real(rank, step)
+            items = list(islice(files, num_real))
+            if num_real < size:
+                items += read(plan.index, Route.straight(plan.index, plan.padding(rank, size - num_real)))
+            yield _fill(next(arrays), items, num_real, plan, views)
 
 
-def _unchanged(item: object) -> object:
-    return item
+def _fill(images: np.ndarray, items: list[tuple[int, Content]], num_real: int, plan: Plan, views: Views) -> _Contents:
+    """Cut the views of each item into `images`. Those after the first `num_real` are padding."""
+    ids = np.array([id for id, _ in items], np.int64)
+    draws = uniform((*(plan.key or ()), CROP_STREAM), ids, views.count * views.num_draws)
+    readable, unreadable, remarks = np.ones(len(ids), bool), [], dict[str, str]()
+    for slot, (id, content) in enumerate(items):
+        try:
+            if isinstance(content, Unreadable):
+                raise content
+            for remark in views.cut(content, draws[slot].reshape(views.count, -1).tolist(), images[:, slot]):
+                remarks.setdefault(remark, plan.index.describe(id))
+        except Unreadable as error:
+            readable[slot] = False
+            unreadable += [f"{plan.index.describe(id)}: {error}"] if slot < num_real else []
+    if not readable.all():  # other images stand in, since black would upset BatchNorm
+        stand_ins = np.resize(np.flatnonzero(readable), (~readable).sum())
+        images[:, ~readable] = images[:, stand_ins] if readable.any() else 0
+    weights = (readable & (np.arange(len(ids)) < num_real)).astype(np.float32)
+    return _Contents(ids, weights, unreadable, remarks)

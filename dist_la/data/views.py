@@ -12,7 +12,8 @@ from PIL import Image
 from pydantic import Field
 
 from dist_la.config import IfNotStored, Many, Settings, Share, as_stored, build
-from dist_la.data.images import PixelSettings, decode
+from dist_la.data.images import FULL_SIZE, REMARKS, PixelSettings, decode
+from dist_la.data.jpeg import PlainJpeg
 
 Positive = Annotated[float, Field(gt=0)]
 _LARGE_VIEW = 64  # from this side on, torch resizes faster than Pillow, for all its overhead
@@ -38,6 +39,11 @@ class ImageSettings(PixelSettings):
     @property
     def resample(self) -> Image.Resampling:
         return Image.Resampling[self.interpolation.upper()]
+
+    @property
+    def resized_side(self) -> int:
+        """The length that an image's shorter side is given before the centre is cut out."""
+        return math.floor(self.size / self.crop_fraction + 1e-6)
 
     def identity(self) -> dict[str, Any]:
         """The settings to record beside features and results. Those that are unset or off are left out."""
@@ -77,19 +83,17 @@ class AugmentSettings(Settings):
 
 
 class Views(Protocol):
-    """Cuts `count` views of `size` pixels from an image, with `num_draws` uniform numbers for each."""
+    """Cuts `count` views of `size` pixels from an image, with `num_draws` uniform random numbers for each."""
 
-    @property
-    def image(self) -> ImageSettings: ...
     @property
     def count(self) -> int: ...
     @property
     def size(self) -> int: ...
     @property
     def num_draws(self) -> int: ...
-    @property
-    def min_side(self) -> int | None: ...
-    def __call__(self, image: Image.Image, draws: list[list[float]]) -> list[np.ndarray]: ...
+
+    def cut(self, content: bytes, draws: list[list[float]], out: np.ndarray) -> tuple[str, ...]:
+        """Fill `out` [count, size, size, 3] from a file, and return any remarks on it. Raises `Unreadable`."""
 
 
 @dataclass(frozen=True)
@@ -107,29 +111,38 @@ class RandomCrops:
 
     @property
     def min_side(self) -> int:
-        """With this much left of a JPEG, even the smallest crop is not enlarged."""
+        """The shortest side that a JPEG may be reduced to, so that even the smallest crop is not enlarged."""
         return math.ceil(self.size * math.sqrt(self.augment.max_ratio / self.augment.min_area))
 
+    def cut(self, content: bytes, draws: list[list[float]], out: np.ndarray) -> tuple[str, ...]:
+        if self.size < _LARGE_VIEW or not (jpeg := _at_full_scale(content, self.min_side)):
+            image = _picture(content, self.min_side, self.image)
+            out[:] = self(image, draws)
+            return image.info.get(REMARKS, ())
+        boxes = [random_box(jpeg.width, jpeg.height, self.augment, each) for each in draws]
+        values = jpeg.top_rows(max(top + height for _, top, _, height, _ in boxes))
+        for view, (left, top, width, height, flipped) in zip(out, boxes, strict=True):
+            view[:] = self._resized(values[top : top + height, left : left + width].copy(), flipped)
+        return ()
+
     def __call__(self, image: Image.Image, draws: list[list[float]]) -> list[np.ndarray]:
+        """A view [size, size, 3] of an RGB image for each list of `num_draws` random numbers."""
         views = []
         for each in draws:
             left, top, width, height, flipped = random_box(image.width, image.height, self.augment, each)
             box = left, top, left + width, top + height
             if self.size < _LARGE_VIEW:
-                views.append(pixels(_mirrored(image.resize((self.size,) * 2, self.image.resample, box), flipped)))
+                view = image.resize((self.size, self.size), self.image.resample, box)
+                views.append(pixels(view.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if flipped else view))
             else:
-                views.append(_resize(pixels(_mirrored(image.crop(box), flipped)), self.size, self.image.interpolation))
+                views.append(self._resized(pixels(image.crop(box)).copy(), flipped))
         return views
 
-
-def _mirrored(image: Image.Image, flipped: int) -> Image.Image:
-    return image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if flipped else image
-
-
-def _resize(values: np.ndarray, size: int, interpolation: str) -> np.ndarray:
-    """Pillow's filters, by torch's vectorised code."""
-    image = torch.from_numpy(values.copy())[None].permute(0, 3, 1, 2)
-    return F.interpolate(image, size, mode=interpolation, antialias=True)[0].permute(1, 2, 0).numpy()
+    def _resized(self, crop: np.ndarray, flipped: int) -> np.ndarray:
+        """Resize [H, W, 3] with Pillow's filters, by torch's vectorised code."""
+        image = torch.from_numpy(crop)[None].permute(0, 3, 1, 2)
+        view = F.interpolate(image, self.size, mode=self.image.interpolation, antialias=True)
+        return (view.flip(3) if flipped else view)[0].permute(1, 2, 0).numpy()
 
 
 def random_box(full_width: int, full_height: int, augment: AugmentSettings, draws: list[float]) -> tuple[int, ...]:
@@ -160,15 +173,27 @@ class CentreCrop:
 
     @property
     def min_side(self) -> int | None:
-        return math.ceil(1.25 * self.size / self.image.crop_fraction) if self.image.reduce_jpeg else None
+        """The shortest side that a JPEG may be reduced to. It leaves the last step of shrinking to a proper filter."""
+        return math.ceil(1.25 * self.image.resized_side) if self.image.reduce_jpeg else None
+
+    def cut(self, content: bytes, draws: list[list[float]], out: np.ndarray) -> tuple[str, ...]:
+        image = _picture(content, self.min_side, self.image)
+        out[:] = self._crops(image, image.info.get(FULL_SIZE, image.size))
+        return image.info.get(REMARKS, ())
 
     def of_file(self, content: bytes) -> np.ndarray:
         """[size, size, 3] the centre crop of an image file, as the loader cuts it. Raises `Unreadable`."""
-        return self(decode(content, self.min_side, self.image), [])[0]
+        self.cut(content, [], out := np.empty((self.count, self.size, self.size, 3), np.uint8))
+        return out[0]
 
     def __call__(self, image: Image.Image, draws: list[list[float]]) -> list[np.ndarray]:
-        size, short = self.size, math.floor(self.size / self.image.crop_fraction + 1e-6)
-        width, height = (side * short // min(image.size) for side in image.size)
+        """`count` views [size, size, 3] of an RGB image. Nothing is random, so `draws` may be empty."""
+        return self._crops(image, image.size)
+
+    def _crops(self, image: Image.Image, full_size: tuple[int, int]) -> list[np.ndarray]:
+        """The crops lie where they would at `full_size`, whose proportions a reduced JPEG has only roughly."""
+        size, short = self.size, self.image.resized_side
+        width, height = (side * short // min(full_size) for side in full_size)
         right, bottom = width - size, height - size
         corners = [(round(right / 2), round(bottom / 2)), (0, 0), (right, 0), (0, bottom), (right, bottom)]
         corners = corners[: self.count]
@@ -182,6 +207,19 @@ class CentreCrop:
             whole = pixels(image.resize((width, height), self.image.resample))
             views = [whole[top : top + size, left : left + size] for left, top in corners]
         return views if self.count == 1 else views + [view[:, ::-1] for view in views]
+
+
+def _at_full_scale(content: bytes, min_side: int | None) -> PlainJpeg | None:
+    """The file, if it is a plain JPEG that is too small to be decoded at a reduced scale."""
+    jpeg = PlainJpeg.of(content)
+    return None if jpeg and min_side and min(jpeg.width, jpeg.height) >= 2 * min_side else jpeg
+
+
+def _picture(content: bytes, min_side: int | None, settings: ImageSettings) -> Image.Image:
+    """What `decode` gives, in half the time for a tiny JPEG."""
+    if jpeg := _at_full_scale(content, min_side):
+        return Image.fromarray(jpeg.top_rows(jpeg.height))
+    return decode(content, min_side, settings)
 
 
 def pixels(image: Image.Image) -> np.ndarray:

@@ -8,8 +8,9 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor
 
-from dist_la.config import JobSettings, Settings
+from dist_la.config import JobSettings, Many, Settings
 from dist_la.data.colour import to_float
+from dist_la.data.depth import with_range
 from dist_la.data.index import Index
 from dist_la.data.loader import LoaderSettings, load
 from dist_la.data.locations import Source
@@ -23,31 +24,46 @@ from dist_la.runtime.world import World
 
 
 class ImageChanges(Settings):
+    """Changes to how an encoder prepares images. What is not given stays as the encoder has it."""
+
     size: int | None = None
-    """The side of the centre crop; by default the encoder's own."""
+    """The side of the centre crop, in pixels; by default the encoder's own."""
     crop_fraction: float | None = None
-    """The share of the shorter side that it keeps; likewise."""
+    """The share of the shorter side that the centre crop keeps; by default the encoder's own."""
     interpolation: str | None = None
-    """bilinear or bicubic; likewise."""
+    """The filter that resizes images, bilinear or bicubic; by default the encoder's own."""
+    mean: Many[float] | None = None
+    """Subtracted from the red, green and blue values, which lie in [0, 1]; by default the encoder's own."""
+    std: Many[float] | None = None
+    """Divides the red, green and blue values, once `mean` is subtracted; by default the encoder's own."""
+    value_range: Many[float] | None = None
+    """The values that stand for black and for white in files of more than 8 bits, such as 0,4095. By default the
+    encoder's own, or else they are measured on a sample of the images."""
+    bands: Many[int] | None = None
+    """The bands to use as red, green and blue in files that have more than three, counted from 1, such as 4,3,2. By
+    default the encoder's own, or else the first three."""
+    reduce_jpeg: bool | None = None
+    """Decode a JPEG that is far larger than its centre crop at a reduced scale; by default as the encoder does."""
 
 
 class EncoderJobSettings(JobSettings):
     """What the jobs that run a trained encoder share."""
 
     encoder: str
-    """A run folder, one of its checkpoints, an export, or timm:<name>."""
+    """A run folder, one of its checkpoints, an export, timm:<name>, or your own weights as FILE::timm:<name> or
+    FILE::torchvision:<name>."""
     batch_size: PositiveInt | None = None
-    """Over all ranks; by default what suits the device and the image size."""
+    """Images in one pass through the network, over all ranks; by default what suits the device and the image size."""
     image: ImageChanges
 
 
 class SourceSettings(LoaderSettings):
     source: Source
-    """The images. `data=` is short for this."""
+    """The images to read: a folder, a list, shards or a URL. `data=` is short for this setting."""
 
 
 def images_at_once(device: torch.device, size: int) -> int:
-    """A batch that suits a forward pass."""
+    """How many images of `size` pixels suit one forward pass on this device."""
     return 256 if device.type == "cuda" else min(256, max(16, (1 << 19) // size**2))
 
 
@@ -66,8 +82,18 @@ class Extractor:
     encoder: Encoder
     world: World
     loader: LoaderSettings = field(default_factory=LoaderSettings)
-    precision: str = "auto"  # is fp32 here, so that a result does not depend on the hardware
+    precision: str = "auto"  # auto means fp32, so that a result does not depend on the hardware
     batch_size: int | None = None  # over all ranks
+    _measured: set[str] = field(default_factory=set, init=False, repr=False, compare=False)  # sources' fingerprints
+
+    def settle_range(self, *indexes: Index, unmeasured: bool = False) -> None:
+        """Give the encoder the `value_range` of these sources' deep files, unless it has one. See `with_range`.
+
+        Call this before recording or saving `encoder.image`.
+        """
+        new = [index for index in indexes if index.fingerprint not in self._measured]
+        self.encoder.image = with_range(self.encoder.image, new, self.world, unmeasured)
+        self._measured.update(index.fingerprint for index in new)
 
     def crops(self, index: Index, crop: Views, ids: np.ndarray | None = None) -> Iterator[tuple[Tensor, Tensor]]:
         """Batches of the network's input [views, b, 3, size, size], and the ids [b], with -1 for padding."""
@@ -90,6 +116,7 @@ class Extractor:
 
     @torch.no_grad()
     def outputs(self, images: Tensor, layers: Collection[str]) -> dict[str, Tensor]:
+        """The layers' outputs for a batch of `crops`, in this extractor's precision."""
         # cuDNN's default, TF32, would make fp32 features depend on the GPU and the batch.
         exact = torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False)
         with autocast(self.world.device, "bf16" if self.precision == "bf16" else "fp32"), exact:
@@ -99,6 +126,7 @@ class Extractor:
         self, index: Index, layers: Collection[str], ids: np.ndarray | None = None
     ) -> Iterator[tuple[Tensor, dict[str, Tensor]]]:
         """Ids [b] and each layer's vectors [b, C], on the device. All ranks get as many batches, some maybe empty."""
+        self.settle_range(index)
         with self.encoder.evaluating():
             for images, batch_ids in self.crops(index, CentreCrop(self.encoder.image), ids):
                 real = (batch_ids >= 0).nonzero()[:, 0].to(self.world.device)
@@ -108,13 +136,13 @@ class Extractor:
     def extract(
         self, index: Index, layers: Collection[str], ids: np.ndarray | None = None
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        """All of `batches`, joined."""
+        """This rank's ids [n] and each layer's vectors [n, C]: all of `batches`, joined."""
         all_ids, outputs = zip(*self.batches(index, layers, ids), strict=True)
         return torch.cat(all_ids), {layer: torch.cat([each[layer] for each in outputs]) for layer in layers}
 
     @torch.no_grad()
     def backbone_features(self, index: Index, crop: Views, ids: np.ndarray) -> Tensor:
-        """[views, n, C] of all ranks' images, before any whitening."""
+        """The backbone's pooled features [views, n, C] of all ranks' images, before any whitening."""
         with self.encoder.evaluating(), autocast(self.world.device, "bf16" if self.precision == "bf16" else "fp32"):
             parts = [
                 self.encoder.backbone(images.flatten(0, 1)).unflatten(0, (crop.count, -1)).transpose(0, 1)[own >= 0]

@@ -1,37 +1,61 @@
 """The places that an encoder is loaded from."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from dist_la.config import build
 from dist_la.data.views import ImageSettings
 from dist_la.encoders.encoder import Encoder
 from dist_la.errors import UsageError
+from dist_la.models import from_timm, from_torchvision
 from dist_la.models.build import ModelSettings
 from dist_la.models.convert import import_weights
-from dist_la.models.from_timm import PREFIX, default_image_settings
+from dist_la.models.own_weights import load_own_weights
 from dist_la.runtime.world import World
 from dist_la.storage import files
 from dist_la.storage.checkpoints import STATE, list_checkpoints, require_sound
 from dist_la.storage.run_folder import MODEL, RunFolder
+
+log = logging.getLogger(__name__)
+
+OWN_KEYS = "dist_la."  # in an export for another library, this starts the names of what its network lacks
+_OF = "::"  # between a file of weights and its architecture
+_BUILT_IN = {"torchvision:resnet18": "resnet18", "torchvision:resnet50": "resnet50"}  # the same networks
+_HOW_TO_NAME = f"FILE{_OF}torchvision:<name> or FILE{_OF}timm:<name>"
 
 
 @dataclass(frozen=True)
 class Origin:
     """Where an encoder's name leads."""
 
-    weights: Path | None  # None for timm's
+    weights: Path | None  # None for timm's pretrained weights
     run: RunFolder | None = None
     checkpoint: Path | None = None  # that goes with the weights
+    architecture: str | None = None  # for weights that another program saved
+
+
+def absolute_name(name: str) -> str:
+    """The same encoder's name, in a form that holds in any working directory."""
+    return name if name.startswith(from_timm.PREFIX) else str(Path(name).expanduser().absolute())
 
 
 def locate(name: str | Path) -> Origin:
-    """A run folder stands for its newest weights."""
-    if str(name).startswith(PREFIX):
+    """Find an encoder's file without reading it. A run folder stands for its newest weights."""
+    if str(name).startswith(from_timm.PREFIX):
         return Origin(None)
     path = Path(name).expanduser().absolute()
+    if _OF in path.name and not path.exists():
+        file, _, architecture = str(path).rpartition(_OF)
+        if not architecture.startswith((from_timm.PREFIX, from_torchvision.PREFIX)):
+            raise UsageError(f"say whose network {architecture!r} is: {_HOW_TO_NAME}")
+        if not Path(file).is_file():
+            raise UsageError(f"there is no file {file}")
+        return Origin(Path(file), architecture=architecture)
     if (run := RunFolder(path)).record.exists():
         if checkpoints := list_checkpoints(run.checkpoints):
             return Origin(checkpoints[-1] / MODEL, run, checkpoints[-1])
@@ -40,7 +64,7 @@ def locate(name: str | Path) -> Origin:
         return Origin(run.export, run)
     weights = path / MODEL if path.is_dir() else path
     if not weights.is_file():
-        raise UsageError(f"{name} is not a run folder, a checkpoint, an export or {PREFIX}<name>")
+        raise UsageError(f"{name} is not a run folder, a checkpoint, an export, timm:<name>, {_HOW_TO_NAME}")
     if weights.with_name(STATE).exists():
         run = RunFolder(weights.parents[2])
         return Origin(weights, run if run.record.exists() else None, weights.parent)
@@ -49,33 +73,62 @@ def locate(name: str | Path) -> Origin:
 
 
 def load_encoder(name: str | Path, image: Mapping[str, Any] | None = None) -> Encoder:
-    """Load a run folder, a checkpoint, an export or `timm:<name>`, on the CPU and in eval mode.
+    """Load an encoder, on the CPU and in eval mode.
 
-    `image` changes the preprocessing, for example `{"size": 96}`.
+    `name` is a run folder, a checkpoint, an export, `timm:<name>`, or your own weights with their architecture, as in
+    `weights.pth::torchvision:resnet50`. `image` changes the preprocessing, for example `{"size": 96}`.
     """
-    origin = locate(name)
-    if (weights := origin.weights) is None:
-        settings = build(ImageSettings, default_image_settings(str(name).removeprefix(PREFIX)), image or {})
-        return Encoder(ModelSettings(backbone=str(name), head="none"), settings, pretrained=True).eval()
-    if origin.checkpoint:
-        require_sound(origin.checkpoint, MODEL, World())
-    tensors, about = files.read_tensors(weights)
-    if "model" not in about:
-        raise UsageError(f"{weights} does not hold an encoder")
-    encoder = Encoder.described_by(about, image)
-    try:
-        if "library" in about:
-            import_weights(encoder.backbone, about["library"], tensors)
-        else:
-            encoder.load_state_dict(tensors)
-    except RuntimeError as error:
-        raise UsageError(f"{weights} does not fit {encoder.model.backbone} at this image size: {error}") from None
-    return encoder.eval()
+    return _load(str(name), locate(name), image or {}).eval()
 
 
 def load_shared(name: str, image: Mapping[str, Any], world: World) -> tuple[Encoder, Origin]:
     """The same weights on every rank's device, even from a run that is still saving. Every rank calls this."""
     origin: Origin = world.share(locate(name) if world.is_main else None)
-    encoder = load_encoder(origin.weights or name, image).place(world.device)
+    encoder = _load(name, origin, image).eval().place(world.device)
     encoder.check_size(encoder.image.size)
     return encoder, origin
+
+
+def _load(name: str, origin: Origin, image: Mapping[str, Any]) -> Encoder:
+    if origin.weights is None:
+        return _named_network(name, image, pretrained=True)
+    if origin.architecture:
+        encoder = _named_network(origin.architecture, image)
+        load_own_weights(encoder.backbone, origin.weights, origin.architecture)
+        used = encoder.image
+        log.info(
+            "images are prepared with image.size=%d, image.mean=%s and image.std=%s", used.size, used.mean, used.std
+        )
+        return encoder
+    if origin.checkpoint:
+        require_sound(origin.checkpoint, MODEL, World())
+    return _read_export(origin.weights, image)
+
+
+def _named_network(name: str, image: Mapping[str, Any], pretrained: bool = False) -> Encoder:
+    """A network of timm or torchvision, with that library's preprocessing."""
+    library = from_timm if name.startswith(from_timm.PREFIX) else from_torchvision
+    settings = build(ImageSettings, library.default_image_settings(name.removeprefix(library.PREFIX)), image)
+    with torch.random.fork_rng(devices=[]):  # loading must not change what the caller draws next
+        return Encoder(ModelSettings(backbone=_BUILT_IN.get(name, name), head="none"), settings, pretrained)
+
+
+def _read_export(path: Path, image: Mapping[str, Any]) -> Encoder:
+    try:
+        tensors, about = files.read_tensors(path)
+    except files.NewerFormat:
+        raise
+    except UsageError as error:
+        raise UsageError(f"{error}. For weights that another program saved, name the network: {_HOW_TO_NAME}") from None
+    if "model" not in about:
+        raise UsageError(f"{path} does not hold an encoder")
+    encoder = Encoder.described_by(about, image)
+    try:
+        if "library" in about:
+            import_weights(encoder.backbone, about["library"], tensors)
+            rest = {key.removeprefix(OWN_KEYS): each for key, each in tensors.items() if key.startswith(OWN_KEYS)}
+            tensors = encoder.backbone.state_dict(prefix="backbone.") | rest
+        encoder.load_state_dict(tensors)
+    except (RuntimeError, KeyError) as error:
+        raise UsageError(f"{path} does not fit {encoder.model.backbone} at this image size: {error}") from None
+    return encoder

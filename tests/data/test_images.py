@@ -8,10 +8,12 @@ from PIL import Image
 from scipy.stats import ks_2samp
 from torchvision import transforms
 
+from dist_la.config import as_stored, build
 from dist_la.data import colour
+from dist_la.data.images import Unreadable, decode
 from dist_la.data.randomness import uniform
 from dist_la.data.views import BOX_DRAWS, AugmentSettings, CentreCrop, ImageSettings, RandomCrops, random_box
-from tests.support import picture
+from tests.support import encoded, picture
 
 
 @pytest.mark.parametrize("size", [(50, 37), (37, 91), (5, 3), (3000, 20)])
@@ -45,6 +47,49 @@ def test_a_large_view_is_torchvisions_resized_crop(interpolation):
         left, top, width, height, flipped = random_box(150, 110, AugmentSettings(), each)
         plain = TF.resized_crop(image, top, left, height, width, [70, 70], settings.resample)
         np.testing.assert_allclose(view, np.asarray(TF.hflip(plain) if flipped else plain, int), atol=2)
+
+
+def jpeg_with_thumbnail(image):
+    """A small JPEG inside the metadata has a frame header of its own."""
+    return encoded(image, exif=b"Exif\0\0II*\0\x08" + bytes(9) + encoded(picture(0)))
+
+
+def turned_jpeg(image):
+    (exif := Image.Exif())[0x0112] = 8
+    return encoded(image, exif=exif)
+
+
+JPEGS = {
+    "4:2:0": encoded,
+    "4:4:4": lambda image: encoded(image, subsampling=0),
+    "grey": lambda image: encoded(image.convert("L")),
+    "cmyk": lambda image: encoded(image.convert("CMYK")),
+    "progressive": lambda image: encoded(image, progressive=True),
+    "restart markers": lambda image: encoded(image, restart_marker_rows=1),
+    "thumbnail": jpeg_with_thumbnail,
+    "turned": turned_jpeg,
+}
+
+
+@pytest.mark.parametrize("write", JPEGS.values(), ids=JPEGS)
+def test_views_cut_from_a_jpeg_are_those_of_its_whole_picture(write, capfd):
+    content, settings = write(picture(3, size=(150, 171), noise=60)), ImageSettings(size=64)
+    for views in (RandomCrops(AugmentSettings(min_area=0.05), settings, count=2), CentreCrop(settings)):
+        out = np.zeros((views.count, 64, 64, 3), np.uint8)
+        for draws in uniform((0,), np.arange(12 * views.count), BOX_DRAWS).reshape(12, views.count, -1).tolist():
+            views.cut(content, draws, out)
+            np.testing.assert_allclose(out, np.array(views(decode(content), draws), int), atol=1)
+        with pytest.raises(Unreadable):
+            views.cut(content[:-300], draws, out)
+    assert not capfd.readouterr().err
+
+
+def test_a_large_jpeg_is_reduced_unless_the_encoder_was_stored_without_that():
+    content = encoded(picture(4, size=(12, 9), noise=60).resize((1200, 900), Image.Resampling.BICUBIC))
+    stored = build(ImageSettings, as_stored(ImageSettings, {"size": 64}))
+    (exact,) = CentreCrop(stored)(decode(content), [])
+    np.testing.assert_array_equal(CentreCrop(stored).of_file(content), exact)
+    assert 0 < abs(CentreCrop(ImageSettings(size=64)).of_file(content) - exact.astype(int)).mean() < 2
 
 
 @pytest.mark.parametrize("at_once", [1, 60])
