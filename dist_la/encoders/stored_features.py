@@ -1,41 +1,71 @@
-"""The folder that `embed` writes, which evaluations take in the place of its images."""
+"""The features of a set of images, and the folder in which `embed` stores them."""
 
 import os
 from collections import deque
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from dist_la.data.index import Index, fingerprint_of, number_classes
+from dist_la.config import as_stored
+from dist_la.data.digests import NO_DIGEST, content_digests
+from dist_la.data.index import UNLABELLED, Index, fingerprint_of, number_classes
+from dist_la.data.views import ImageSettings
 from dist_la.encoders.encoder import Encoder
 from dist_la.encoders.extractor import Extractor
+from dist_la.encoders.feature_cache import Block, feature_blocks
 from dist_la.errors import UsageError
 from dist_la.runtime.watchdog import enter_phase
-from dist_la.storage import files
+from dist_la.storage import files, outputs
 from dist_la.storage.tables import read_table, write_table
 
-VECTORS, ITEMS, ABOUT = "features.npy", "items.csv", "features.json"
+VECTORS, ITEMS, DIGESTS, ABOUT = "features.npy", "items.csv", "digests.npy", "features.json"
 _UNFINISHED = ".embedding"
 _HEADER_BYTES = 128  # of any two-dimensional .npy file
-
-
-def provenance(encoder: Encoder, layer: str) -> dict[str, Any]:
-    """What decides the features of an image."""
-    return {"weights": encoder.fingerprint(), "layer": layer, "image": encoder.image.identity()}
+_BLOCK_ROWS = 1 << 14
 
 
 @dataclass(frozen=True)
-class StoredFeatures:
-    source: str
-    about: dict[str, Any]
-    vectors: np.ndarray  # [N, D], memory-mapped
+class Features:
+    """One row for each readable image of a source, in the source's order."""
+
+    source: str  # without secrets
+    vectors: np.ndarray  # [N, D] float32, memory-mapped if large
+    ids: np.ndarray  # [N] the images' positions in the index or the folder that they came from
     keys: list[str]
-    labels: np.ndarray
-    classes: list[str]
-    fingerprint: str
+    labels: np.ndarray  # [N] positions in `classes`, or UNLABELLED
+    classes: list[str]  # those that the rows have
+    digests: np.ndarray  # [N] uint64, equal for copies of a file. A folder of format 1 has NO_DIGEST throughout.
+    unreadable: dict[str, str | None]  # the key and class name of each image that has no row
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def key(self, row: int) -> str:
+        return self.keys[row]
+
+    def class_name(self, row: int) -> str | None:
+        return None if self.labels[row] == UNLABELLED else self.classes[self.labels[row]]
+
+    def class_names(self) -> np.ndarray:
+        """[N] of a set that is fully labelled."""
+        return np.array(self.classes)[self.labels]
+
+    def take(self, rows: np.ndarray, names: Sequence[str | None] | None = None) -> Self:
+        """These rows in this order, with their own class names or with `names`."""
+        labels, classes = number_classes([*map(self.class_name, rows)] if names is None else names)
+        vectors = self.vectors if np.array_equal(rows, np.arange(len(self))) else self.vectors[rows]
+        keys, ids, digests = [self.keys[row] for row in rows.tolist()], self.ids[rows], self.digests[rows]
+        return replace(self, vectors=vectors, ids=ids, keys=keys, labels=labels, classes=classes, digests=digests)
+
+
+@dataclass(frozen=True)
+class StoredFeatures(Features):
+    """The folder that `embed` writes. Other commands take it in the place of its images."""
+
+    about: dict[str, Any]
 
     @staticmethod
     def lie_in(source: str) -> bool:
@@ -48,69 +78,136 @@ class StoredFeatures:
         try:
             vectors = np.load(folder / VECTORS, mmap_mode="r")
             items = [(row["key"], row["label"]) for row in read_table(folder / ITEMS)]
-        except (OSError, ValueError, KeyError) as error:
-            raise UsageError(f"{folder} must hold {VECTORS}, and {ITEMS} with `key,label`: {error}") from None
-        if len(items) != len(vectors):
+            has_digests = about["format"] > 1
+            digests = np.load(folder / DIGESTS) if has_digests else np.full(len(vectors), NO_DIGEST, np.uint64)
+        except (OSError, ValueError, KeyError, EOFError) as error:
+            raise UsageError(f"{folder} is not as `embed` wrote it, with `key,label` in {ITEMS}: {error}") from None
+        if not len(items) == len(vectors) == len(digests):
             raise UsageError(f"{folder} has {len(items)} rows in {ITEMS} and {len(vectors)} in {VECTORS}")
-        labels, classes = number_classes([label for _, label in items])
-        fingerprint = fingerprint_of([about["data"], classes], labels)
-        return cls(source, about, vectors, [key for key, _ in items], labels, classes, fingerprint)
+        keys, (labels, classes) = [key for key, _ in items], number_classes([label for _, label in items])
+        if has_digests and about["keys"] != fingerprint_of(keys):
+            raise UsageError(
+                f"the keys in {folder / ITEMS} were sorted or changed, so its rows no longer match those of {VECTORS}. "
+                f"Move it elsewhere, embed again, and use it as a list: data=LIST.csv::{folder}"
+            )
+        left_out = about.get("left_out", {})
+        return cls(source, vectors, np.arange(len(keys)), keys, labels, classes, digests, left_out, about)
 
     def __fspath__(self) -> str:
         return self.source
 
-    def __len__(self) -> int:
-        return len(self.keys)
+    @property
+    def layer(self) -> str:
+        return str(self.about["layer"])
 
-    def key(self, id: int) -> str:
-        return self.keys[id]
+    @property
+    def image(self) -> dict[str, Any]:
+        """The preprocessing that gave these features, as `load_encoder` takes it."""
+        return as_stored(ImageSettings, self.about["image"])
 
-    def class_names(self) -> np.ndarray:
-        """[N] of a set that is fully labelled."""
-        return np.array(self.classes)[self.labels]
+    @property
+    def fingerprint(self) -> str:
+        return fingerprint_of([self.about["data"], self.classes], self.labels)
+
+    def take(self, rows: np.ndarray, names: Sequence[str | None] | None = None) -> Self:
+        about = {**self.about, "data": fingerprint_of([self.about["data"]], rows)}
+        return replace(super().take(rows, names), about=about)
 
     def check(self, encoder: Encoder, layer: str) -> None:
         """Refuse features that this job would not have computed itself."""
-        for name, wanted in provenance(encoder, layer).items():
-            if self.about[name] != wanted:
-                raise UsageError(
-                    f"{self.source} was embedded with other `{name}`: {self.about[name]}, not {wanted}. "
-                    "Ask for those, or embed again"
-                )
+        wanted = _provenance(encoder, layer)
+        others = [name for name in ("weights", "layer") if self.about[name] != wanted[name]]
+        if others := others + ["image"] * bool(encoder.image.differences(self.about["image"])):
+            name = others[0]
+            raise UsageError(
+                f"{self.source} was embedded with other `{name}`: {self.about[name]}, not {wanted[name]}. "
+                "Ask for those, or embed again"
+            )
 
 
-def store_features(extractor: Extractor, index: Index, layer: str, out: Path) -> None:
-    """Write the features in the order of the source as they come, unless `out` has them. Every rank calls this."""
-    world, about = extractor.world, {**provenance(extractor.encoder, layer), "data": index.fingerprint}
-    if world.share(world.is_main and _is_done(out, about)):
+def _check_folder(out: Path, encoder: Encoder, layer: str, index: Index, named: Mapping[str, str]) -> None:
+    """Refuse a folder with features that a different command wrote. `named` is as for `store_features`."""
+    if not (out / ABOUT).exists():
+        if not (out / _UNFINISHED).exists():
+            outputs.require_free(out, [VECTORS, ITEMS, DIGESTS], "embed")
         return
-    batches = (
-        (world.concatenate(ids)[0].cpu().numpy(), world.concatenate(vectors[layer])[0].cpu().numpy())
-        for ids, vectors in extractor.batches(index, [layer])
-    )
+    old = files.read_json(out / ABOUT)
+    same_images = index.fingerprint in (old.get("index"), old.get("data")) or _repeats(old, named, "source")
+    same_encoder = old.get("weights") == encoder.fingerprint() or _repeats(old, named, "encoder")
+    if not (same_images and same_encoder and old.get("layer") == layer) or encoder.image.differences(old["image"]):
+        raise UsageError(f"{out} holds other features. Delete them, or choose another `out`")
+
+
+def store_features(
+    extractor: Extractor, index: Index, layer: str, out: Path, named: Mapping[str, str] | None = None
+) -> None:
+    """Bring the folder `out` up to date, embedding only new and changed images. Every rank calls this.
+
+    `named` has the `encoder` and the `source` as the command named them, to be stored with the features.
+    """
+    world, named = extractor.world, named or {}
+    extractor.settle_range(index)
     if world.is_main:
-        _write(out, batches, index, about)
+        _check_folder(out, extractor.encoder, layer, index, named)
+    digests, provenance = content_digests(index, world), _provenance(extractor.encoder, layer)
+    about = {**provenance, **named, "index": index.fingerprint, "data": fingerprint_of([index.fingerprint], digests)}
+    old = files.read_json(out / ABOUT) if world.is_main and (out / ABOUT).exists() else {}
+    if world.share(about.items() <= old.items() and all((out / name).exists() for name in (VECTORS, ITEMS, DIGESTS))):
+        return
+    if world.is_main:
+        if old.get("format", 1) > 1:
+            outputs.check(out / ITEMS, "embed")  # someone may have typed labels into it
+        known = _stored_blocks(out) if provenance.items() <= old.items() else None
+        _write(out, feature_blocks(extractor, index, layer, digests, known), index, digests, about)
     else:
-        deque(batches, maxlen=0)
+        deque(feature_blocks(extractor, index, layer, digests), maxlen=0)
         enter_phase("writing features", unbounded=True)
     world.barrier()
 
 
-def _is_done(out: Path, about: dict[str, object]) -> bool:
-    """Other features in the folder are never overwritten; the remains of an interrupted `embed` are."""
-    if (out / ABOUT).exists() and about.items() <= files.read_json(out / ABOUT).items():
-        return True
-    if not (out / _UNFINISHED).exists() and any((out / name).exists() for name in (ABOUT, VECTORS, ITEMS)):
-        raise UsageError(f"{out} holds other features. Delete them, or choose another `out`")
+def _provenance(encoder: Encoder, layer: str) -> dict[str, Any]:
+    """What decides the features of an image."""
+    return {"weights": encoder.fingerprint(), "layer": layer, "image": encoder.image.identity()}
+
+
+def _repeats(old: Mapping[str, Any], named: Mapping[str, str], name: str) -> bool:
+    return name in named and old.get(name) == named[name]
+
+
+def _stored_blocks(folder: Path) -> Iterator[Block]:
+    try:
+        digests, vectors = np.load(folder / DIGESTS), np.load(folder / VECTORS, mmap_mode="r")
+    except (OSError, ValueError, EOFError):  # of format 1, or damaged
+        return
+    for start in range(0, len(digests) if len(digests) == len(vectors) else 0, _BLOCK_ROWS):
+        yield digests[start : start + _BLOCK_ROWS], vectors[start : start + _BLOCK_ROWS]
+
+
+def _write(out: Path, blocks: Iterator[Block], index: Index, digests: np.ndarray, about: dict[str, Any]) -> None:
+    """The folder keeps its earlier features until the new ones are whole. Without ABOUT, nothing reads it."""
     files.remove_partial_files(out)
-    return False
+    with files.written_aside(out / VECTORS) as aside:
+        kept = _write_vectors(aside, blocks, len(index))
+        keys = [index.key(id) for id in kept.tolist()]
+        files.write_text(out / _UNFINISHED, "")
+        with outputs.writing(out / ITEMS, "embed") as items:
+            write_table(items, ["key", "label"], zip(keys, map(index.class_name, kept.tolist()), strict=True))
+            if (out / ABOUT).exists() and (out / ITEMS).exists() and items.read_bytes() != (out / ITEMS).read_bytes():
+                outputs.check(out / ITEMS, "embed")
+            files.remove(out / ABOUT)
+    with files.written_aside(out / DIGESTS) as aside, aside.open("wb") as file:
+        np.save(file, digests[kept])
+    left_out = {index.key(id): index.class_name(id) for id in np.setdiff1d(np.arange(len(index)), kept).tolist()}
+    counts = {"images": len(kept), "unreadable": len(left_out)}
+    files.write_json(out / ABOUT, {**about, "keys": fingerprint_of(keys), **counts, "left_out": left_out})
+    files.remove(out / _UNFINISHED)
 
 
-def _write(out: Path, batches: Iterator[tuple[np.ndarray, np.ndarray]], index: Index, about: dict[str, object]) -> None:
-    written, width = np.zeros(len(index), bool), 0
-    files.write_text(out / _UNFINISHED, "")
-    with files.written_aside(out / VECTORS) as aside, aside.open("w+b") as file:
-        for ids, vectors in batches:
+def _write_vectors(path: Path, blocks: Iterator[Block], num_images: int) -> np.ndarray:
+    """Write a .npy file as the features come, never holding them all. Returns the ids of its rows."""
+    written, width = np.zeros(num_images, bool), 0
+    with path.open("w+b") as file:
+        for ids, vectors in blocks:
             written[ids], width = True, vectors.shape[1]
             for id, vector in zip(ids.tolist(), vectors, strict=True):
                 file.seek(_HEADER_BYTES + id * vector.nbytes)
@@ -128,6 +225,4 @@ def _write(out: Path, batches: Iterator[tuple[np.ndarray, np.ndarray]], index: I
             file, {"descr": "<f4", "fortran_order": False, "shape": (len(kept), width)}
         )
         assert file.tell() == _HEADER_BYTES
-    write_table(out / ITEMS, ["key", "label"], ([index.key(id), index.class_name(id)] for id in kept.tolist()))
-    files.write_json(out / ABOUT, {**about, "images": len(kept), "unreadable": len(index) - len(kept)})
-    files.remove(out / _UNFINISHED)
+    return kept

@@ -1,10 +1,11 @@
-"""`dist-la embed`: the features of a source, in its order, written as they come."""
+"""`dist-la embed`: write the features of a source to a folder, in the source's order."""
 
 import logging
 from contextlib import nullcontext
 
 from dist_la.config import Location
 from dist_la.data.index import Index, open_index
+from dist_la.data.locations import for_storage
 from dist_la.encoders.extractor import EncoderJobSettings, Extractor, SourceSettings
 from dist_la.encoders.loading import load_shared
 from dist_la.encoders.stored_features import StoredFeatures, store_features
@@ -16,9 +17,9 @@ log = logging.getLogger(__name__)
 
 class EmbedSettings(EncoderJobSettings):
     out: Location
-    """The folder for features.npy, items.csv and features.json."""
+    """The folder for the features. Repeating the command brings it up to date with the images."""
     layer: str = "pooled"
-    """pooled, embedding, or a feature map (conv1, ...), which is averaged."""
+    """The layer whose output is stored: pooled, embedding, or a feature map (conv1, ...), which is averaged."""
     data: SourceSettings
 
 
@@ -32,7 +33,8 @@ def check(settings: EmbedSettings, context: Context) -> tuple[Extractor, Index]:
 
 def run(settings: EmbedSettings, context: Context) -> StoredFeatures:
     extractor, index = check(settings, context)
+    named = {"encoder": settings.encoder, "source": for_storage(settings.data.source)}
     with locked(settings.out) if context.world.is_main else nullcontext():
-        store_features(extractor, index, settings.layer, settings.out)
+        store_features(extractor, index, settings.layer, settings.out, named)
     log.info("the features of %s are in %s", index.source, settings.out)
     return StoredFeatures.open(str(settings.out))
