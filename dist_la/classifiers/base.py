@@ -1,7 +1,8 @@
 """What all four estimators share: running class means, a projection, and scikit-learn's methods."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -9,14 +10,17 @@ import torch
 from sklearn.base import BaseEstimator, ClassifierMixin, ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils import Tags, check_random_state
 from sklearn.utils.validation import check_is_fitted
-from torch import Tensor
+from torch import Tensor, nn
 
 from dist_la.classifiers import checks
-from dist_la.classifiers.calibration import calibrate, num_scored_rows
+from dist_la.classifiers.calibration import calibrate, guess_precision, num_scored_rows
 from dist_la.classifiers.features import Features, sample_rows
 from dist_la.classifiers.objectives import squared_distances
 from dist_la.classifiers.readouts import Readout, mean_readout
 from dist_la.errors import UsageError
+
+DEFAULT_REACH, MIN_ROWS_FOR_REACH = 1.5, 10
+MAX_LEFT_OUT = 2000
 
 
 class Examples(NamedTuple):
@@ -37,7 +41,10 @@ class MeanClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixin, Transform
         counts_ [C], means_ [C, D]: each class's examples so far, and their mean in the input space.
         center_ [D]: subtracted first, to keep float32 distances exact for features far from the origin.
         components_ [d, D]: W, scaled so that the probabilities are calibrated. For NCM, one number.
+        prior_count_: the mean of n examples is moved prior_count_ / (n + prior_count_) of the way to the mean of all
+            means before distances to it are measured. It is 0 for NCM and LMNN.
         radius_: the root mean square distance of an unseen example from its own class's mean.
+        reach_: the `nearest_mean_distance` within which about 99% of the known classes' examples lie.
     """
 
     device: str | torch.device
@@ -46,41 +53,36 @@ class MeanClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixin, Transform
     counts_: np.ndarray
     means_: np.ndarray
     components_: np.ndarray
+    _projected: dict[object, Tensor]
 
     _per_class: ClassVar[tuple[str, ...]] = ("counts_", "means_")
 
     def fit(self, X: Any, y: Any) -> Self:
         """Learn the metric and the means from features `X` [N, D] and labels `y` [N], forgetting any earlier fit."""
-        # The caller may have switched autograd off to compute the features.
-        with checks.all_or_nothing(self), torch.inference_mode(False), torch.no_grad():
-            self._check_settings()
+        with self._changing():
             x = checks.check_features(X, self, reset=True)
-            self.classes_, codes = np.unique(checks.check_labels(y, len(x)), return_inverse=True)
+            labels = checks.check_labels(y, len(x))
             with checks.as_usage_error():
                 self.seed_ = int(check_random_state(self.random_state).randint(2**31 - 1))
-            rng = np.random.default_rng(self.seed_)
-            self._reset(x[sample_rows(len(x), 2000, rng)])
-            self._fit(Examples(x, codes), rng)
+            self._start_over(x, labels)
         return self
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None) -> Self:
-        """Add examples [N, D] of new or known classes, leaving the metric alone. The first call is `fit`.
+        """Add examples [N, D] of new or known classes, with no need for the earlier ones. The first call is `fit`.
 
         `classes` is accepted for scikit-learn's sake and ignored: no class need be announced.
         """
         if not hasattr(self, "classes_"):
             return self.fit(X, y)
-        with checks.all_or_nothing(self):
-            self._check_settings()
+        with self._changing():
             x = checks.check_features(X, self)
             labels = checks.check_labels(y, len(x))
             checks.check_same_kind(labels, self.classes_)
-            self._set_classes(np.union1d(self.classes_, labels))
-            self._add(Examples(x, np.searchsorted(self.classes_, labels)))
+            self._extend(x, labels)
         return self
 
     def remove_classes(self, labels: Any) -> Self:
-        """Forget one label or several, leaving the metric alone."""
+        """Forget one label or several."""
         check_is_fitted(self)
         several = np.iterable(labels) and not isinstance(labels, str)
         unwanted = {label.item() if hasattr(label, "item") else label for label in (labels if several else [labels])}
@@ -89,8 +91,8 @@ class MeanClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixin, Transform
             raise UsageError(f"There is no class {', '.join(sorted(map(repr, unknown)))} to remove.")
         if len(unwanted) == len(known):
             raise UsageError("Cannot remove every class: at least one must remain.")
-        with checks.all_or_nothing(self):
-            self._set_classes(self.classes_[[label not in unwanted for label in known]])
+        with self._changing():
+            self._keep_classes(self.classes_[[label not in unwanted for label in known]])
         return self
 
     def predict(self, X: Any) -> np.ndarray:
@@ -119,12 +121,22 @@ class MeanClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixin, Transform
     def nearest_mean_distance(self, X: Any) -> np.ndarray:
         """The learned distance [N] to the nearest class mean, where 1 is typical of a member of a known class."""
         x = self._queries(X)
-        means = self._project(self.means_, x.dtype)
+        means = self._kept("classes", x.dtype, self._class_points)
         nearest = [
             (z - means[squared_distances(z, means).argmin(1)]).norm(dim=1).cpu().numpy()
             for z in self._projections(x, len(means))
         ]
         return np.concatenate(nearest) / self.radius_
+
+    def as_module(self) -> nn.Module:
+        """A torch module from float32 features [B, D] to the probabilities [B, C], on this estimator's device."""
+        check_is_fitted(self)
+        weight, center = self._tensor(self.components_).float(), self._tensor(self.center_).float()
+        return _Probabilities(center, weight, self._readout(self._points(np.float32)))
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = dict(super().__getstate__())
+        return state | {"_projected": {}} if "_projected" in state else state
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -135,23 +147,50 @@ class MeanClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixin, Transform
     def _n_features_out(self) -> int:
         return len(self.components_) if self.components_.ndim else len(self.center_)
 
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        """Undo a failed or interrupted call. A shallow copy is enough: fitted arrays are replaced, never edited."""
+        before = dict(vars(self))
+        try:
+            # The caller may have switched autograd off to compute the features.
+            with torch.inference_mode(False), torch.no_grad():
+                self._check_settings()
+                yield
+            self._projected = {}
+        except BaseException:
+            vars(self).clear()
+            vars(self).update(before)
+            raise
+
     def _check_settings(self) -> None:
         checks.check_device(self.device)
+
+    def _start_over(self, x: Features, labels: np.ndarray) -> None:
+        self.classes_, codes = np.unique(labels, return_inverse=True)
+        rng = np.random.default_rng(self.seed_)
+        self._reset(x[sample_rows(len(x), 2000, rng)])
+        self._fit(Examples(x, codes), rng)
 
     def _reset(self, sample: Features) -> None:
         """Start with no examples and the Euclidean metric, in a unit taken from the data."""
         values = sample.read().astype(np.float64)
         self.center_ = values[0] + (values - values[0]).mean(0)  # exact in a constant column
         variance = np.square(values - self.center_).sum(1).mean() or np.square(self.center_).sum() or 1.0
-        # This guess is the final temperature if there is nothing to calibrate on.
-        self.components_ = np.array(math.sqrt(2 * math.sqrt(sample.width) / variance))
-        self.radius_ = math.sqrt(variance) * float(self.components_)
+        self.components_ = np.array(1 / math.sqrt(variance))
+        self.radius_, self.reach_, self.prior_count_ = 1.0, DEFAULT_REACH, 0.0
         self.counts_ = np.zeros(len(self.classes_), np.int64)
         self.means_ = np.zeros((len(self.classes_), sample.width))
 
     def _fit(self, examples: Examples, rng: np.random.Generator) -> None:
         self._add(examples)
         self._calibrate_leaving_one_out(examples, rng)
+
+    def _extend(self, x: Features, labels: np.ndarray) -> None:
+        self._set_classes(np.union1d(self.classes_, labels))
+        self._add(Examples(x, np.searchsorted(self.classes_, labels)))
+
+    def _keep_classes(self, classes: np.ndarray) -> None:
+        self._set_classes(classes)
 
     def _set_classes(self, classes: np.ndarray) -> None:
         """Make `classes` the classes: known ones keep their rows, and new ones start empty."""
@@ -174,32 +213,62 @@ class MeanClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixin, Transform
         self.counts_[present] += np.bincount(codes)
         self.means_[present] = self.center_ + totals / self.counts_[present, None]
 
-    def _calibrate_leaving_one_out(self, examples: Examples, rng: np.random.Generator) -> None:
-        """Calibrate on training examples, each measured against its class's mean without itself."""
+    def _sample_to_leave_out(self, examples: Examples, rng: np.random.Generator) -> Examples:
         usable = np.flatnonzero(self.counts_[examples.codes] > 1)
-        if not len(usable):
-            return
-        sample = examples.select(usable[sample_rows(len(usable), num_scored_rows(len(self.classes_)), rng)])
-        z, means = self._project(sample.x.read(), np.float64), self._project(self.means_, np.float64)
-        codes, counts = self._tensor(sample.codes), self._tensor(self.counts_[sample.codes]).double()
-        own = (z - means[codes]).square().sum(1) * (counts / (counts - 1)).square()
-        self._set_radius(own)
-        if len(means) > 1:
-            distances = squared_distances(z, means).scatter_(1, codes[:, None], own[:, None]).float()
-            self._rescale(math.sqrt(calibrate(lambda precision: -0.5 * precision * distances, codes).precision))
+        limit = min(MAX_LEFT_OUT, num_scored_rows(len(self.classes_)))
+        return examples.select(usable[sample_rows(len(usable), limit, rng)])
+
+    def _calibrate_leaving_one_out(self, examples: Examples, rng: np.random.Generator) -> None:
+        """Calibrate on training examples, each put as far from its class's mean as a new example would be."""
+        sample, means = self._sample_to_leave_out(examples, rng), self._project(self.means_, np.float64)
+        precision = guess_precision(means)
+        if len(sample.x):
+            z, codes = self._project(sample.x.read(), np.float64), self._tensor(sample.codes)
+            counts = self._tensor(self.counts_[sample.codes]).double()
+            own = (z - means[codes]).square().sum(1) * (counts + 1) / (counts - 1)
+            self._set_radius(own)
+            if len(means) > 1:
+                distances = squared_distances(z, means).scatter_(1, codes[:, None], own[:, None]).float()
+                precision = calibrate(lambda factor: -0.5 * factor * distances, codes, precision).precision
+        self._rescale(math.sqrt(precision))
 
     def _set_radius(self, squared: Tensor) -> None:
-        """Keep the first guess if the examples are copies of each other, up to rounding."""
+        """From unseen examples' `squared` distances [n] to their classes. Copies of each other measure nothing."""
         radius = math.sqrt(squared.mean())
         if radius > 1e-6 * self.radius_:
             self.radius_ = radius
+            if len(squared) >= MIN_ROWS_FOR_REACH:
+                distances = squared.sqrt() / radius
+                self.reach_ = float(distances.mean() + 3 * distances.std())
 
     def _rescale(self, factor: float) -> None:
         self.components_ = np.asarray(self.components_ * factor)
         self.radius_ *= factor
 
-    def _readout(self, dtype: type[np.floating]) -> Readout:
-        return mean_readout(self._project(self.means_, dtype))
+    def _class_points(self) -> np.ndarray:
+        """The means [C, D], with those of few examples drawn towards the others, since much of them is noise."""
+        if not self.prior_count_:
+            return self.means_
+        centre = self.means_.mean(0)
+        return centre + (self.means_ - centre) * (self.counts_ / (self.counts_ + self.prior_count_))[:, None]
+
+    def _prototypes(self) -> np.ndarray:
+        """The points [P, D] that the read-out measures distances to."""
+        return self._class_points()
+
+    def _points(self, dtype: type[np.floating]) -> Tensor:
+        return self._project(self._prototypes(), dtype)
+
+    def _kept(self, name: str, dtype: type[np.floating], values: Callable[[], np.ndarray]) -> Tensor:
+        """The projection of `values()`, computed once after each change: with many classes it outweighs a query."""
+        key = (name, dtype, str(self.device))
+        if key not in self._projected:
+            self._projected[key] = self._project(values(), dtype)
+        return self._projected[key]
+
+    def _readout(self, points: Tensor) -> Readout:
+        """`points` are the projected prototypes."""
+        return mean_readout(points)
 
     def _row_cost(self) -> int:
         """How many distances the read-out holds per example."""
@@ -212,7 +281,7 @@ class MeanClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixin, Transform
 
     def _logits(self, X: Any) -> Iterator[Tensor]:
         x = self._queries(X)
-        readout = self._readout(x.dtype)
+        readout = self._readout(self._kept("prototypes", x.dtype, self._prototypes))
         return (readout(z)(1.0) for z in self._projections(x, self._row_cost()))
 
     def _transform(self, x: Features, dtype: type[np.floating] | None = None) -> np.ndarray:
@@ -236,6 +305,15 @@ class MeanClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixin, Transform
     def _tensor(self, values: np.ndarray) -> Tensor:
         # torch cannot share a read-only array, which is what joblib's memory-mapped loading gives.
         return torch.as_tensor(values if values.flags.writeable else values.copy(), device=self.device)
+
+
+class _Probabilities(nn.Module):
+    def __init__(self, center: Tensor, weight: Tensor, readout: Readout) -> None:
+        super().__init__()
+        self.center, self.weight, self.readout = nn.Buffer(center), nn.Buffer(weight), readout
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.readout(_apply(self.weight, x - self.center))(1.0).softmax(1)
 
 
 def _apply(weight: Tensor, x: Tensor) -> Tensor:

@@ -10,7 +10,8 @@ from torch.nn.functional import softplus
 
 from dist_la.classifiers.readouts import Logits
 
-MAX_ROWS, MIN_ROWS, MAX_LOGITS = 5000, 500, 10_000_000
+MAX_ROWS, MIN_ROWS, MAX_LOGITS = 5000, 500, 5_000_000
+GUESS_ERROR = 0.3  # the typical error in the logarithm of `guess_precision`
 
 
 class Calibration(NamedTuple):
@@ -23,12 +24,23 @@ def num_scored_rows(num_classes: int) -> int:
     return min(MAX_ROWS, max(MIN_ROWS, MAX_LOGITS // num_classes))
 
 
-def calibrate(logits: Logits, codes: Tensor) -> Calibration:
+def guess_precision(means: Tensor) -> float:
+    """The precision to expect from the spread of the projected class `means` [C, d] alone.
+
+    The formula was fitted to features of EuroSAT and CIFAR-100 with one to five examples a class.
+    """
+    spread = float((means - means.mean(0)).square().sum(1).mean())
+    return (4 + math.log(len(means))) / spread if spread > 1e-12 else 1.0
+
+
+def calibrate(logits: Logits, codes: Tensor, guess: float | None = None) -> Calibration:
     """The precision with the least log-loss for the true classes `codes` [n], and that loss.
 
     As in Platt's scaling the target is (n + 1) / (n + 2) rather than 1: n right answers do not prove certainty, and
-    without this the best precision for separable classes is infinite.
+    without this the best precision for separable classes is infinite. A `guess` of the precision acts as a prior,
+    which decides while the examples are a handful.
     """
+    centre = math.log(guess or 1)
     doubt = 1 / (len(codes) + 2)
 
     def loss(log_precision: float) -> float:
@@ -40,6 +52,10 @@ def calibrate(logits: Logits, codes: Tensor) -> Calibration:
         log_odds = own - top - values.sub_(top).clamp_(min=-50).exp_().sum(1, keepdim=True).log()
         return float((softplus(-log_odds) + doubt * log_odds).mean())
 
-    # Searching the log of the loss keeps the parabolic steps useful where the loss grows exponentially.
-    best = minimize_scalar(lambda t: math.log(loss(t)), bounds=(-14, 14), method="bounded", options={"xatol": 0.01})
-    return Calibration(math.exp(best.x), math.exp(best.fun))
+    def objective(offset: float) -> float:
+        prior = 0.0 if guess is None else 2 * math.log1p((offset / GUESS_ERROR) ** 2 / 4) / len(codes)
+        # The logarithm keeps the parabolic steps of the search useful where the loss grows exponentially.
+        return math.log(loss(centre + offset) + prior)
+
+    best = minimize_scalar(objective, bounds=(-14, 14), method="bounded", options={"xatol": 0.02})
+    return Calibration(math.exp(centre + best.x), math.exp(best.fun) if guess is None else loss(centre + best.x))

@@ -18,18 +18,6 @@ from dist_la.errors import UsageError
 
 
 @contextmanager
-def all_or_nothing(estimator: BaseEstimator) -> Iterator[None]:
-    """Undo a failed or interrupted call. A shallow copy is enough because fitted arrays are replaced, not edited."""
-    before = dict(vars(estimator))
-    try:
-        yield
-    except BaseException:
-        vars(estimator).clear()
-        vars(estimator).update(before)
-        raise
-
-
-@contextmanager
 def as_usage_error() -> Iterator[None]:
     try:
         yield
@@ -39,7 +27,7 @@ def as_usage_error() -> Iterator[None]:
 
 def check_features(x: Any, estimator: BaseEstimator | None = None, reset: bool = False) -> Features:
     """Check the shape of `x` [N, D], against `estimator` if given. Its values are checked as they are read."""
-    array = x.array if isinstance(x, Features) else _from_torch(x)
+    array = x[:1].read() if isinstance(x, Features) else _from_torch(x)
     with as_usage_error():
         if estimator is None:
             array = check_array(array, ensure_all_finite=False)
@@ -84,6 +72,11 @@ def check_number(name: str, value: Any, above: float, up_to: float = math.inf) -
     if not isinstance(value, Real) or not math.isfinite(value) or not above < float(value) <= up_to:
         limit = f" and at most {up_to}" if math.isfinite(up_to) else ""
         raise UsageError(f"{name} must be a number above {above}{limit}, not {value!r}.")
+
+
+def check_flag(name: str, value: Any) -> None:
+    if not isinstance(value, bool | np.bool_):
+        raise UsageError(f"{name} must be True or False, not {value!r}.")
 
 
 def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from dist_la.errors import UsageError
+from dist_la.runtime.progress import Progress
 
-MIN_GAIN = 1e-3  # the share of the held-out loss that a check must save to count as progress
+MIN_GAIN = 2e-3  # the share of the held-out loss that a check must save to count as progress
 
 
 class Objective(NamedTuple):
@@ -23,9 +24,9 @@ class Objective(NamedTuple):
 def descend(
     start: Tensor, objective: Objective, *, learning_rate: float, max_steps: int, check_every: int, patience: int | None
 ) -> tuple[Tensor, int, float]:
-    """Return the best weight seen, maybe `start` [d, D], the steps taken, and the share of the held-out loss saved.
+    """Return the best weight seen, maybe `start` [d, D], the steps taken, and its held-out loss.
 
-    With `patience=None` nothing is checked, and the last weight is returned.
+    With `patience=None` nothing is checked, and the last weight is returned with a loss of infinity.
     """
     weight, average = start.clone().requires_grad_(), start.clone()
     # The rows start at unit length, so this makes the rate a share of a typical entry, whatever D.
@@ -33,24 +34,24 @@ def descend(
     if objective.bias is not None:
         optimizer.add_param_group({"params": [objective.bias], "lr": learning_rate})
     best, least, stale = start, objective.held_out_loss(start) if patience else math.inf, 0
-    step, first = 0, least
-    for step in range(1, max_steps + 1):
-        optimizer.zero_grad()
-        with torch.enable_grad():
-            objective.batch_loss(weight).backward()
-        optimizer.step()
-        # Averaging over roughly the last quarter of the steps does the work of a decaying rate, with no set horizon.
-        average.lerp_(weight.detach(), 4 / (step + 3))
-        if step % check_every and step < max_steps:
-            continue
-        if not average.square().sum().isfinite():
-            raise UsageError(f"Training diverged by step {step}: lower learning_rate={learning_rate}.")
-        if patience:
-            loss = objective.held_out_loss(average)
-            if loss < (1 - MIN_GAIN) * least:
-                best, least, stale = average.clone(), loss, 0
-            elif (stale := stale + 1) == patience:
-                break
-    if not patience:
-        return average, step, 0.0
-    return best, step, 1 - least / first if least < first else 0.0
+    step = 0
+    with Progress("learning the metric", max_steps) as progress:
+        for step in range(1, max_steps + 1):
+            optimizer.zero_grad()
+            with torch.enable_grad():
+                objective.batch_loss(weight).backward()
+            optimizer.step()
+            # Averaging over about the last quarter of the steps does the work of a decaying rate, with no set horizon.
+            average.lerp_(weight.detach(), 4 / (step + 3))
+            progress.advance()
+            if step % check_every and step < max_steps:
+                continue
+            if not average.square().sum().isfinite():
+                raise UsageError(f"Training diverged by step {step}: lower learning_rate={learning_rate}.")
+            if patience:
+                loss = objective.held_out_loss(average)
+                if loss < (1 - MIN_GAIN) * least:
+                    best, least, stale = average.clone(), loss, 0
+                elif (stale := stale + 1) == patience:
+                    break
+    return best if patience else average, step, least

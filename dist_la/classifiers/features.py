@@ -1,6 +1,6 @@
 """A feature matrix that is read a few rows at a time, so that it may be memory-mapped and larger than RAM."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,16 +10,33 @@ from dist_la.errors import UsageError
 CHUNK_VALUES = 1 << 21
 
 
+class Stacked:
+    """The rows of several `parts` [n, D] as one array, without copying them."""
+
+    def __init__(self, parts: "Sequence[np.ndarray | Features]") -> None:
+        self._parts = [part if isinstance(part, Features) else Features.of(part) for part in parts]
+        self._starts = np.cumsum([0, *map(len, parts)])
+        self.shape = (int(self._starts[-1]), self._parts[0].width)
+        self.dtype = np.result_type(*(part.dtype for part in self._parts))
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        values = np.empty((len(rows), self.shape[1]), self.dtype)
+        owners = np.searchsorted(self._starts, rows, side="right") - 1
+        for owner in np.unique(owners):
+            values[owners == owner] = self._parts[owner][rows[owners == owner] - self._starts[owner]].read()
+        return values
+
+
 @dataclass(frozen=True)
 class Features:
     """The `rows` of `array` [N, D]. Indexing selects rows without reading them."""
 
-    array: np.ndarray
+    array: np.ndarray | Stacked
     rows: np.ndarray
 
     @classmethod
-    def of(cls, array: np.ndarray) -> "Features":
-        return cls(array, np.arange(len(array)))
+    def of(cls, array: np.ndarray | Stacked) -> "Features":
+        return cls(array, np.arange(array.shape[0]))
 
     def __len__(self) -> int:
         return len(self.rows)

@@ -1,8 +1,8 @@
-"""The fit that NCMML, NCMC and LMNN share: hold out, whiten, descend, calibrate, make room."""
+"""The fit that NCMML, NCMC and LMNN share: whiten, descend if held-out examples show a gain, and calibrate."""
 
 import math
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -12,12 +12,18 @@ from dist_la.classifiers import checks
 from dist_la.classifiers.base import Examples, MeanClassifier
 from dist_la.classifiers.calibration import MAX_ROWS, calibrate, num_scored_rows
 from dist_la.classifiers.descent import Objective, descend
-from dist_la.classifiers.features import sample_rows
-from dist_la.classifiers.readouts import mean_readout
+from dist_la.classifiers.features import Features, sample_rows
+from dist_la.classifiers.leave_one_out import LeaveOneOut, Trial, best_trial, untested
 from dist_la.classifiers.whitening import WithinClass
 
 MIN_HELD_OUT = 12  # fewer cannot tell a better metric from luck
 MAX_COVARIANCE_ROWS = 100_000
+# Descent ends better from a gentler whitening than the best closed form's: the gentlest within these two limits.
+MAX_START_SHRINKAGE, MAX_START_LOSS = 0.5, 1.2
+START_PRECISION = 0.5  # of the calibrated one, which is too sure of examples with noise added
+# Descent sharpens the metric only between the known classes, which would then draw the examples of added ones. So
+# squared distances in the other directions are multiplied by this, with which old and added classes lose alike.
+ROOM = 3.0
 
 
 class Problem(NamedTuple):
@@ -31,10 +37,12 @@ class Problem(NamedTuple):
 
 
 class LearnedMetricClassifier(MeanClassifier, ABC):
-    """A classifier that learns W.
+    """A classifier that learns W, as `components_` = `mixing_` @ the whitening by `scatter_`.
 
     Further fitted attributes:
-        shrinkage_: that of the whitening start; 1 is the Euclidean metric.
+        scatter_ [D, D]: the within-class covariance times the number of examples.
+        shrinkage_: of that covariance towards the identity; 1 is the Euclidean metric.
+        mixing_ [d, D]: the part of W that descent has learned.
         n_steps_: the gradient steps taken.
     """
 
@@ -45,9 +53,19 @@ class LearnedMetricClassifier(MeanClassifier, ABC):
     max_steps: int
     validation_fraction: float
     patience: int
+    shrink_means: bool = False
+    scatter_: np.ndarray | None  # None in an estimator from a file of format 1
+    mixing_: np.ndarray
+
+    # Only a read-out by one mean per class can be calibrated without held-out examples.
+    _reads_means: ClassVar[bool] = False
 
     @abstractmethod
     def _objective(self, problem: Problem, start: Tensor) -> Objective: ...
+
+    def _split(self, directions: Tensor, whitening: Tensor) -> tuple[Tensor, int]:
+        """Turn the orthonormal `directions` [d, D] so that descent needs only the first ones, and count those."""
+        return directions, len(directions)
 
     def _check_settings(self) -> None:
         super()._check_settings()
@@ -62,80 +80,174 @@ class LearnedMetricClassifier(MeanClassifier, ABC):
         checks.check_integer("max_steps", self.max_steps, 0)
         checks.check_integer("patience", self.patience, 1)
 
-    def _fit(self, examples: Examples, rng: np.random.Generator) -> None:
-        is_held = hold_out(examples.codes, self.validation_fraction, rng)
-        train, held = examples.select(~is_held), examples.select(is_held)
-        scored = held.select(sample_rows(len(held.x), num_scored_rows(len(self.classes_)), rng))
-        self._add(train)
-        saved = self._learn_metric(train, scored, rng)
-        if not is_held.any():
-            self._calibrate_leaving_one_out(train, rng)
+    def _reset(self, sample: Features) -> None:
+        super()._reset(sample)
+        self.scatter_, self.n_steps_ = np.zeros((sample.width, sample.width)), 0
+
+    def _add(self, examples: Examples) -> None:
+        """Update the running scatter too. Of very many examples, a sample stands for all."""
+        present = np.unique(examples.codes)
+        old_counts, old_means = self.counts_[present], self.means_[present]
+        super()._add(examples)
+        if self.scatter_ is None:
             return
-        self._calibrate(scored)
+        sample = examples.select(sample_rows(len(examples.x), MAX_COVARIANCE_ROWS, np.random.default_rng(self.seed_)))
+        known = old_counts > 0
+        moves = self._tensor((old_means[known] - self.means_[present[known]]) * np.sqrt(old_counts[known, None]))
+        scatter = self._tensor(self.scatter_).addmm(moves.T, moves)
+        for span, values in sample.x.chunks():
+            residuals = self._tensor(values - self.means_[sample.codes[span]])
+            scatter.addmm_(residuals.T, residuals, alpha=len(examples.x) / len(sample.x))
+        self.scatter_ = scatter.cpu().numpy()
+
+    def _fit(self, examples: Examples, rng: np.random.Generator) -> None:
+        unit = float(self.components_)
+        # With fewer examples than features, descent only overfits.
+        closed = self._reads_means and (not self.max_steps or len(examples.x) < examples.x.width)
+        is_held = hold_out(examples.codes, 0 if closed else self.validation_fraction, rng)
+        train, held = examples.select(~is_held), examples.select(is_held)
+        self._add(train)
+        within, trials = self._fit_closed_form(train, unit, rng)
+        if is_held.any():
+            self._fit_checked(examples, train, held, within, trials, unit, rng)
+        elif self.validation_fraction == 0 and self.max_steps and 1 < len(self.classes_) < len(train.x):
+            self._descend(train, held, within, unit, _gentle(trials), self.max_steps, rng)
+            self._calibrate_leaving_one_out(train, rng)
+
+    def _fit_closed_form(
+        self, examples: Examples, unit: float, rng: np.random.Generator
+    ) -> tuple[WithinClass, list[Trial]]:
+        """Set W to the best whitening for the `examples`, which have been added. `unit` brings features near 1."""
+        within, means = self._within(unit), self._centered(self.means_, np.float64) * unit
+        sample = self._sample_to_leave_out(examples, rng)
+        if len(sample.x) and len(means) > 1:
+            x = self._centered(sample.x.read(), np.float64) * unit
+            test = LeaveOneOut(within, means, self._tensor(self.counts_), x, self._tensor(sample.codes))
+            given = self.shrinkage
+            trials = test.search(self.shrink_means) if given is None else [test.trial(given, self.shrink_means)]
+        else:
+            trials = [untested(self.shrinkage or 1.0, means)]
+        best = best_trial(trials, len(sample.x))
+        self._set_metric(within, best, self._directions(within, unit, best) * (unit * math.sqrt(best.precision)))
+        self._guess_radius(examples, rng)
+        if len(best.own_distances) and len(self.components_) == examples.x.width:
+            self._set_radius(best.own_distances * best.precision)
+        elif len(sample.x):
+            self._measure_radius(sample)
+        return within, trials
+
+    def _fit_checked(
+        self,
+        examples: Examples,
+        train: Examples,
+        held: Examples,
+        within: WithinClass,
+        trials: list[Trial],
+        unit: float,
+        rng: np.random.Generator,
+    ) -> None:
+        """Improve on the closed form of `train` if `held` shows a gain, and end with a fit of all the `examples`."""
+        scored = held.select(sample_rows(len(held.x), num_scored_rows(len(self.classes_)), rng))
+        start = _gentle(trials)
+        weight = self._descend(train, scored, within, unit, start, self.max_steps, rng) if self.max_steps else None
+        if weight is None and self._reads_means:
+            self._add(held)
+            self._fit_closed_form(examples, unit, rng)
+            return
+        self._guess_radius(train, rng)
+        factor = self._calibrate(train, scored)
         self._add(held)
-        self._make_room(saved, scored)
+        # The held-out examples have done their checking. Learning from them too is worth up to a point.
+        steps = min(self.n_steps_ // 3, self.max_steps - self.n_steps_)
+        if weight is not None and steps and len(held.x) > 0.02 * len(train.x):
+            self._descend(examples, held.select(np.arange(0)), self._within(unit), unit, start, steps, rng, weight)
+            self.mixing_, self.components_ = self.mixing_ * factor, self.components_ * factor
+        else:
+            self._whiten_again()
 
-    def _make_room(self, saved: float, held: Examples) -> None:
-        """Adapt the metric to classes that are still to come, after descent has `saved` a share of the loss."""
+    def _descend(
+        self,
+        train: Examples,
+        held: Examples,
+        within: WithinClass,
+        unit: float,
+        start: Trial,
+        steps: int,
+        rng: np.random.Generator,
+        weight: Tensor | None = None,
+    ) -> Tensor | None:
+        """Descend from the whitening `start`, or go on from an earlier `weight`. Sets W, and returns the new weight.
 
-    def _calibrate(self, held: Examples) -> None:
-        z = self._project(held.x.read())
-        self._set_radius((z - self._project(self.means_[held.codes])).square().sum(1))
-        self._rescale(math.sqrt(calibrate(self._readout(np.float32)(z), self._tensor(held.codes)).precision))
-
-    def _learn_metric(self, train: Examples, held: Examples, rng: np.random.Generator) -> float:
-        """Replace the Euclidean `components_` by a matrix. Returns the share of the loss that descent saved."""
-        # Without held-out examples nothing would show overfitting, so learn only if the user has asked for that.
-        learn = len(held.x) > 0 or (self.validation_fraction == 0 and 1 < len(self.classes_) < len(train.x))
-        whitening, start = self._closed_form(train, held, learn, rng)
-        self.n_steps_, saved = 0, 0.0
-        if learn and self.max_steps:
-            held_x = self._centered(held.x.read()) @ whitening.T
-            problem = Problem(train, whitening, held_x, self._tensor(held.codes), rng)
-            start, self.n_steps_, saved = descend(
-                start,
-                self._objective(problem, start),
-                learning_rate=self.learning_rate,
-                max_steps=self.max_steps,
-                check_every=min(100, max(5, len(train.x) // self.batch_size)),
-                patience=self.patience if len(held.x) else None,
-            )
-        self.components_ = (start.double() @ whitening.double()).cpu().numpy()
-        # The first guess of the radius, the spread about the centre, is taken again in the new metric.
-        self._set_radius(self._project(train.x[sample_rows(len(train.x), 2000, rng)].read()).square().sum(1))
-        return saved
-
-    def _closed_form(
-        self, train: Examples, held: Examples, learn: bool, rng: np.random.Generator
-    ) -> tuple[Tensor, Tensor]:
-        """The whitening [D, D], scaled so that descent starts calibrated, and the directions [d, D] kept after it."""
-        width, unit = train.x.width, float(self.components_)
-        rank = min(self.n_components or width, width)
-        self.shrinkage_ = float(self.shrinkage or 1)
-        if not learn and self.shrinkage_ == 1 and rank == width:
-            identity = torch.eye(width, device=self.device)
-            return unit * identity, identity
-
-        sample = train.select(sample_rows(len(train.x), MAX_COVARIANCE_ROWS, rng))
-        within = WithinClass(
-            self._tensor(unit * (values - self.means_[sample.codes[span]])) for span, values in sample.x.chunks()
+        If the `held` examples do not clearly prefer the result, W stays as it is and None is returned.
+        """
+        scale = unit * math.sqrt(START_PRECISION * start.precision)
+        whitening = scale * within.whitening(start.shrinkage)
+        directions, num_trained = self._split(self._directions(within, unit, start), whitening)
+        weight = directions[:num_trained].float().contiguous() if weight is None else weight
+        held_x = self._centered(held.x.read()) @ whitening.float().T
+        objective = self._objective(Problem(train, whitening.float(), held_x, self._tensor(held.codes), rng), weight)
+        weight, taken, loss = descend(
+            weight,
+            objective,
+            learning_rate=self.learning_rate,
+            max_steps=steps,
+            check_every=min(100, max(20, len(train.x) // self.batch_size)),
+            patience=self.patience if len(held.x) else None,
         )
-        means, held_x = self._project(self.means_, np.float64), self._project(held.x.read(), np.float64)
-        held_codes = self._tensor(held.codes)
-        if self.shrinkage is None and len(held_x):
-            self.shrinkage_ = within.best_shrinkage(held_x, held_codes, means)
-        elif self.shrinkage is None and learn:
-            self.shrinkage_ = width / (width + len(train.x) - len(means))
+        self.n_steps_ += taken
+        if len(held.x):
+            present = torch.linalg.solve(whitening, self._tensor(self.components_), left=False)
+            if loss > (1 - 0.3 / math.sqrt(len(held.x))) * objective.held_out_loss(present.float()):
+                return None
+        mixing = torch.cat([weight.double(), math.sqrt(ROOM) * directions[len(weight) :]])
+        self._set_metric(within, start._replace(prior_count=self.prior_count_), scale * mixing)
+        return weight
 
-        whitening = within.whitening(self.shrinkage_)
-        directions = within.leading_directions(whitening, means, rank)
-        if len(held_x):
-            weight = directions @ whitening
-            logits = mean_readout((means @ weight.T).float())((held_x @ weight.T).float())
-            whitening = whitening * math.sqrt(calibrate(logits, held_codes).precision)
-        elif not learn:
-            whitening = whitening / within.gains(1.0)[0]  # back to the unit that `_reset` guessed
-        return (unit * whitening).float(), directions.float().contiguous()
+    def _within(self, unit: float = 1.0) -> WithinClass:
+        assert self.scatter_ is not None
+        return WithinClass(self._tensor(self.scatter_ * unit**2))
+
+    def _directions(self, within: WithinClass, unit: float, trial: Trial) -> Tensor:
+        width, means = len(self.center_), self._centered(self.means_, np.float64) * unit
+        rank = min(self.n_components or width, width)
+        return within.leading_directions(trial.shrinkage, means, int(self.counts_.sum()), rank)
+
+    def _set_metric(self, within: WithinClass, trial: Trial, mixing: Tensor) -> None:
+        self.shrinkage_, self.prior_count_, self.mixing_ = trial.shrinkage, trial.prior_count, mixing.cpu().numpy()
+        self.components_ = (mixing @ within.whitening(trial.shrinkage)).cpu().numpy()
+
+    def _whiten_again(self) -> None:
+        """Bring W up to date with the scatter."""
+        self.components_ = (self._tensor(self.mixing_) @ self._within().whitening(self.shrinkage_)).cpu().numpy()
+
+    def _rescale(self, factor: float) -> None:
+        super()._rescale(factor)
+        self.mixing_ = self.mixing_ * factor
+
+    def _guess_radius(self, examples: Examples, rng: np.random.Generator) -> None:
+        """The spread about the centre stands in for the radius, in case none can be measured."""
+        spread = self._project(examples.x[sample_rows(len(examples.x), 500, rng)].read()).square().sum(1).mean()
+        self.radius_ = math.sqrt(spread) or 1.0
+
+    def _measure_radius(self, examples: Examples) -> None:
+        differences = self._project(examples.x.read()) - self._project(self._class_points()[examples.codes])
+        self._set_radius(differences.square().sum(1))
+
+    def _calibrate(self, train: Examples, held: Examples) -> float:
+        """Scale W so that the probabilities of `held` are honest, after a fit of `train`. Returns the factor."""
+        self._measure_radius(held)
+        logits = self._readout(self._points(np.float32))(self._project(held.x.read()))
+        self._rescale(factor := math.sqrt(calibrate(logits, self._tensor(held.codes)).precision))
+        return factor
+
+
+def _gentle(trials: list[Trial]) -> Trial:
+    """The whitening that descent starts from."""
+    best = min(trials, key=lambda trial: trial.loss)
+    near = (
+        each for each in trials if each.shrinkage <= MAX_START_SHRINKAGE and each.loss <= MAX_START_LOSS * best.loss
+    )
+    return max([best, *near], key=lambda trial: trial.shrinkage)
 
 
 def hold_out(codes: np.ndarray, fraction: float, rng: np.random.Generator) -> np.ndarray:

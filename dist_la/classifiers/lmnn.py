@@ -82,16 +82,15 @@ class LMNN(LearnedMetricClassifier):
         self.gallery_, self.gallery_codes_ = np.empty((0, 0), np.float32), np.empty(0, np.int64)
         self.sharpness_ = 1.0
 
-    def _learn_metric(self, train: Examples, held: Examples, rng: np.random.Generator) -> float:
-        saved = super()._learn_metric(train, held, rng)
-        self.gallery_, self.gallery_codes_ = self._transform(train.x, np.float32), train.codes
-        return saved
+    def _fit(self, examples: Examples, rng: np.random.Generator) -> None:
+        super()._fit(examples, rng)
+        self.gallery_, self.gallery_codes_ = self._transform(examples.x, np.float32), examples.codes
+        self.scatter_ = None  # the gallery is projected, so W can never change again
 
-    def _add(self, examples: Examples) -> None:
-        super()._add(examples)
-        if len(self.gallery_):  # it starts once W is known
-            self.gallery_ = np.concatenate([self.gallery_, self._transform(examples.x, np.float32)])
-            self.gallery_codes_ = np.concatenate([self.gallery_codes_, examples.codes])
+    def _extend(self, x: Features, labels: np.ndarray) -> None:
+        super()._extend(x, labels)
+        self.gallery_ = np.concatenate([self.gallery_, self._transform(x, np.float32)])
+        self.gallery_codes_ = np.concatenate([self.gallery_codes_, np.searchsorted(self.classes_, labels)])
 
     def _set_classes(self, classes: np.ndarray) -> None:
         kept = np.isin(self.classes_, classes)[self.gallery_codes_]
@@ -100,11 +99,13 @@ class LMNN(LearnedMetricClassifier):
             self.gallery_ = self.gallery_[kept]
         super()._set_classes(classes)
 
-    def _calibrate(self, held: Examples) -> None:
-        super()._calibrate(held)
+    def _calibrate(self, train: Examples, held: Examples) -> float:
+        self.gallery_, self.gallery_codes_ = self._transform(train.x, np.float32), train.codes
+        factor = super()._calibrate(train, held)
         # Neighbours' votes are smoother than the posterior, which no scale of the distances alone can mend.
-        log_votes = self._readout(np.float32)(self._project(held.x.read()))(1.0)
+        log_votes = self._readout(self._points(np.float32))(self._project(held.x.read()))(1.0)
         self.sharpness_ = calibrate(lambda power: power * log_votes, self._tensor(held.codes)).precision
+        return factor
 
     def _rescale(self, factor: float) -> None:
         super()._rescale(factor)
@@ -145,7 +146,7 @@ class LMNN(LearnedMetricClassifier):
 
         return Objective(batch_loss, held_out_loss)
 
-    def _readout(self, dtype: type[np.floating]) -> Readout:
+    def _readout(self, points: Tensor) -> Readout:
         gallery, codes = self._tensor(self.gallery_), self._tensor(self.gallery_codes_)
         return neighbour_readout(gallery, codes, len(self.classes_), self.n_neighbors, self.sharpness_)
 

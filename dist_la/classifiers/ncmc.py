@@ -39,6 +39,7 @@ class NCMC(NCMML):
     centroid_counts_: np.ndarray
 
     _per_class = (*NCMML._per_class, "centroids_", "centroid_counts_")
+    _reads_means = False
 
     def __init__(
         self,
@@ -47,19 +48,23 @@ class NCMC(NCMML):
         n_centroids: int = 3,
         metric: Literal["trained", "reused"] = "trained",
         objective: Literal["full", "small-batch"] = "full",
+        freeze_metric: bool = False,
+        shrink_means: bool = True,
         shrinkage: float | None = None,
-        learning_rate: float = 0.01,
-        batch_size: int = 256,
+        learning_rate: float = 0.03,
+        batch_size: int = 512,
         noise: float = 1.0,
         max_steps: int = 5000,
         validation_fraction: float = 0.2,
-        patience: int = 4,
+        patience: int = 2,
         device: str | torch.device = "cpu",
         random_state: Any = 0,
     ) -> None:
         super().__init__(
             n_components,
             objective=objective,
+            freeze_metric=freeze_metric,
+            shrink_means=shrink_means,
             shrinkage=shrinkage,
             learning_rate=learning_rate,
             batch_size=batch_size,
@@ -103,13 +108,14 @@ class NCMC(NCMML):
     def _objective(self, problem: Problem, start: Tensor) -> Objective:
         if self.metric == "reused":
             return super()._objective(problem, start)
-        centroids = self._centered(self.centroids_) @ problem.whitening.T
+        centroids = self._centered(self._centroids()) @ problem.whitening.T
         used = self._tensor(self.centroid_counts_ > 0)
         batches = self._batches(problem, self._centered(self.means_) @ problem.whitening.T)
+        log_shares = self._log_shares()
 
         def batch_loss(weight: Tensor) -> Tensor:
             x, codes = next(batches)
-            return cross_entropy(ncmc_logits(weight, x, centroids, used), codes)
+            return cross_entropy(ncmc_logits(weight, x, centroids, used) + log_shares, codes)
 
         def held_out_loss(weight: Tensor) -> float:
             readout = centroid_readout(centroids.flatten(0, 1) @ weight.T, used)
@@ -117,12 +123,18 @@ class NCMC(NCMML):
 
         return Objective(batch_loss, held_out_loss)
 
-    def _readout(self, dtype: type[np.floating]) -> Readout:
-        centroids = self._project(self.centroids_, dtype).flatten(0, 1)
-        return centroid_readout(centroids, self._tensor(self.centroid_counts_ > 0))
+    def _centroids(self) -> np.ndarray:
+        """The centroids [C, k, D], each moved as far as its class's mean is."""
+        return self.centroids_ + (self._class_points() - self.means_)[:, None]
 
     def _prototypes(self) -> np.ndarray:
-        return self.centroids_[self.centroid_counts_ > 0]
+        return self._centroids().reshape(-1, len(self.center_))
+
+    def _trained_prototypes(self) -> np.ndarray:
+        return self._centroids()[self.centroid_counts_ > 0]
+
+    def _readout(self, points: Tensor) -> Readout:
+        return centroid_readout(points, self._tensor(self.centroid_counts_ > 0))
 
     def _row_cost(self) -> int:
         return self.centroid_counts_.size

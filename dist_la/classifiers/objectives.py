@@ -6,7 +6,8 @@ from torch import Tensor
 
 def squared_distances(a: Tensor, b: Tensor) -> Tensor:
     """[n, m] between the rows of `a` [n, d] and `b` [m, d]."""
-    return torch.addmm(b.square().sum(1), a, b.T, alpha=-2) + a.square().sum(1, keepdim=True)
+    lengths = torch.linalg.vector_norm(b, dim=1).square()  # unlike `b.square()`, this makes no copy of `b`
+    return torch.addmm(lengths, a, b.T, alpha=-2) + a.square().sum(1, keepdim=True)
 
 
 def ncmml_logits(weight: Tensor, x: Tensor, means: Tensor) -> Tensor:

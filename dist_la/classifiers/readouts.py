@@ -69,7 +69,7 @@ def neighbour_readout(
 
 def nearest_rows(z: Tensor, gallery: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """Squared distances and positions [n, min(k, N)] of the nearest rows of `gallery` [N, d], nearest first."""
-    distances, rows = z.new_empty(len(z), 0), z.new_empty(len(z), 0, dtype=torch.long)
+    distances, rows = z[:, :0], z[:, :0].long()
     for start in range(0, len(gallery), GALLERY_TILE):
         tile = gallery[start : start + GALLERY_TILE].to(z.dtype)
         found = squared_distances(z, tile).topk(min(k, len(tile)), largest=False)

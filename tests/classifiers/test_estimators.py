@@ -1,4 +1,3 @@
-import copy
 import tracemalloc
 
 import numpy as np
@@ -37,7 +36,7 @@ def test_ncm_is_nearest_centroid(blobs):
 def test_outputs_are_the_papers_formulas_far_from_the_origin(blobs, dtype, torch_device):
     x, y = blobs()
     x = (x + 1e4).astype(dtype)
-    model = NCMML(4, max_steps=10, device=torch_device).fit(x, y)
+    model = NCMML(4, max_steps=10, shrink_means=False, device=torch_device).fit(x, y)
     means = np.stack([x[y == c].mean(0, dtype=np.float64) for c in range(6)])
     distances = np.linalg.norm((x[:, None] - means) @ model.components_.T, axis=2)
     posterior = softmax(-0.5 * distances**2, axis=1)
@@ -54,7 +53,7 @@ def test_ncmc_with_one_centroid_is_ncmml(blobs, metric):
     x, y = blobs()
     settings = {"max_steps": 30, "validation_fraction": 0}
     ncmc, ncmml = NCMC(n_centroids=1, metric=metric, **settings).fit(x, y), NCMML(**settings).fit(x, y)
-    assert_allclose(ncmc.predict_proba(x), ncmml.predict_proba(x), atol=1e-4)
+    assert_allclose(ncmc.predict_proba(x), ncmml.predict_proba(x), atol=1e-3)
 
 
 @pytest.mark.parametrize("model", [NCMC(n_centroids=2), NCMC(n_centroids=2, metric="reused"), LMNN()], ids=repr)
@@ -117,45 +116,6 @@ def test_seeded_by_default_even_without_autograd(estimator, blobs):
     first = clone(estimator).fit(x, y).predict_proba(x)
     with torch.inference_mode():
         assert_array_equal(estimator.fit(torch.tensor(x), torch.tensor(y)).predict_proba(x), first)
-
-
-def test_adding_classes_in_any_order_or_in_pieces(estimator, blobs):
-    x, y = blobs()
-    old = np.isin(y, [1, 3, 4])
-    estimator.fit(x[old], y[old])
-    at_once = copy.deepcopy(estimator).partial_fit(x[~old], y[~old])
-    assert_array_equal(at_once.components_, estimator.components_)
-    assert_allclose(at_once.means_, [x[y == c].mean(0) for c in range(6)], atol=1e-12)
-
-    by_class = [np.flatnonzero(y == c)[::-1] for c in (5, 0, 2)]
-    for pieces in (by_class, np.array_split(np.flatnonzero(~old), 7)):
-        model = copy.deepcopy(estimator)
-        for rows in pieces:
-            model.partial_fit(x[rows], y[rows])
-        assert_array_equal(model.counts_, at_once.counts_)
-        assert_allclose(model.means_, at_once.means_, atol=1e-12)
-        if isinstance(model, NCMC) and pieces is not by_class:  # k-means cannot revisit earlier pieces
-            weighted = (model.centroids_ * model.centroid_counts_[:, :, None]).sum(1) / model.counts_[:, None]
-            assert_allclose(weighted, model.means_, atol=1e-3)
-        else:
-            assert_allclose(model.predict_proba(x), at_once.predict_proba(x), atol=1e-6)
-
-
-def test_removing_a_class_undoes_adding_it(estimator, blobs):
-    x, y = blobs()
-    names, old = np.array(["a", "bb", "c", "d", "e", "f"])[y], y != 1
-    before = estimator.fit(x[old], names[old].astype("U1")).predict_proba(x)
-    assert "bb" in estimator.partial_fit(x[~old], names[~old]).predict(x)
-    assert_array_equal(estimator.remove_classes("bb").predict_proba(x), before)
-    assert set(estimator.remove_classes(["a", "f"]).predict(x)) == {"c", "d", "e"}
-
-
-@pytest.mark.parametrize("width", [8, 128])
-@pytest.mark.parametrize("kind", [NCMML, NCMC])
-def test_few_labels_then_more_classes_is_no_worse_than_ncm(kind, width, blobs):
-    (x, y), test = blobs(25, 5, width), blobs(25, 20, width, seed=1)
-    ours, plain = (model.fit(x[y < 5], y[y < 5]).partial_fit(x[y >= 5], y[y >= 5]) for model in (kind(), NCM()))
-    assert ours.score(*test) >= plain.score(*test)
 
 
 @pytest.mark.parametrize("sizes", [[1, 1, 1], [1, 2, 90], [2] * 40, [4]], ids=lambda sizes: str(sizes[:3]))

@@ -1,17 +1,16 @@
-import json
-
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from safetensors import safe_open
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import save_file
 
-from dist_la.classifiers import NCM, load_estimator, save_estimator
-from dist_la.classifiers.storage import METADATA_KEY
+from dist_la.classifiers import NCM, load_estimator, ncmml, save_estimator
 from dist_la.errors import UsageError
+from dist_la.storage import files
 
 
-def test_loaded_estimator_goes_on_like_the_original(estimator, blobs, tmp_path):
+@pytest.mark.parametrize("kept", [0, 2000])
+def test_loaded_estimator_goes_on_like_the_original(estimator, blobs, tmp_path, kept, monkeypatch):
+    monkeypatch.setattr(ncmml, "MAX_KEPT_EXAMPLES", kept)
     x, y = blobs()
     save_estimator(estimator.fit(x[y < 4], y[y < 4]), tmp_path / "model")
     loaded = load_estimator(tmp_path / "model", estimator.device)
@@ -34,7 +33,7 @@ def test_labels_keep_their_type(labels, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "version is 2"),
+        ({"format": 99}, "has format 99"),
         ({"estimator": "Pipeline"}, "'Pipeline' is none of"),
         ({"classes": [0, 1, 2]}, "shape"),
         ({"settings": {"colour": 1}}, "colour"),
@@ -44,16 +43,21 @@ def test_labels_keep_their_type(labels, tmp_path):
 def test_altered_header_is_refused(change, message, tmp_path):
     path = tmp_path / "model"
     save_estimator(NCM().fit(np.eye(2), [0, 1]), path)
-    with safe_open(path, "numpy") as file:
-        header = json.loads(file.metadata()[METADATA_KEY])
-    save_file(load_file(path), tmp_path / "altered", {METADATA_KEY: json.dumps(header | change)})
+    tensors, about = files.read_tensors(path)
+    files.write_tensors(tmp_path / "altered", tensors, **about | change)
     with pytest.raises(UsageError, match=message):
         load_estimator(tmp_path / "altered")
 
 
 def test_other_files_are_refused(tmp_path):
-    save_file({"weight": np.eye(2)}, tmp_path / "network")
+    save_file({"weight": np.eye(2)}, tmp_path / "foreign")
+    files.write_tensors(tmp_path / "network", {})
     (tmp_path / "text").write_text("not tensors")
-    for name, message in [("network", "other tensors"), ("text", "Cannot load"), ("missing", "no classifier file")]:
+    for name, message in [
+        ("foreign", "not written by dist_la"),
+        ("network", "other tensors"),
+        ("text", "cannot read"),
+        ("missing", "no estimator file"),
+    ]:
         with pytest.raises(UsageError, match=message):
             load_estimator(tmp_path / name)

@@ -1,0 +1,96 @@
+"""Choose the closed-form metric's three numbers by testing each example against a fit of all the others.
+
+No example is set aside, which matters most when there are few. Taking one out changes the covariance by a matrix of
+rank one, so the Sherman-Morrison formula gives its distances from the one eigendecomposition.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dist_la.classifiers.calibration import calibrate, guess_precision
+from dist_la.classifiers.objectives import squared_distances
+from dist_la.classifiers.whitening import WithinClass
+
+# From the Euclidean metric to full whitening. The smallest serve columns whose units differ by orders of magnitude.
+SHRINKAGES = (1.0, 0.9, 0.75, 0.5, 0.2, 0.05, 1e-2, 1e-3, 1e-4, 1e-6, 1e-9, 1e-12)
+MIN_IF_SINGULAR = 0.5  # with fewer examples than features, less would blow up the directions that none has shown
+CLEARLY_WORSE = 1.03  # than the least loss so far, which ends the search
+MIN_SIGNAL = 0.1  # the least share of the means' spread that is taken for a real difference between classes
+
+
+class Trial(NamedTuple):
+    shrinkage: float
+    prior_count: float  # a mean of n examples is kept to n / (n + prior_count), and the rest is the mean of means
+    precision: float  # the factor on squared distances that calibrates the probabilities
+    loss: float
+    own_distances: Tensor  # [n] squared, from each example to its own class
+
+
+class LeaveOneOut:
+    """Tests examples `x` [n, D] of classes `codes` [n], which all have two examples or more.
+
+    `within`, `means` [C, D] and `counts` [C] include these examples. `x`, `means` and `within` are in the same unit.
+    """
+
+    def __init__(self, within: WithinClass, means: Tensor, counts: Tensor, x: Tensor, codes: Tensor) -> None:
+        centre = means.mean(0)
+        self._within, self._counts, self._codes = within, counts.float(), codes
+        self._means = ((means - centre) @ within.axes).float()
+        self._residuals = ((x - means[codes]) @ within.axes).float()
+
+    def search(self, shrink_means: bool) -> list[Trial]:
+        """Trials with less and less shrinkage, until that does harm."""
+        trials: list[Trial] = []
+        singular = self._counts.sum() - len(self._counts) <= self._means.shape[1]
+        for shrinkage in SHRINKAGES:
+            if singular and shrinkage < MIN_IF_SINGULAR:
+                break
+            trials.append(self.trial(shrinkage, shrink_means))
+            if trials[-1].loss > CLEARLY_WORSE * min(trial.loss for trial in trials):
+                break
+        return trials
+
+    def trial(self, shrinkage: float, shrink_means: bool) -> Trial:
+        gains, codes = self._within.gains(shrinkage).float(), self._codes
+        means, residuals, counts = self._means * gains, self._residuals * gains, self._counts[codes, None]
+        x, lengths = means[codes] + residuals, residuals.square().sum(1, keepdim=True)
+
+        # Without the example, a squared distance ‖z‖² becomes ‖z‖² + stretch · (z · residual)².
+        weight = (1 - shrinkage) * counts / (counts - 1) / max(self._within.average, 1e-12)
+        stretch = weight / (1 - weight * lengths).clamp(min=1e-6)
+        noise = float((counts / (counts - 1) * lengths * (1 + stretch * lengths)).mean())
+        prior_count = self._prior_count(means, noise) if shrink_means else 0.0
+
+        kept = (self._counts / (self._counts + prior_count))[:, None]
+        points = means * kept
+        along = (x * residuals).sum(1, keepdim=True) - residuals @ points.T
+        distances = squared_distances(x, points).addcmul_(along.square_(), stretch)
+        to_own = x - (counts * means[codes] - x) / (counts - 1 + prior_count)
+        own = to_own.square().sum(1, keepdim=True) + stretch * (to_own * residuals).sum(1, keepdim=True).square()
+        distances.scatter_(1, codes[:, None], own).mul_(-0.5)
+
+        guess = guess_precision(means) / float(kept.mean())  # shrunk means give flatter logits
+        precision, loss = calibrate(lambda factor: factor * distances, codes, guess)
+        return Trial(shrinkage, prior_count, precision, loss, own[:, 0])
+
+    def _prior_count(self, means: Tensor, noise: float) -> float:
+        """The variance within classes, `noise`, over that between them, which is less than that of their means."""
+        spread = float(means.square().sum()) / max(1, len(means) - 1)
+        signal = max(spread - noise * float(self._counts.reciprocal().mean()), MIN_SIGNAL * spread)
+        return noise / signal if signal else 0.0
+
+
+def best_trial(trials: list[Trial], num_examples: int) -> Trial:
+    """The trial with the least loss. Less shrinkage must gain more than chance would give it."""
+    best = trials[0]
+    for trial in trials[1:]:
+        if trial.loss < (1 - 0.1 / num_examples**0.5) * best.loss:
+            best = trial
+    return best
+
+
+def untested(shrinkage: float, means: Tensor) -> Trial:
+    """What to use when no class has a second example."""
+    return Trial(shrinkage, 0.0, guess_precision(means), 0.0, torch.empty(0))
