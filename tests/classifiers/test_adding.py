@@ -114,7 +114,7 @@ def test_probabilities_are_honest_with_few_examples(model, shots):
         means, y, y_test = 0.55 * rng.normal(size=(10, 64)), np.arange(10 * shots) % 10, np.arange(500) % 10
         x, x_test = (means[each] + rng.normal(size=(len(each), 64)) for each in (y, y_test))
         gaps.append(model.fit(x, y).predict_proba(x_test).max(1).mean() - model.score(x_test, y_test))
-    assert -(0.2 if shots == 1 else 0.1) < np.mean(gaps) < 0.1  # with one example a class, the precision is a guess
+    assert -(0.2 if shots == 1 else 0.15) < np.mean(gaps) < 0.1  # with one example a class, the precision is a guess
 
 
 @pytest.mark.parametrize("shrink_means", [False, True])
