@@ -29,14 +29,15 @@ def augmented(
     views = len(batch.images)
     draws = uniform((*key, COLOUR_STREAM), batch.ids.numpy(), views * colour.NUM_DRAWS)
     pixels, draws = batch.images.flatten(0, 1), np.concatenate(np.split(draws, views, axis=1))
+    changes = colour.ColourChanges(draws, settings, device)
     if device.type != "cpu":
-        return finish(colour.recolour(colour.to_float(pixels, device), draws, settings))
+        return finish(changes.apply(colour.to_float(pixels, device)))
     count = max(1, _VALUES_IN_CACHE // pixels[0].numel())
     # Channels last, as the networks want it. NumPy asks for huge pages, which spares most page faults.
     images = torch.from_numpy(np.empty(pixels.shape, np.float32)).permute(0, 3, 1, 2)
     for start in range(0, len(pixels), count):
         part = slice(start, start + count)
-        images[part] = finish(colour.recolour(colour.to_float(pixels[part], device), draws[part], settings))
+        images[part] = finish(changes.apply(colour.to_float(pixels[part], device), part))
     return images
 
 

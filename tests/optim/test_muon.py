@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -25,3 +27,18 @@ def test_a_step_is_the_polynomial_of_the_singular_values_and_biases_follow_adam(
         moved = (weight * (1 - 0.007) - layer.weight).flatten(1) / 0.07
         assert (moved - plain).norm() < 0.05 * plain.norm(), step
         torch.testing.assert_close(layer.bias, bias - 0.01)
+
+
+def test_weights_of_one_shape_move_as_each_would_alone(device):
+    torch.manual_seed(0)
+    together = nn.Sequential(nn.Conv2d(4, 6, 2), nn.Linear(3, 5), nn.Linear(16, 6), nn.Conv2d(4, 6, 2)).to(device)
+    apart = copy.deepcopy(together)
+    optimizers = [build_optimizer(each, OptimizerSettings(kind="muon")) for each in (together, *apart)]
+    for step in range(3):
+        for number, (one, other) in enumerate(zip(together, apart, strict=True)):
+            if (step, number) != (1, 0):  # a weight without a gradient stays where it is
+                one.weight.grad = 10**number * torch.randn_like(one.weight)
+                other.weight.grad = one.weight.grad.clone()
+        for optimizer in optimizers:
+            optimizer.step()
+    torch.testing.assert_close(together.state_dict(), apart.state_dict(), rtol=0, atol=2e-3)
