@@ -1,13 +1,11 @@
 # The paper's method, scaled down: one view, a linear head, IR and then LA alone, SGD with two drops.
 # The warm-up is long because LA only sharpens what the features already group.
-# It uses InfoNCE: NCE keeps the Z of a random bank, which is far off once so small a bank has filled.
 epochs: 20
 ir_epochs: 14
 batch_size: 128
 image: {size: 32, crop_fraction: 1.0}
 augment: {size: 24}
 model: {backbone: small, widths: [48, 96, 192], head: linear}
-ir: {loss: infonce}
 la: {k: 512}
 clustering: {num_clusters: 2500, repeats: 3}
 schedule: {kind: step, milestones: [16, 19]}

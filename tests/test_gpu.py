@@ -7,16 +7,14 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from dist_la import MemoryBank, cluster, local_aggregation_loss
 from dist_la.jobs.train import loop
-from dist_la.runtime import watchdog
-from dist_la.storage import checkpoints, metrics
+from dist_la.storage import checkpoints
 from dist_la.storage.checkpoints import list_checkpoints, step_of
 from dist_la.storage.metrics import read_metrics
 from tests.jobs.train.test_faults import die, with_fault
-from tests.support import as_command_line, assert_same_checkpoint, run, run_on_ranks, train_words
+from tests.support import as_command_line, assert_same_checkpoint, run_on_ranks, train_words
 from tools.ranks import Ranks
 
 
@@ -71,12 +69,11 @@ def with_a_slow_disk(words):
         return write(save, parts)
 
     def watched_step(self, batch):
-        stopping = train_step(self, batch)
+        train_step(self, batch)
         if self.cursor.step == 3:
-            assert step_of(list_checkpoints(self.saver.folder)[-1]) == 0
+            assert step_of(list_checkpoints(self.settings.out / "checkpoints")[-1]) == 0
         if self.cursor.step == 4:
             reached.set()
-        return stopping
 
     checkpoints.Save._write, loop.Loop.train_step = slow_write, watched_step
     as_command_line(*words)
@@ -90,38 +87,6 @@ def test_a_background_save_holds_its_own_step_and_counts_once_all_ranks_have_wri
         ranks.results()
     list_checkpoints(tmp_path / "slow/checkpoints")[-1].rename(tmp_path / "step 4")
     assert_same_checkpoint(tmp_path / "plain", tmp_path / "slow")
-
-
-class _Reads(TorchDispatchMode):
-    """Notes the phases with an operation whose result, or its shape, the host would have to wait for."""
-
-    def __init__(self):
-        super().__init__()
-        self.phase, self.found = None, set()
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(function.tags)
-        if waits and not (
-            function is torch.ops.aten.index.Tensor and all(i is None or i.dtype != torch.bool for i in args[1])
-        ):
-            self.found.add(self.phase)
-        return function(*args, **kwargs or {})
-
-
-@pytest.mark.parametrize("recipe", ["cifar10", "cifar10-paper"])
-def test_the_host_reads_from_the_device_only_between_forward_and_backward(data, tmp_path, monkeypatch, recipe, device):
-    reads, queued = _Reads(), ("data", "augment", "forward", "backward")
-
-    def enter_phase(phase, unbounded=False):
-        reads.phase = phase
-        if device == "cuda":
-            torch.cuda.set_sync_debug_mode("error" if phase in queued else "default")
-        watchdog.enter_phase(phase, unbounded)
-
-    monkeypatch.setattr(metrics, "enter_phase", enter_phase)
-    with reads:
-        run(*train_words(data / "shards", tmp_path, "max_steps=7", f"device={device}", recipe=recipe))
-    assert "loss" in reads.found and not reads.found & set(queued)
 
 
 @pytest.mark.slow

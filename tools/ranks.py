@@ -101,16 +101,21 @@ def traced_main(words, trace):
     from dist_la.cli import main
     from dist_la.data.cursor import Cursor
 
-    advance = Cursor.advance
+    rest_of_epoch = Cursor.rest_of_epoch
     Path(trace).mkdir(exist_ok=True)
     with Path(trace, f"{time.time_ns()}-{os.environ['RANK']}").open("w", buffering=1) as file:
 
-        def traced(cursor, batch, *more):
+        def note(cursor, batch):
             real = batch.ids[batch.weights > 0].tolist()
             print(cursor.step, os.environ["RANK"], os.environ["WORLD_SIZE"], *real, ";", file=file)
-            return advance(cursor, batch, *more)
+            return batch
 
-        Cursor.advance = traced
+        @contextlib.contextmanager
+        def traced(cursor, views):
+            with rest_of_epoch(cursor, views) as batches:
+                yield (note(cursor, batch) for batch in batches)
+
+        Cursor.rest_of_epoch = traced
         main([str(word) for word in words])
 
 

@@ -23,7 +23,8 @@ _WARM_EPOCHS = 4
 @dataclass(frozen=True)
 class Clustering:
     labels: Tensor  # [H, this rank's rows] int32, stored row by row because the loss reads a row's H labels at once
-    sizes: Tensor  # [H, m] rows per cluster, over all ranks
+    sizes: Tensor  # [H, the largest m] rows per cluster over all ranks, and 0 past a clustering's own m
+    num_clusters: tuple[int, ...]  # m of each of the H clusterings
 
 
 def warm_starts(labels: Tensor, epoch: int) -> Starts:
@@ -33,68 +34,82 @@ def warm_starts(labels: Tensor, epoch: int) -> Starts:
 
 def cluster(
     bank: MemoryBank,
-    num_clusters: int,
+    num_clusters: int | Sequence[int],
     repeats: int = 1,
     iterations: int = 20,
     seed: int = 0,
     backend: Backend = "faiss",
     start: Tensor | Starts | None = None,
 ) -> Clustering:
-    """Cluster the bank `repeats` times. Every rank calls this.
+    """Cluster the bank `repeats` times into `num_clusters`, or into each of several numbers. Every rank calls this.
 
-    Each repeat starts from random rows, or from where the rows of its clusters in `start`, an earlier result's
+    Each clustering starts from random rows, or from where the rows of its clusters in `start`, an earlier result's
     labels, now lie. `faiss` gathers the rows and takes all its `iterations`. `sharded` leaves them where they are,
     and stops when it has converged.
     """
-    if not 1 <= num_clusters <= bank.size or repeats < 1 or iterations < 1:
+    counts = tuple(np.ravel(num_clusters).tolist()) * repeats
+    if not counts or not 1 <= min(counts) <= max(counts) <= bank.size or iterations < 1:
         raise UsageError(
             f"cannot make {repeats} clusterings of {bank.size} rows into {num_clusters} clusters "
             f"in {iterations} iterations"
         )
     if backend not in get_args(Backend):
         raise UsageError(f"the back end must be faiss or sharded, not {backend!r}")
-    world, seeds = bank.world, [hash((seed, repeat)) % 2**31 for repeat in range(repeats)]
-    starts = [
-        each if each is None else each.to(world.device) for each in ([None] * repeats if start is None else start)
+    world, starts = bank.world, [None] * len(counts) if start is None else start
+    tasks = [
+        _Task(count, iterations, hash((seed, number)) % 2**31, each if each is None else each.to(world.device))
+        for number, (count, each) in enumerate(zip(counts, starts, strict=False))
     ]
-    fit = [
-        each.shape == (len(bank.rows),) and not ((each < 0) | (each >= num_clusters)).any()
-        for each in starts
-        if each is not None
-    ]
-    if world.any(len(starts) != repeats or not all(fit)):
-        shape = [repeats, len(bank.rows)]
-        raise UsageError(f"`start` must have the shape {shape}, and labels from 0 to {num_clusters - 1}")
-    labels = torch.empty(len(bank.rows), repeats, dtype=torch.int32, device=world.device).T
+    if world.any(len(starts) != len(counts) or not all(task.start_fits(len(bank.rows)) for task in tasks)):
+        shape = [len(counts), len(bank.rows)]
+        raise UsageError(f"`start` must have the shape {shape}, and labels from 0 to {max(counts) - 1}")
+    labels = torch.empty(len(bank.rows), len(counts), dtype=torch.int32, device=world.device).T
     with torch.autocast(world.device.type, enabled=False):
-        {"faiss": _by_faiss, "sharded": _by_lloyd}[backend](bank, num_clusters, iterations, seeds, starts, labels)
-    return Clustering(labels, world.reduce(torch.stack([each.bincount(minlength=num_clusters) for each in labels])))
+        {"faiss": _by_faiss, "sharded": _by_lloyd}[backend](bank, tasks, labels)
+    sizes = world.reduce(torch.stack([each.bincount(minlength=max(counts)) for each in labels]))
+    return Clustering(labels, sizes, counts)
 
 
-def _by_lloyd(
-    bank: MemoryBank, num_clusters: int, iterations: int, seeds: list[int], starts: Starts, labels: Tensor
-) -> None:
+def try_faiss(device: torch.device) -> None:
+    """Cluster a few rows, so that a faiss that cannot run here fails now and not after the warm-up."""
+    try:
+        _kmeans(np.eye(64, dtype=np.float32), _Task(2, 1, 0, None), None, device)
+    except (ImportError, RuntimeError) as error:
+        raise UsageError(f"faiss cannot cluster on {device}: {error}\nSet clustering.backend=sharded") from None
+
+
+@dataclass(frozen=True)
+class _Task:
+    """One run of k-means."""
+
+    num_clusters: int
+    iterations: int
+    seed: int
+    start: Tensor | None  # [this rank's rows] labels
+
+    def start_fits(self, num_rows: int) -> bool:
+        start = self.start
+        return start is None or (start.shape == (num_rows,) and not ((start < 0) | (start >= self.num_clusters)).any())
+
+
+def _by_lloyd(bank: MemoryBank, tasks: list[_Task], labels: Tensor) -> None:
     lloyd = Lloyd(bank)
-    for seed, start, found in zip(seeds, starts, labels, strict=True):
-        found.copy_(lloyd.run(num_clusters, iterations, seed, start))
+    for task, found in zip(tasks, labels, strict=True):
+        found.copy_(lloyd.run(task.num_clusters, task.iterations, task.seed, task.start))
 
 
-def _by_faiss(
-    bank: MemoryBank, num_clusters: int, iterations: int, seeds: list[int], starts: Starts, labels: Tensor
-) -> None:
-    """Rank r runs repeats r, r + W, ... on a gathered copy of the rows, which it drops afterwards."""
+def _by_faiss(bank: MemoryBank, tasks: list[_Task], labels: Tensor) -> None:
+    """Rank r runs the tasks r, r + W, ... on a gathered copy of the rows, which it drops afterwards."""
     world, mine = bank.world, {}
-    for repeat, (seed, start) in enumerate(zip(seeds, starts, strict=True)):
-        centroids = None if start is None else means_of(bank, start, num_clusters, (seed,)).centroids
-        if repeat % world.size == world.rank:
-            mine[repeat] = centroids
+    for number, task in enumerate(tasks):
+        means = None if task.start is None else means_of(bank, task.start, task.num_clusters, (task.seed,))
+        if number % world.size == world.rank:
+            mine[number] = means and means.centroids
     rows = _gather_rows(bank, keep=bool(mine))
-    done = {
-        repeat: _kmeans(rows, num_clusters, iterations, seeds[repeat], mine[repeat], world.device) for repeat in mine
-    }
-    for repeat, found in enumerate(labels):
-        whole = done.pop(repeat) if repeat in done else labels.new_empty(bank.size)
-        found.copy_(world.broadcast(whole, source=repeat % world.size)[world.rank :: world.size])
+    done = {number: _kmeans(rows, tasks[number], centroids, world.device) for number, centroids in mine.items()}
+    for number, found in enumerate(labels):
+        whole = done.pop(number) if number in done else labels.new_empty(bank.size)
+        found.copy_(world.broadcast(whole, source=number % world.size)[world.rank :: world.size])
 
 
 def _gather_rows(bank: MemoryBank, keep: bool) -> np.ndarray:
@@ -111,9 +126,7 @@ def _gather_rows(bank: MemoryBank, keep: bool) -> np.ndarray:
     return rows
 
 
-def _kmeans(
-    rows: np.ndarray, num_clusters: int, iterations: int, seed: int, centroids: Tensor | None, device: torch.device
-) -> Tensor:
+def _kmeans(rows: np.ndarray, task: _Task, centroids: Tensor | None, device: torch.device) -> Tensor:
     """[N] labels."""
     threads = torch.get_num_threads()
     import faiss  # slow to load, and instance recognition never needs it
@@ -126,11 +139,11 @@ def _kmeans(
         gpu = torch.cuda.current_device() if device.index is None else device.index
         index = faiss.index_cpu_to_gpu(resources, gpu, index)
     elif device.type == "cuda":
-        log.warning("this build of faiss sees no GPU, so clustering runs on the CPU")
-    kmeans = faiss.Clustering(rows.shape[1], num_clusters)
-    kmeans.niter, kmeans.seed = iterations, seed
+        log.warning("this build of faiss sees no GPU, so it clusters on the CPU. The sharded back end uses the GPUs")
+    kmeans = faiss.Clustering(rows.shape[1], task.num_clusters)
+    kmeans.niter, kmeans.seed = task.iterations, task.seed
     # By default faiss silently subsamples above 256 rows per cluster, and prints from C below 39.
-    kmeans.min_points_per_centroid, kmeans.max_points_per_centroid = 1, -(-len(rows) // num_clusters)
+    kmeans.min_points_per_centroid, kmeans.max_points_per_centroid = 1, -(-len(rows) // task.num_clusters)
     if centroids is not None:
         faiss.copy_array_to_vector(centroids.cpu().numpy().ravel(), kmeans.centroids)
     kmeans.train(rows, index)

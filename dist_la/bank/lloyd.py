@@ -4,14 +4,15 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from dist_la.bank.memory import MemoryBank
-from dist_la.runtime.hardware import has_bf16
+from dist_la.bank.nearest_centroid import Space, among_all, among_listed, nearest_lists
 
 TOLERANCE = 0.003  # the gain of an iteration, as a share of the objective, that counts as convergence
-_TILE = {"cpu": 1 << 21, "cuda": 1 << 28}  # distances at a time
+# A quick iteration compares a row with the NEARBY centroids nearest to its own, and with a turn's share of the next.
+NEARBY, FURTHER, _TURNS = 32, 96, 6
+_SAMPLED_ROWS = 2048
 
 
 @dataclass(frozen=True)
@@ -23,8 +24,7 @@ class Means:
 def random_rows(bank: MemoryBank, count: int, seed: tuple[int, ...]) -> Tensor:
     """[count, D] different rows, the same on any number of ranks. Every rank calls this."""
     ids = np.random.default_rng(seed).choice(bank.size, count, replace=False)
-    places, local = bank.owned(torch.from_numpy(ids).to(bank.rows.device))
-    return bank.world.reduce(bank.rows.new_zeros(count, bank.rows.shape[1]).index_copy_(0, places, bank.rows[local]))
+    return bank.fetch(torch.from_numpy(ids).to(bank.rows.device))
 
 
 def means_of(bank: MemoryBank, labels: Tensor, num_clusters: int, seed: tuple[int, ...]) -> Means:
@@ -40,53 +40,57 @@ def means_of(bank: MemoryBank, labels: Tensor, num_clusters: int, seed: tuple[in
 
 
 class Lloyd:
-    """Holds a copy of this rank's rows in 16 bits, where the hardware multiplies those. Every rank makes each call.
-
-    Four more columns carry the squared lengths, so that a product is a whole squared distance. The small ones,
-    which decide, then keep their precision when the result is rounded to 16 bits.
-    """
+    """Holds a copy of this rank's rows in 16 bits, where the hardware multiplies those. Every rank makes each call."""
 
     def __init__(self, bank: MemoryBank) -> None:
-        self._bank, rows = bank, bank.rows
-        self._dtype = torch.float16 if rows.is_cuda else torch.bfloat16 if has_bf16(rows.device) else torch.float32
-        self._centre = bank.world.reduce(rows.sum(dim=0)) / bank.size  # or a collapsed bank would round to one point
-        self._points = torch.cat([self._extend(part, as_centroids=False) for part in rows.split(1 << 16)])
+        self._bank = bank
+        self._space = Space(bank.world.reduce(bank.rows.sum(dim=0)) / bank.size)
+        self._points = self._space.points(bank.rows)
 
     def run(self, num_clusters: int, iterations: int, seed: int, start: Tensor | None = None) -> Tensor:
-        """This rank's labels [n], from the clusters that `start` [n] labels, or else from random rows."""
+        """This rank's labels [n], from the clusters that `start` [n] labels, or else from random rows.
+
+        With many clusters, most iterations are quick ones: a row is compared only with the centroids nearest to its
+        present one. When those have converged, a sample of the rows says whether a full iteration would still gain.
+        """
+        bank, many = self._bank, num_clusters >= 12 * (NEARBY + FURTHER)
         if start is None:
-            means = Means(random_rows(self._bank, num_clusters, (seed,)), torch.inf)
+            labels, means = None, Means(random_rows(bank, num_clusters, (seed,)), torch.inf)
         else:
-            means = means_of(self._bank, start, num_clusters, (seed,))
+            labels, means = start.long(), means_of(bank, start, num_clusters, (seed,))
+        quick, nearby = many and start is not None, None
         for iteration in range(iterations):
-            labels, before = self.assign(means.centroids), means.objective
-            means = means_of(self._bank, labels, num_clusters, (seed, iteration + 1))
-            if before - means.objective <= TOLERANCE * means.objective:
+            if quick and labels is not None:
+                nearby = self._nearby(means.centroids) if nearby is None else nearby
+                lists = torch.cat([nearby[:, :NEARBY], nearby[:, NEARBY + iteration % _TURNS :: _TURNS]], dim=1)
+                labels = among_listed(self._points, self._space.centroids(means.centroids), labels, lists)
+            else:
+                labels, nearby = self.assign(means.centroids), None
+            before, means = means.objective, means_of(bank, labels, num_clusters, (seed, iteration + 1))
+            if before - means.objective > (TOLERANCE / 3 if quick else TOLERANCE) * means.objective:
+                quick = many
+            elif quick and self._gain_of_full_iteration(labels, means.centroids) > TOLERANCE * means.objective:
+                quick = False
+            else:
                 break
+        assert labels is not None
         return labels
 
     def assign(self, centroids: Tensor) -> Tensor:
-        """[n] each row's nearest centroid. The distances exist one tile at a time."""
-        columns, points = self._extend(centroids, as_centroids=True).T, self._points
-        height = max(512, _TILE[points.device.type] // len(centroids))
-        labels = points.new_empty(len(points), dtype=torch.int32)
-        distances = points.new_empty(min(height, len(points)), len(centroids))
-        for tile, found in zip(points.split(height), labels.split(height), strict=True):
-            found.copy_(_least(torch.mm(tile, columns, out=distances[: len(tile)])))
-        return labels
+        """[n] each row's nearest centroid."""
+        return among_all(self._points, self._space.centroids(centroids))
 
-    def _extend(self, vectors: Tensor, as_centroids: bool) -> Tensor:
-        """[x, |x|², 1] for rows and [-2c, 1, |c|²] for centroids, with each length in a high and a low part."""
-        rounded = (vectors - self._centre).to(self._dtype)
-        length = rounded.float().square().sum(dim=1, keepdim=True)
-        high = length.to(self._dtype)
-        parts, ones = torch.cat([high, (length - high).to(high)], dim=1), high.new_ones(len(high), 2)
-        extended = torch.cat([-2 * rounded, ones, parts] if as_centroids else [rounded, parts, ones], dim=1)
-        return F.pad(extended, (0, -extended.shape[1] % 8)) if extended.is_cuda else extended  # for tensor cores
+    def _nearby(self, centroids: Tensor) -> Tensor:
+        """Each centroid's own number, then its nearest centroids in order. Each rank finds a share of them."""
+        world, numbers = self._bank.world, torch.arange(len(centroids), device=centroids.device)
+        mine = numbers.tensor_split(world.size)[world.rank]
+        length = NEARBY - 1 + FURTHER * _TURNS
+        others = nearest_lists(self._space.points(centroids[mine]), self._space.centroids(centroids), length)
+        return torch.cat([numbers[:, None], world.concatenate(others.int())[0]], dim=1)
 
-
-def _least(distances: Tensor) -> Tensor:
-    """Each line's arg-min. On a CPU, NumPy's of integers is many times as fast, and positive floats sort like them."""
-    if distances.is_cuda:
-        return distances.argmin(dim=1)
-    return torch.from_numpy(distances.view(torch.int16 if distances.itemsize == 2 else torch.int32).numpy().argmin(1))
+    def _gain_of_full_iteration(self, labels: Tensor, centroids: Tensor) -> float:
+        """How much the objective would fall if each row went to its nearest centroid, estimated on a sample."""
+        stride = self._bank.size // _SAMPLED_ROWS | 1
+        rows, best = self._bank.rows[::stride], among_all(self._points[::stride], self._space.centroids(centroids))
+        now, then = ((rows - centroids[each]).square().sum() for each in (labels[::stride], best))
+        return float(self._bank.world.reduce(now - then)) * stride / self._bank.size

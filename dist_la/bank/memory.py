@@ -1,42 +1,51 @@
 """The memory bank: one unit vector per image, with row `id` kept by rank `id % W` alone."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import get_args
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dist_la.bank.screen import screen_for
-from dist_la.bank.search import search
-from dist_la.bank.selection import Neighbours
+from dist_la.bank.queries import Queries, gather_checked
+from dist_la.bank.search import DenseSearch, ScreenedSearch, SearchKind
+from dist_la.bank.selection import Neighbours, select
 from dist_la.errors import UsageError
 from dist_la.runtime.world import World
 
 
 @dataclass(frozen=True)
-class Queries:
-    """The real images of one step, from all ranks. Padding is left out."""
+class Subset:
+    """The rows that one step searches, where that is only a share of the bank."""
 
-    vectors: Tensor  # [B, D] float32, without autograd
-    ids: Tensor  # [B]
-    weights: Tensor  # [B]
-    mine: slice  # this rank's part of the B
-    places: Tensor  # where that part lies in this rank's own batch
+    local: Tensor  # this rank's, in rising order
+    share: float
 
 
 class MemoryBank:
-    """Every rank must make each call, except to `owned`."""
+    """Every rank must make each call, unless its docstring says otherwise."""
 
-    def __init__(self, rows: Tensor, size: int, world: World) -> None:
+    def __init__(self, rows: Tensor, size: int, world: World, search: SearchKind = "auto") -> None:
         """`rows` [n, D] are this rank's unit rows out of `size` in all."""
-        self.rows, self.size, self.world = rows, size, world
-        self._screen = screen_for(rows)
+        if search not in get_args(SearchKind):
+            raise UsageError(f"the search must be auto, dense or screened, not {search!r}")
+        if search == "screened" and not rows.is_cpu:
+            raise UsageError("the screened search runs only on the CPU. On a GPU, choose the dense one")
+        self.rows, self.size, self.world, self.search_kind = rows, size, world, search
+        self._search = ScreenedSearch(rows, world) if rows.is_cpu and search != "dense" else DenseSearch(rows)
 
     @classmethod
-    def from_rows(cls, rows: Tensor | np.ndarray, device: torch.device | str | None = None) -> "MemoryBank":
-        """Keep a normalised copy of this rank's part of `rows` [N, D], which may be memory-mapped."""
+    def from_rows(
+        cls, rows: Tensor | np.ndarray, device: torch.device | str | None = None, search: SearchKind = "auto"
+    ) -> "MemoryBank":
+        """Keep a normalised copy of this rank's part of `rows` [N, D], which may be memory-mapped.
+
+        Both kinds of `search` find the same neighbours. `dense` has fixed shapes and is the default on GPUs.
+        `screened` is faster on the CPU, and the default there.
+        """
         if rows.ndim != 2 or not len(rows):
             raise UsageError(f"a bank needs rows of shape [N, D], not {list(rows.shape)}")
         world = World.current(device or (rows.device if isinstance(rows, Tensor) and rows.is_cuda else None))
@@ -48,65 +57,84 @@ class MemoryBank:
             own[start : start + len(chunk)] = F.normalize(chunk.float())
         if world.any(not own.sum().isfinite()):
             raise UsageError("the bank's rows hold NaN or infinity")
-        return cls(own, len(rows), world)
+        return cls(own, len(rows), world, search)
 
     @classmethod
-    def random(cls, size: int, dim: int, world: World, seed: int = 0) -> "MemoryBank":
+    def random(cls, size: int, dim: int, world: World, seed: int = 0, search: SearchKind = "auto") -> "MemoryBank":
         generator = torch.Generator().manual_seed(hash((seed, world.rank, size)))
         rows = torch.randn(len(range(world.rank, size, world.size)), dim, generator=generator).to(world.device)
-        return cls(F.normalize(rows, out=rows), size, world)
+        return cls(F.normalize(rows, out=rows), size, world, search)
 
-    def owned(self, ids: Tensor) -> tuple[Tensor, Tensor]:
-        """The places in `ids` that name rows of this rank, and those rows' local numbers."""
-        places = (ids % self.world.size == self.world.rank).nonzero()[:, 0]
-        return places, ids[places] // self.world.size
+    def look_up(self, table: Tensor, ids: Tensor) -> Tensor:
+        """The lines of this rank's `table` [n, C] for `ids`, and zeros for other ranks' ids. This is no collective."""
+        if not len(table):
+            return table.new_zeros(len(ids), table.shape[1])
+        local, here = self._locate(ids)
+        return table[local] * here[:, None]
 
-    def gather(self, embeddings: Tensor, ids: Tensor | Sequence[int], weights: Tensor | None = None) -> Queries:
-        """Collect every rank's unit `embeddings` [b, D] of the images `ids` [b]. Weight 0 marks padding."""
-        return self.gather_views(embeddings[None], ids, weights)[0]
+    def fetch(self, ids: Tensor) -> Tensor:
+        """[len(ids), D] the rows `ids`, wherever they lie. All ranks pass the same ids."""
+        return self.world.reduce(self.look_up(self.rows, ids))
 
-    def gather_views(self, views: Tensor, ids: Tensor | Sequence[int], weights: Tensor | None = None) -> list[Queries]:
-        """`gather`, for several `views` [V, b, D] of the same images."""
-        device, dim = self.rows.device, self.rows.shape[1]
-        ids = torch.as_tensor(ids, device=device)
-        if ids.ndim != 1 or views.shape[1:] != (len(ids), dim):
-            raise UsageError(f"expected embeddings [b, {dim}] and ids [b], not {views.shape[1:]} and {ids.shape}")
-        weights = torch.ones(len(ids)) if weights is None else torch.as_tensor(weights)
-        places = weights.nonzero()[:, 0].to(device)
-        # float64 holds any id exactly, so one message carries everything.
-        columns = [*views.detach(), ids[:, None], weights[:, None]]
-        table, mine = self.world.concatenate(torch.cat([each.to(device, torch.float64) for each in columns], 1)[places])
-        vectors, ids, weights = table[:, :-2].float().split(dim, dim=1), table[:, -2].long(), table[:, -1].float()
-        self._check(torch.stack(vectors).norm(dim=2), ids)
-        return [Queries(each.contiguous(), ids, weights, mine, places) for each in vectors]
+    def gather(self, views: Tensor, ids: Tensor | Sequence[int], weights: Tensor | None = None) -> Queries:
+        """Check and collect every rank's unit embeddings [V, b, D] of the images `ids` [b]. Weight 0 marks padding."""
+        return gather_checked(views, ids, weights, (self.size, self.rows.shape[1]), self.world)
 
-    def _check(self, norms: Tensor, ids: Tensor) -> None:
-        problems = {
-            "an embedding is not finite: training has diverged. Lower the learning rate": ~norms.isfinite(),
-            "embeddings must have unit length: apply torch.nn.functional.normalize": ((norms - 1).abs() > 0.02)
-            & (norms > 0),
-            f"ids must lie between 0 and {self.size - 1}": (ids < 0) | (ids >= self.size),
-        }
-        for problem, found in zip(
-            problems, torch.stack([each.any() for each in problems.values()]).tolist(), strict=True
-        ):
-            if found:
-                raise UsageError(problem)
+    def subset(self, share: float, turn: int) -> Subset | None:
+        """A `share` of the rows, or None for all. Successive turns go through the whole bank. This is no collective.
 
-    def nearest(self, vectors: Tensor, k: int) -> Neighbours:
-        """This rank's part of the k nearest rows to each of the unit `vectors` [B, D], the same on all ranks."""
-        return search(self.rows, self._screen, vectors, k, self.size, self.world)
+        One row comes from each stretch of 1 / `share` rows, at a place of its own, so that neither sorted nor
+        interleaved classes can make a subset one-sided.
+        """
+        if share >= 1:
+            return None
+        count = math.ceil(share * len(self.rows))
+        stretch = torch.arange(count + 1, device=self.rows.device)
+        starts, scrambled = stretch * len(self.rows) // max(1, count), stretch[1:] * 2_654_435_761 >> 16
+        return Subset(starts[:-1] + (scrambled + turn) % starts.diff(), share)
+
+    def nearest(
+        self, vectors: Tensor, k: int, subset: Subset | None = None, also_sum: Tensor | None = None
+    ) -> Neighbours:
+        """This rank's part of the k nearest rows to each of the unit `vectors` [Q, D], the same on all ranks.
+
+        Within a `subset`, k is cut by its share. `also_sum` is summed over the ranks on the way (see `select`).
+        """
+        local, share = (subset.local, subset.share) if subset else (None, 1)
+        k = math.ceil(k * share)
+        with torch.no_grad(), torch.autocast(self.rows.device.type, enabled=False):
+            row, cosine = self._search.best(vectors.detach(), k, local, math.ceil(self.size * share))
+            return select(row, cosine, k, self.world, also_sum)
+
+    def weighted_sum(self, neighbours: Neighbours, weights: Tensor, subset: Subset | None = None) -> Tensor:
+        """[Q, D] each query's `neighbours` on this rank, times `weights` [Q, m] and added up. This is no collective."""
+        with torch.autocast(self.rows.device.type, enabled=False):
+            return self._search.weighted_sum(neighbours.row, weights, subset.local if subset else None)
 
     def update(
         self, ids: Tensor | Sequence[int], embeddings: Tensor, mix: float = 0.5, weights: Tensor | None = None
     ) -> None:
         """Move the rows `ids` [b] a share `mix` of the way to `embeddings` [b, D]. Each rank passes its own batch."""
-        self.absorb(self.gather(embeddings, ids, weights), mix)
+        queries = self.gather(embeddings[None], ids, weights)
+        self.absorb(queries.ids, queries.vectors[0], queries.weights != 0, mix)
 
-    def absorb(self, queries: Queries, mix: float) -> None:
-        """`update`, for a batch that is already gathered. An id that occurs twice moves to its mean."""
-        places, local = self.owned(queries.ids)
-        local, slot, counts = local.unique(return_inverse=True, return_counts=True)
-        sums = self.rows.new_zeros(len(local), self.rows.shape[1]).index_add_(0, slot, queries.vectors[places])
-        self.rows[local] = moved = F.normalize(self.rows[local].lerp(sums / counts[:, None], mix))
-        self._screen.update(local, moved)
+    def absorb(self, ids: Tensor, vectors: Tensor, wanted: Tensor, mix: float) -> None:
+        """`update` for all ranks' `ids` [B] and finite `vectors`, where the mask `wanted` is true.
+
+        An id that occurs twice moves towards the mean of its vectors. This is no collective.
+        """
+        if not len(self.rows):
+            return
+        local, here = self._locate(ids)
+        counted = (here & wanted).float()[:, None]
+        # Every entry that points at a row writes the same value to it: the old one, if none of them counts.
+        slot = torch.searchsorted(local.sort().values, local)
+        sums = torch.zeros_like(vectors).index_add_(0, slot, vectors * counted)[slot]
+        counts = torch.zeros_like(counted).index_add_(0, slot, counted)[slot]
+        old = self.rows[local]
+        self.rows[local] = torch.where(counts > 0, F.normalize(old.lerp(sums / counts.clamp(min=1), mix)), old)
+        self._search.refresh(local)
+
+    def _locate(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        """A valid local row number for each id, and whether that row is the id's own."""
+        return (ids // self.world.size).clamp(max=len(self.rows) - 1), ids % self.world.size == self.world.rank

@@ -1,6 +1,6 @@
 """A first, cheap look at every row: which pairs of a row and a query might reach that query's floor.
 
-A screen keeps its own copy of the rows in fewer bits, and lowers the floors by more than that can cost.
+A screen may keep its own copy of the rows in fewer bits. It lowers the floors by more than its rounding can cost.
 """
 
 import math
@@ -12,46 +12,57 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dist_la.bank.selection import true_places
-
-# Scores per tile: what stays in a CPU's cache, and what keeps a GPU busy between synchronisations.
-TILE = {"cpu": 1 << 20, "cuda": 1 << 27}
+TILE = 1 << 20  # scores at a time: what stays in a CPU's cache
 
 
 class Screen(Protocol):
     def update(self, local: Tensor, rows: Tensor) -> None:
         """Take in the new `rows` [m, D] with the numbers `local` [m]."""
 
-    def passing(self, queries: Tensor, floor: Tensor) -> Iterator[Tensor]:
-        """Tile by tile, `row · B + query` of at least the pairs that reach `floor` [B], in rising order."""
+    def passing(self, queries: Tensor, floor: Tensor, subset: Tensor | None = None) -> Iterator[Tensor]:
+        """Tile by tile, `row · Q + query` of at least the pairs that reach `floor` [Q], in rising order.
+
+        With `subset`, only those rows are looked at, and `row` is a place in `subset`.
+        """
 
 
 def screen_for(rows: Tensor) -> Screen:
-    """The quickest on this hardware."""
-    if rows.is_cuda:
-        return FloatScreen(rows, torch.float16)  # cosines need no range, and fp16 has three more bits than bf16
+    """The quickest screen that this CPU can run."""
     if torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512") and torch.backends.mkldnn.is_available():
         return ByteScreen(rows)
-    return FloatScreen(rows, torch.float32)
+    return FloatScreen(rows)
 
 
-def tile_height(rows: Tensor, num_queries: int) -> int:
-    return max(256, TILE[rows.device.type] // num_queries)
+def tile_height(num_queries: int) -> int:
+    return max(256, TILE // num_queries)
+
+
+def true_places(mask: Tensor) -> Tensor:
+    """Flat positions of the true values. NumPy finds them three times as fast as torch."""
+    return torch.from_numpy(mask.reshape(-1).numpy().nonzero()[0])
+
+
+def _tiles(rows: Tensor, subset: Tensor | None, num_queries: int) -> Iterator[tuple[int, Tensor]]:
+    """The rows to look at, in tiles, each with the number of pairs that come before it."""
+    height = tile_height(num_queries)
+    for start in range(0, len(rows if subset is None else subset), height):
+        part = slice(start, start + height)
+        yield start * num_queries, rows[part] if subset is None else rows.index_select(0, subset[part])
 
 
 class FloatScreen:
-    def __init__(self, rows: Tensor, dtype: torch.dtype) -> None:
-        self._rows = rows.to(dtype)
+    """Float32 products of the bank's own rows, for CPUs that lack quick 8-bit ones."""
+
+    def __init__(self, rows: Tensor) -> None:
+        self._rows = rows
 
     def update(self, local: Tensor, rows: Tensor) -> None:
-        self._rows[local] = rows.to(self._rows.dtype)
+        self._rows[local] = rows
 
-    def passing(self, queries: Tensor, floor: Tensor) -> Iterator[Tensor]:
-        dtype, height = self._rows.dtype, tile_height(self._rows, len(queries))
-        # Rounding both factors, their product and this floor moves a cosine by at most half an eps each.
-        floor, columns = (floor - 2 * torch.finfo(dtype).eps - 1e-6).to(dtype), queries.T.to(dtype)
-        for start in range(0, len(self._rows), height):
-            yield true_places(self._rows[start : start + height] @ columns >= floor) + start * len(queries)
+    def passing(self, queries: Tensor, floor: Tensor, subset: Tensor | None = None) -> Iterator[Tensor]:
+        floor, columns = floor - 2e-6, queries.T.contiguous()  # the same product may round differently later
+        for num_before, tile in _tiles(self._rows, subset, len(queries)):
+            yield true_places(tile @ columns >= floor) + num_before
 
 
 class ByteScreen:
@@ -79,30 +90,18 @@ class ByteScreen:
         # In float64, so that a row gets the same bytes when updated and when restored from a checkpoint.
         return (rows.double() @ self._rotation).div_(self._step).round_().add_(128).clamp_(0, 255).byte()
 
-    def passing(self, queries: Tensor, floor: Tensor) -> Iterator[Tensor]:
-        turned, height = (queries.double() @ self._rotation).float(), tile_height(self._rows, len(queries))
+    def passing(self, queries: Tensor, floor: Tensor, subset: Tensor | None = None) -> Iterator[Tensor]:
+        turned = (queries.double() @ self._rotation).float()
         steps = turned.abs().amax(dim=1).clamp(min=1e-6) / self._QUERY_LEVELS
         noise = ((steps.square() + self._step**2) / 12).sqrt()
         weights = torch.ops.onednn.qlinear_prepack((turned / steps[:, None]).round().char(), None)
         # With an output step of 4, a cosine under the lowered floor rounds to 0, and one above it to 1.
         bias, zeros = 2 - (floor - self._MARGIN * noise), torch.zeros(len(queries), dtype=torch.long)
-        for start in range(0, len(self._rows), height):
+        for num_before, tile in _tiles(self._rows, subset, len(queries)):
             passed = torch.ops.onednn.qlinear_pointwise(
-                self._rows[start : start + height],
-                self._step,
-                128,
-                weights,
-                steps,
-                zeros,
-                bias,
-                4.0,
-                0,
-                None,
-                "none",
-                [],
-                "",
+                tile, self._step, 128, weights, steps, zeros, bias, 4.0, 0, None, "none", [], ""
             )
-            yield _rare_places(passed.view(-1)).add_(start * len(queries))
+            yield _rare_places(passed.view(-1)).add_(num_before)
 
 
 def _rare_places(passed: Tensor) -> Tensor:

@@ -1,111 +1,190 @@
-"""The k nearest of sharded rows, for less than the cost of scoring them in float32.
+"""Two ways for a rank to fill the table of its best rows for each query. `selection.select` does the rest.
 
-A top-k over all scores costs several times the matrix product. Instead, a sample of the rows gives each
-query a floor that about 1.4 k rows reach, a screen finds those, and `keep_best` trims them. The floor
-only affects speed: where too few or too many rows reach it, a plain top-k takes over.
+Both give float32 products, and tables of at most k columns.
 """
 
 import math
 import warnings
+from collections.abc import Callable
+from functools import cached_property
+from typing import Literal
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from dist_la.bank.screen import TILE, Screen, tile_height
-from dist_la.bank.selection import Neighbours, keep_best, kth_floor, true_places
+from dist_la.bank import pairs
+from dist_la.bank.screen import Screen, screen_for, tile_height, true_places
+from dist_la.bank.selection import EMPTY, kth_floor
 from dist_la.runtime.world import World
 
+SearchKind = Literal["auto", "dense", "screened"]
+Table = tuple[Tensor, Tensor]  # local row numbers [Q, m], and their cosines with the queries
+
+DENSE_SCORES = {"cpu": 1 << 25, "cuda": 1 << 28}  # the most that exist at a time
 _SAMPLED_NEIGHBOURS = 96  # more gives a tighter floor from a dearer sample
 
 
-@torch.no_grad()
-def search(rows: Tensor, screen: Screen, queries: Tensor, k: int, total: int, world: World) -> Neighbours:
-    """This rank's part of each query's k nearest rows. Every rank calls this, with the same queries.
+class DenseSearch:
+    """A matrix product and a top-k. No shape depends on the data, so the host never waits for a GPU."""
 
-    `rows` [n, D] are this rank's unit rows out of `total`, and `queries` [B, D] are unit vectors.
-    The cosines that come back are float32 products.
+    def __init__(self, rows: Tensor) -> None:
+        self._rows = rows
+
+    def refresh(self, local: Tensor) -> None:
+        """Take note that the rows `local` have changed."""
+
+    def best(self, queries: Tensor, k: int, subset: Tensor | None, num_searched: int) -> Table:
+        """This rank's best rows for the unit `queries` [Q, D], among its rows `subset`, or among all.
+
+        `num_searched` counts the rows that all ranks search together. Every rank calls this.
+        """
+        return _score_all(self._rows, queries, k, subset, _top_by_torch)
+
+    def weighted_sum(self, row: Tensor, weights: Tensor, subset: Tensor | None) -> Tensor:
+        """[Q, D] for each query, the sum of the rows `row` [Q, m] of a table from `best`, times `weights` [Q, m]."""
+        rows, row = (self._rows, row) if subset is None else (self._rows[subset], torch.searchsorted(subset, row))
+        height = _queries_at_a_time(rows)
+        parts = zip(row.split(height), weights.split(height), strict=True)
+        return torch.cat([part.new_zeros(len(part), len(rows)).scatter_(1, at, part) @ rows for at, part in parts])
+
+
+class ScreenedSearch:
+    """The CPU's search, on which a top-k over all scores would cost several times the matrix product.
+
+    A sample of the rows gives each query a floor that about 1.4 k rows reach, and a screen finds those. The floor
+    only affects speed: where too few or too many rows reach it, all rows are scored. The methods are `DenseSearch`'s.
     """
-    with torch.autocast(rows.device.type, enabled=False):
-        if 4 * k >= total or not len(queries):
-            return keep_best(_top(rows, queries, k), k, world)
-        floor = _estimate_floor(rows, queries, k, world)
-        budget = len(queries) * (8 * k * len(rows) // total + 512)
-        found = _above(rows, screen, queries, floor, budget) or _top(rows, queries, k)
-        passed = world.reduce(found.sum((found.cosine >= floor.index_select(0, found.query)).float()))
-        if len(short := true_places(passed < k)):
-            found = _replace(found, short, _top(rows, queries[short], k))
-        return keep_best(found, k, world)
+
+    def __init__(self, rows: Tensor, world: World) -> None:
+        self._rows, self._world = rows, world
+
+    @cached_property
+    def _screen(self) -> Screen:
+        return screen_for(self._rows)
+
+    def refresh(self, local: Tensor) -> None:
+        if "_screen" in vars(self):
+            self._screen.update(local, self._rows[local])
+
+    @torch.compiler.disable
+    def best(self, queries: Tensor, k: int, subset: Tensor | None, num_searched: int) -> Table:
+        if 16 * k >= num_searched or not len(queries):  # a screen would spare too little
+            return _score_all(self._rows, queries, k, subset, _top_by_numpy)
+        floor = self._estimate_floor(queries, k, subset)
+        most_pairs = len(queries) * (8 * k // self._world.size + 512)
+        table = self._above(queries, floor, k, subset, most_pairs)
+        row, cosine = table or _score_all(self._rows, queries, k, subset, _top_by_numpy)
+        num_reaching = self._world.reduce((cosine >= floor[:, None]).sum(dim=1))
+        if len(short := true_places(num_reaching < k)):
+            row_again, cosine_again = _score_all(self._rows, queries[short], k, subset, _top_by_numpy)
+            widening = 0, row_again.shape[1] - row.shape[1]
+            row, cosine = F.pad(row, widening), F.pad(cosine, widening, value=EMPTY)
+            row[short], cosine[short] = row_again, cosine_again
+        return row, cosine
+
+    @torch.compiler.disable
+    def weighted_sum(self, row: Tensor, weights: Tensor, subset: Tensor | None) -> Tensor:
+        starts = torch.arange(len(row) + 1) * row.shape[1]
+        row, weights = row.flatten(), weights.flatten()
+        if self._world.size > 1:  # about half of a table is then not among the k nearest
+            used = true_places(weights != 0)
+            starts, row, weights = torch.searchsorted(used, starts), row[used], weights[used]
+        return F.embedding_bag(
+            row, self._rows, starts, mode="sum", per_sample_weights=weights, include_last_offset=True
+        )
+
+    def _estimate_floor(self, queries: Tensor, k: int, subset: Tensor | None) -> Tensor:
+        """[Q] cosines that lie a little below the k-th best, for all but about one query in 5,000."""
+        stride = max(16, k // _SAMPLED_NEIGHBOURS) | 1
+        expected = k / stride
+        place = math.ceil(expected + 3.5 * math.sqrt(expected)) + 2
+        sample = self._rows[::stride] if subset is None else self._rows[subset[::stride]]
+        columns = queries.T.contiguous()  # rows × queries is the quicker order
+        # Maxima of small groups can only lower the floor, hardly do, and leave the top-k far less to sort.
+        group = max(1, min(16, len(sample) // (8 * place)))
+        tiles = sample[: len(sample) // group * group].split(tile_height(len(queries)) // group * group)
+        maxima = [(tile @ columns).view(group, len(tile) // group, len(queries)).amax(dim=0) for tile in tiles]
+        return kth_floor(_top_by_numpy(torch.cat(maxima).T.contiguous(), place)[1], place, self._world)
+
+    def _above(self, queries: Tensor, floor: Tensor, k: int, subset: Tensor | None, most_pairs: int) -> Table | None:
+        """The k best rows that pass the screen, or None once more than `most_pairs` do, as in a collapsed bank."""
+        # One buffer: a list of small results would pin the heap between the tiles' freed scores, by hundreds of MB.
+        flat, count = torch.empty(most_pairs, dtype=torch.long), 0
+        for passed in self._screen.passing(queries, floor, subset):
+            if count + len(passed) > most_pairs:
+                return None
+            flat[count : count + len(passed)] = passed
+            count += len(passed)
+        row = flat[:count] // len(queries)
+        query = flat[:count].sub_(row, alpha=len(queries))
+        row = row if subset is None else subset.index_select(0, row)
+        cosine = _score_pairs(self._rows, queries, row, query)
+        reaching = true_places(cosine >= floor.index_select(0, query))
+        pair, cosine = _best_pairs(query.index_select(0, reaching), cosine.index_select(0, reaching), len(queries), k)
+        return F.pad(row.index_select(0, reaching), (0, 1)).take(pair), cosine
 
 
-def _estimate_floor(rows: Tensor, queries: Tensor, k: int, world: World) -> Tensor:
-    """[B] cosines that lie a little below the k-th best, for all but about one query in 5,000."""
-    stride = max(16, k // _SAMPLED_NEIGHBOURS) | 1
-    expected = k / stride
-    place = math.ceil(expected + 3.5 * math.sqrt(expected)) + 2
-    sample, columns = rows[::stride], queries.T.contiguous()  # on a CPU, rows × queries is the quicker order
-    # Maxima of small groups can only lower the floor, hardly do, and leave the top-k far less to sort.
-    group = max(1, min(16, len(sample) // (8 * place)))
-    tiles = sample[: len(sample) // group * group].split(tile_height(rows, len(queries)) // group * group)
-    maxima = [(tile @ columns).view(group, len(tile) // group, len(queries)).amax(dim=0) for tile in tiles]
-    scores = torch.cat(maxima).T.contiguous()
-    return kth_floor(_pairs(*scores.topk(min(place, scores.shape[1]), sorted=False)), place, world)
+def search(rows: Tensor, screen: object, queries: Tensor, k: int, total: int, world: World) -> pairs.Neighbours:
+    """Only until encoders/knn.py has moved to `MemoryBank.nearest`."""
+    row, cosine = (ScreenedSearch(rows, world) if rows.is_cpu else DenseSearch(rows)).best(queries, k, None, total)
+    query = torch.arange(len(row), device=row.device)[:, None].expand_as(row)
+    found = pairs.Neighbours(query.flatten(), row.flatten(), cosine.flatten(), len(row))
+    return pairs.keep_best(found.where(found.cosine > EMPTY), k, world)
 
 
-def _above(rows: Tensor, screen: Screen, queries: Tensor, floor: Tensor, budget: int) -> Neighbours | None:
-    """The pairs that reach `floor` [B], or None once more than `budget` pass the screen (a collapsed bank)."""
-    # One buffer: a list of small results would pin the heap between the tiles' freed scores, by hundreds of MB.
-    flat, count = rows.new_empty(budget, dtype=torch.long), 0
-    for passed in screen.passing(queries, floor):
-        if count + len(passed) > budget:
-            return None
-        flat[count : count + len(passed)] = passed
-        count += len(passed)
-    flat = flat[:count]
-    row = flat // len(queries)
-    query = flat.sub_(row, alpha=len(queries))
-    cosine = _score_pairs(rows, queries, row, query)
-    reaching = true_places(cosine >= floor.index_select(0, query))
-    narrow = torch.int16 if len(queries) <= 1 << 15 else torch.int32  # a radix sort makes a pass for each byte
-    order = query.index_select(0, reaching).to(narrow).argsort(stable=True)
-    return Neighbours(query, row, cosine, len(queries)).take(reaching.index_select(0, order))
+def _queries_at_a_time(rows: Tensor) -> int:
+    return max(1, DENSE_SCORES[rows.device.type] // max(1, len(rows)))
+
+
+def _score_all(
+    rows: Tensor, queries: Tensor, k: int, subset: Tensor | None, top: Callable[[Tensor, int], Table]
+) -> Table:
+    rows = rows if subset is None else rows[subset]
+    tables = [top(part @ rows.T, k) for part in queries.split(_queries_at_a_time(rows))]
+    row, cosine = torch.cat([row for row, _ in tables]), torch.cat([cosine for _, cosine in tables])
+    return row if subset is None else subset[row], cosine
+
+
+def _top_by_torch(scores: Tensor, k: int) -> Table:
+    if k >= scores.shape[1]:
+        return torch.arange(scores.shape[1], device=scores.device).expand_as(scores), scores
+    values, places = scores.topk(k, sorted=False)
+    return places, values
+
+
+def _top_by_numpy(scores: Tensor, k: int) -> Table:
+    """NumPy's selection uses the CPU's vector instructions, and torch's does not."""
+    if k >= scores.shape[1]:
+        return _top_by_torch(scores, k)
+    places = torch.empty(len(scores), k, dtype=torch.long)
+    for line, found in zip(scores.numpy(), places.numpy(), strict=True):
+        found[:] = np.argpartition(line, -k)[-k:]
+    return places, scores.gather(1, places)
 
 
 def _score_pairs(rows: Tensor, queries: Tensor, row: Tensor, query: Tensor) -> Tensor:
     """[P] the cosines of pairs that are sorted by row."""
-    if rows.is_cuda:
-        step = TILE["cuda"] // (4 * rows.shape[1])
-        pieces = zip(row.split(step), query.split(step), strict=True)
-        return torch.cat([rows[r].mul_(queries[q]).sum(dim=1) for r, q in pieces])
+    if 4 * len(row) < len(rows):  # what follows takes some time for each of `rows`, so keep only those in use
+        used, row = row.unique_consecutive(return_inverse=True)
+        rows = rows.index_select(0, used)
     starts = torch.bincount(row + 1, minlength=len(rows) + 1).cumsum(0)
     with warnings.catch_warnings(action="ignore"):  # that sparse tensors are in beta
         shape = len(rows), len(queries)
-        pairs = torch.sparse_csr_tensor(starts, query, rows.new_zeros(len(row)), shape, check_invariants=False)
-    return torch.sparse.sampled_addmm(pairs, rows, queries.T, beta=0).values()
+        wanted = torch.sparse_csr_tensor(starts, query, rows.new_zeros(len(row)), shape, check_invariants=False)
+    return torch.sparse.sampled_addmm(wanted, rows, queries.T, beta=0).values()
 
 
-def _top(rows: Tensor, queries: Tensor, k: int) -> Neighbours:
-    """This rank's own k best for each query, by a running top-k."""
-    best = queries.new_empty(len(queries), 0)
-    row = torch.empty_like(best, dtype=torch.long)
-    height = max(2 * k, 4 * TILE[rows.device.type] // max(1, len(queries)) // (16 if rows.is_cuda else 1))
-    for start in range(0, len(rows), height):
-        scores = queries @ rows[start : start + height].T
-        scores, places = scores.topk(min(k, scores.shape[1]), sorted=False)
-        best, row = torch.cat([best, scores], dim=1), torch.cat([row, places + start], dim=1)
-        best, places = best.topk(min(k, best.shape[1]), sorted=False)
-        row = row.gather(1, places)
-    return _pairs(best, row)
+def _best_pairs(query: Tensor, cosine: Tensor, num_queries: int, k: int) -> Table:
+    """Arrange a list of pairs by query, and keep each query's k best: their places in the list, and their cosines.
 
-
-def _pairs(cosine: Tensor, row: Tensor) -> Neighbours:
-    """From tables [B, m]."""
-    query = torch.arange(len(row), device=row.device)[:, None].expand_as(row)
-    return Neighbours(query.flatten(), row.flatten(), cosine.flatten(), len(row))
-
-
-def _replace(found: Neighbours, queries: Tensor, again: Neighbours) -> Neighbours:
-    """Put `again`, the result for the listed `queries` alone, in the place of what was found for them."""
-    rest = found.where(~torch.isin(found.query, queries))
-    query = torch.cat([rest.query, queries[again.query]])
-    row, cosine = torch.cat([rest.row, again.row]), torch.cat([rest.cosine, again.cosine])
-    return Neighbours(query, row, cosine, found.num_queries).take(query.argsort(stable=True))
+    Where a query has fewer pairs than the table has columns, the place is the length of the list.
+    """
+    narrow = torch.int16 if num_queries <= 1 << 15 else torch.int32  # a radix sort makes a pass for each byte
+    order, counts = query.to(narrow).argsort(stable=True), torch.bincount(query, minlength=num_queries)
+    pair = np.full((num_queries, min(k, int(counts.max()))), len(query))
+    cosines = F.pad(cosine, (0, 1), value=EMPTY).numpy()
+    for line, own in zip(pair, np.split(order.numpy(), counts.cumsum(0)[:-1].numpy()), strict=True):
+        line[: len(own)] = own if len(own) <= k else own[np.argpartition(cosines[own], -k)[-k:]]
+    return torch.from_numpy(pair), torch.from_numpy(cosines.take(pair))

@@ -1,7 +1,8 @@
-"""Agree on each query's k best scores without sending any of them.
+"""Agree on each query's k best scores over all ranks without sending any of them.
 
-A cosine becomes a 24-bit key, and the k-th key is found six bits at a time: the ranks add up a
-histogram of the next digit. That is 64 counts per query and round, whatever N, k and the number of ranks.
+A cosine becomes an integer key, and the k-th key is found one digit at a time: the ranks add up a histogram of the
+next digit. That is three reductions of at most 256 counts per query, whatever N, k and the number of ranks. No shape
+depends on the data, and the host reads no value.
 """
 
 from dataclasses import dataclass
@@ -9,81 +10,65 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from dist_la.bank.pairs import keep_best as keep_best  # until encoders/knn.py has moved to `select`
 from dist_la.runtime.world import World
 
-_DIGIT_BITS, _DIGITS = 6, 4
-_BINS = 1 << _DIGIT_BITS
-_SCALE = 1 << (_DIGIT_BITS * _DIGITS - 2)  # keys span the cosines -2 to 2, in steps of 2.4e-7
+EMPTY = -2.0  # the cosine of a place in a table that holds no row
+_DIGIT_BITS = 8, 8, 7
+_KEYS_PER_UNIT = 1 << (sum(_DIGIT_BITS) - 2)  # keys span the cosines -2 to 2, in steps of 4.8e-7
 
 
 @dataclass(frozen=True)
 class Neighbours:
-    """Pairs of a query and one of this rank's rows, sorted by query."""
+    """For each of Q queries, m of this rank's rows, which include all that it has of the query's k nearest."""
 
-    query: Tensor  # [P]
-    row: Tensor  # [P] local row numbers
-    cosine: Tensor  # [P] float32
-    num_queries: int
-
-    def where(self, mask: Tensor) -> "Neighbours":
-        return self.take(true_places(mask))
-
-    def take(self, places: Tensor) -> "Neighbours":
-        query, row, cosine = (column.index_select(0, places) for column in (self.query, self.row, self.cosine))
-        return Neighbours(query, row, cosine, self.num_queries)
-
-    def starts(self) -> Tensor:
-        """[B + 1] where each query's pairs begin, and where the last one's end."""
-        return torch.searchsorted(self.query, torch.arange(self.num_queries + 1, device=self.query.device))
-
-    def sum(self, values: Tensor) -> Tensor:
-        """[P] -> [B]"""
-        return torch.segment_reduce(values, "sum", offsets=self.starts(), unsafe=True)
+    row: Tensor  # [Q, m] local row numbers, in no order
+    cosine: Tensor  # [Q, m] float32
+    membership: Tensor  # [Q, m] 1 among the k nearest, else 0. Rows tied with the k-th share the places that are left
 
 
-def true_places(mask: Tensor) -> Tensor:
-    """Flat positions of the true values. On the CPU, NumPy finds them three times as fast as torch."""
-    mask = mask.reshape(-1)
-    return torch.from_numpy(mask.numpy().nonzero()[0]) if mask.is_cpu else mask.nonzero()[:, 0]
+def select(row: Tensor, cosine: Tensor, k: int, world: World, also_sum: Tensor | None = None) -> Neighbours:
+    """Mark each query's k best among all ranks' tables [Q, m]. Every rank calls this.
+
+    `also_sum` [Q, H], of int32, is summed over the ranks in place. It travels with the first histogram, which saves
+    the caller a collective.
+    """
+    if world.size == 1 and cosine.shape[1] <= k:
+        return Neighbours(row, cosine, (cosine > EMPTY).float())
+    keys = _keys(cosine)
+    kth, tied, share_of_tied = _find_kth(keys, k, world, len(_DIGIT_BITS), also_sum)
+    return Neighbours(row, cosine, torch.where(keys > kth, 1.0, tied * share_of_tied))
 
 
-def keep_best(found: Neighbours, k: int, world: World) -> Neighbours:
-    """Keep exactly k pairs of each query over all ranks, or all where it has fewer. Every rank calls this."""
-    keys = _keys(found.cosine)
-    kth, wanted, tied = _narrow(found, keys, k, world, _DIGITS)
-    keep = keys > kth.index_select(0, found.query)
-    # The places that are left go to the pairs that equal the k-th, in the order of ranks and rows.
-    tied_query = found.query[tied]
-    counts = torch.bincount(tied_query, minlength=found.num_queries)
-    ahead = world.stack(counts.int())[: world.rank].sum(dim=0) - (counts.cumsum(0) - counts)
-    keep[tied] = torch.arange(len(tied), device=tied.device) + ahead[tied_query] < wanted[tied_query]
-    return found.where(keep)
-
-
-def kth_floor(found: Neighbours, k: int, world: World) -> Tensor:
-    """[B] a cosine at most 0.001 below each query's k-th best over all ranks. Every rank calls this."""
-    kth, _, _ = _narrow(found, _keys(found.cosine), k, world, digits=2)
-    return kth / _SCALE - 2
+def kth_floor(cosine: Tensor, k: int, world: World) -> Tensor:
+    """[Q] a cosine at most 0.0001 below each query's k-th best in all ranks' tables [Q, m]. Every rank calls this."""
+    kth, _, _ = _find_kth(_keys(cosine), k, world, num_digits=2)
+    return kth[:, 0] / _KEYS_PER_UNIT + EMPTY
 
 
 def _keys(cosine: Tensor) -> Tensor:
-    return (cosine + 2).mul_(_SCALE).int()
+    return (cosine - EMPTY).mul_(_KEYS_PER_UNIT).int()
 
 
-def _narrow(found: Neighbours, keys: Tensor, k: int, world: World, digits: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The first digits of each k-th key [B], how many pairs with those digits are among the best [B], and all such."""
-    size, query = found.num_queries, found.query
-    kth = keys.new_zeros(size)
-    wanted = torch.full_like(kth, k)
-    running = torch.arange(len(keys), device=keys.device)
-    for done in range(1, digits + 1):
-        shift = _DIGIT_BITS * (_DIGITS - done)
-        digit = (keys >> shift) & (_BINS - 1)
-        counts = world.reduce(torch.bincount(query * _BINS + digit, minlength=size * _BINS).int()).view(size, _BINS)
+def _find_kth(
+    keys: Tensor, k: int, world: World, num_digits: int, also_sum: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Find the first `num_digits` digits of each query's k-th largest key.
+
+    Returns that prefix [Q, 1], a mask [Q, m] of the keys that start with it, and the share [Q, 1] of those keys
+    for which there is room among the k largest.
+    """
+    tied, shift = keys > 0, sum(_DIGIT_BITS)
+    prefix, places_left = keys.new_zeros(len(keys), 1), keys.new_full((len(keys), 1), k)
+    for bits in _DIGIT_BITS[:num_digits]:
+        shift -= bits
+        digit = ((keys >> shift) & ((1 << bits) - 1)).long()
+        counts = keys.new_zeros(len(keys), 1 << bits).scatter_add_(1, digit, tied.int())
+        world.reduce_together([counts] if also_sum is None else [counts, also_sum])
+        also_sum = None
         above = counts.sum(dim=1, keepdim=True) - counts.cumsum(dim=1)
-        chosen = ((above + counts >= wanted[:, None]).sum(dim=1) - 1).clamp(min=0)
-        wanted = wanted - above.gather(1, chosen[:, None])[:, 0]
-        kth |= chosen.int() << shift
-        still = true_places(digit == chosen.int().index_select(0, query))
-        keys, query, running = keys[still], query[still], running[still]
-    return kth, wanted, running
+        chosen = ((above + counts >= places_left).sum(dim=1, keepdim=True) - 1).clamp(min=0)
+        places_left = places_left - above.gather(1, chosen)
+        prefix = prefix | (chosen.int() << shift)
+        tied = tied & (digit == chosen)
+    return prefix, tied, places_left / counts.gather(1, chosen).clamp(min=1)

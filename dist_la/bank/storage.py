@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from dist_la.bank.memory import MemoryBank
+from dist_la.bank.search import SearchKind
 from dist_la.errors import UsageError
 from dist_la.runtime.world import World
 from dist_la.storage import files
@@ -19,7 +20,7 @@ def bank_parts(bank: MemoryBank, labels: Tensor | None) -> dict[str, Part]:
     return {_name(bank.world.rank): (tensors, about)}
 
 
-def load_bank(checkpoint: Path, world: World) -> tuple[MemoryBank, Tensor | None]:
+def load_bank(checkpoint: Path, world: World, search: SearchKind = "auto") -> tuple[MemoryBank, Tensor | None]:
     """This rank's rows and labels. When the number of ranks has changed, it picks them from each file in turn."""
     if not (paths := sorted(checkpoint.glob("bank-*.safetensors"))):
         raise UsageError(f"{checkpoint} holds no bank")
@@ -34,7 +35,7 @@ def load_bank(checkpoint: Path, world: World) -> tuple[MemoryBank, Tensor | None
             if name not in mine:
                 mine[name] = tensor.new_empty(len(range(world.rank, about["size"], world.size)), tensor.shape[1])
             mine[name][ids[wanted] // world.size] = tensor[wanted]
-    bank = MemoryBank(mine["rows"].to(world.device), about["size"], world)
+    bank = MemoryBank(mine["rows"].to(world.device), about["size"], world, search)
     return bank, mine["labels"].to(world.device).T if "labels" in mine else None
 
 

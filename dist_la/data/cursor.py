@@ -10,7 +10,7 @@ from pydantic import NonNegativeInt
 
 from dist_la.data.index import Index
 from dist_la.data.loader import Batch, LoaderSettings, load
-from dist_la.data.plan import Leg, Plan, block_size, continued
+from dist_la.data.plan import Leg, Plan, continued
 from dist_la.data.views import Views
 from dist_la.runtime.world import World
 from dist_la.storage.checkpointer import Draft
@@ -19,7 +19,7 @@ from dist_la.storage.checkpoints import Checkpoint
 
 class StreamSettings(LoaderSettings):
     shuffle_buffer: NonNegativeInt = 2048
-    """How many undecoded images of shards each loader process holds for mixing."""
+    """How many undecoded images each loader process holds back, to shuffle those that come from shards."""
 
 
 class Cursor:
@@ -34,15 +34,9 @@ class Cursor:
         world: World,
         ids: np.ndarray | None = None,
     ) -> None:
-        self.index, self._batch_size, self._seed, self._settings, self._world = (
-            index,
-            batch_size,
-            seed,
-            settings,
-            world,
-        )
-        self._ids = np.arange(len(index)) if ids is None else ids
-        self.steps_per_epoch = -(-len(self._ids) // batch_size)
+        self.index, self._ids, self._batch_size = index, ids, batch_size
+        self._seed, self._settings, self._world = seed, settings, world
+        self.steps_per_epoch = -(-len(index if ids is None else ids) // batch_size)
         self.step = 0
         self.unreadable = 0  # in the epoch of the latest step
         self._legs: list[Leg] = []
@@ -57,30 +51,40 @@ class Cursor:
 
     @property
     def key(self) -> tuple[int, int]:
-        """Of everything random in this epoch."""
+        """The random key of everything that is drawn in this epoch."""
         return self._seed, self.epoch
 
     @contextmanager
     def rest_of_epoch(self, views: Views) -> Iterator[Iterator[Batch]]:
-        """This rank's batches. Call `advance` after each."""
+        """This rank's batches. Call `advance` or `count_step` after each."""
         if self.between_epochs:
             self._legs, self.unreadable = [], 0
         workers = self._settings.num_workers(self._world.device)
-        leg = Leg(self._world.size, max(1, workers), block_size(self.index), self._settings.shuffle_buffer)
+        leg = Leg.of(self.index, self._world.size, max(1, workers), self._settings.shuffle_buffer)
         self._legs = continued(self._legs, leg)
         plan = Plan.of_epoch(self.index, self._ids, self._batch_size, self._legs, self.key)
         with load(plan, views, self._world, workers) as batches:
             yield batches
 
     def advance(self, batch: Batch, stop_requested: bool) -> bool:
-        """Count a step, and say whether any rank has been told to stop. Every rank calls this."""
+        """Count a step and its unreadable images, and say whether any rank has been told to stop.
+
+        Every rank calls this, and the host waits for its device.
+        """
         news = torch.tensor([stop_requested, len(batch.unreadable)], device=self._world.device)
         stopping, unreadable = self._world.reduce(news).tolist()
+        self.count_step()
+        self.count_unreadable(unreadable)
+        return bool(stopping)
+
+    def count_step(self) -> None:
         self.step += 1
         self._legs[-1] = replace(self._legs[-1], steps=self._legs[-1].steps + 1)
-        self.unreadable += unreadable
+
+    def count_unreadable(self, count: int) -> None:
+        """Add a step's unreadable images on all ranks to the epoch's, and stop the job if there are too many."""
+        self.unreadable += count
         self._settings.check_unreadable(self.unreadable, self.index)
-        return bool(stopping)
 
     def save(self, name: str, draft: Draft) -> None:
         draft.facts |= {"legs": [asdict(leg) for leg in self._legs], "unreadable": self.unreadable}

@@ -1,8 +1,7 @@
 """Instance recognition (Wu et al., 2018): an image against its own row and uniformly drawn others.
 
 A step's queries share their negatives, which makes scoring them one small matrix product. Each query's
-loss has the same distribution as with negatives of its own. Every rank calls these functions, with
-the same `negatives` [M], which are ids.
+loss has the same distribution as with negatives of its own. A rank scores only its own images' first view.
 """
 
 import math
@@ -11,46 +10,42 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dist_la.bank.memory import MemoryBank, Queries
+from dist_la.bank.memory import MemoryBank
+from dist_la.bank.queries import Queries
 from dist_la.losses.terms import Terms
 
 
-@torch.no_grad()
-def estimate_log_partition(queries: Queries, bank: MemoryBank, negatives: Tensor, temperature: float) -> float:
-    """log Z for `nce`, where Z is N times the mean of exp s."""
-    scores = queries.vectors @ bank.rows[bank.owned(negatives)[1]].T / temperature
-    total = bank.world.reduce(scores.double().exp().sum())
-    return math.log(bank.size * total.item() / (len(scores) * len(negatives)))
+class InstanceScores:
+    """Every rank creates one and makes each call, with the same `negatives` [M], which are ids."""
 
+    def __init__(self, queries: Queries, bank: MemoryBank, negatives: Tensor, temperature: float) -> None:
+        self._queries, self._bank, self._weights = queries, bank, queries.weights[queries.mine]
+        rows = bank.fetch(torch.cat([queries.ids, negatives])) / temperature
+        self._own_rows, self._other_rows = rows[queries.mine], rows[len(queries.ids) :]
+        vectors = queries.vectors[0, queries.mine]
+        self._own, self._others = (vectors * self._own_rows).sum(dim=1), vectors @ self._other_rows.T
 
-@torch.no_grad()
-def nce(queries: Queries, bank: MemoryBank, negatives: Tensor, temperature: float, log_partition: float) -> Terms:
-    """-log(p / (p + c)) - Σ_negatives log(c / (p + c)), with p = exp(s) / Z and c = M / N."""
-    places, own, own_scores, others, scores = _score(queries, bank, negatives, temperature)
-    offset = log_partition + math.log(len(negatives) / bank.size)  # s - offset = log(p / c)
-    values = F.softplus(scores - offset).sum(dim=1).index_add_(0, places, F.softplus(offset - own_scores))
-    gradients = (scores - offset).sigmoid() @ others
-    gradients.index_add_(0, places, -(offset - own_scores).sigmoid()[:, None] * own)
-    return Terms(bank.world.reduce(values), bank.world.reduce(gradients) / temperature)
+    def info_nce(self) -> Terms:
+        """The cross-entropy of the own row among the negatives."""
+        log_total = torch.logaddexp(self._others.logsumexp(dim=1), self._own)
+        own_slopes, other_slopes = (self._own - log_total).expm1(), (self._others - log_total[:, None]).exp_()
+        return self._terms(log_total - self._own, own_slopes, other_slopes)
 
+    def nce(self, log_partition: Tensor) -> Terms:
+        """-log(p / (p + c)) - Σ_negatives log(c / (p + c)), with p = exp(s) / Z and c = M / N."""
+        offset = (log_partition + math.log(len(self._other_rows) / self._bank.size)).float()
+        own, others = self._own - offset, self._others - offset  # log(p / c)
+        return self._terms(F.softplus(-own) + F.softplus(others).sum(dim=1), -(-own).sigmoid(), others.sigmoid())
 
-@torch.no_grad()
-def info_nce(queries: Queries, bank: MemoryBank, negatives: Tensor, temperature: float) -> Terms:
-    """The cross-entropy of the own row among the negatives."""
-    places, own, own_scores, others, scores = _score(queries, bank, negatives, temperature)
-    parts = scores.new_zeros(len(scores), 2)  # this rank's log Σ exp over the negatives, and the own row's score
-    parts[:, 0], parts[places, 1] = scores.logsumexp(dim=1), own_scores
-    parts = bank.world.stack(parts)
-    positive = parts[..., 1].sum(dim=0)
-    log_total = torch.logaddexp(parts[..., 0].logsumexp(dim=0), positive)
-    gradients = (scores - log_total[:, None]).exp_() @ others
-    gradients.index_add_(0, places, (own_scores - log_total[places]).expm1()[:, None] * own)
-    return Terms(log_total - positive, bank.world.reduce(gradients) / temperature)
+    def log_partition(self, before: Tensor, momentum: float) -> Tensor:
+        """log Z for `nce`: a running mean of N times the mean of exp s, in float64. `before` is NaN at first."""
+        total = self._bank.world.reduce(self._others.logsumexp(dim=1).double().exp() @ self._weights.double())
+        now = total * self._bank.size / (self._queries.weights.sum() * len(self._other_rows))
+        running = torch.where(before.isnan(), now, momentum * before.exp() + (1 - momentum) * now).log()
+        return torch.where(total > 0, running, before)  # a step may consist of padding alone
 
-
-def _score(queries: Queries, bank: MemoryBank, negatives: Tensor, temperature: float) -> tuple[Tensor, ...]:
-    """The queries whose rows lie here, those rows and their scores; the negatives that lie here and theirs."""
-    places, local = bank.owned(queries.ids)
-    own, others = bank.rows[local], bank.rows.index_select(0, bank.owned(negatives)[1])
-    scaled = queries.vectors / temperature
-    return places, own, (scaled[places] * own).sum(dim=1), others, scaled @ others.T
+    def _terms(self, values: Tensor, own_slopes: Tensor, other_slopes: Tensor) -> Terms:
+        gradients = torch.addmm(own_slopes[:, None] * self._own_rows, other_slopes, self._other_rows)
+        weights = self._weights[:, None]
+        values, gradients = values.where(self._weights != 0, 0), (gradients * weights).where(weights != 0, 0)
+        return Terms(self._queries.spread_out(values[None]), self._queries.spread_out(gradients[None]))

@@ -1,24 +1,31 @@
-"""Hand a loss that was computed without autograd to autograd."""
+"""What every loss returns: its values and its exact gradient, computed without autograd."""
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
-from dist_la.bank.memory import Queries
+from dist_la.bank.queries import Queries
+from dist_la.runtime.world import World
 
 
 @dataclass(frozen=True)
 class Terms:
-    """The loss of each gathered query and its exact gradient, the same on all ranks."""
+    """One rank's addend of a loss. Summed over the ranks, these are the loss of each query and its gradient."""
 
-    values: Tensor  # [B]
-    gradients: Tensor  # [B, D]
+    values: Tensor  # [V, B]
+    gradients: Tensor  # [V, B, D] of the sum of all values, each times its image's weight
 
-    def attach(self, embeddings: Tensor, queries: Queries, divisor: Tensor | float) -> Tensor:
-        """The weighted sum over this rank's `embeddings` [b, D], divided by `divisor`, ready for `backward`."""
-        own = embeddings.index_select(0, queries.places.to(embeddings.device)).to(self.gradients)
-        slope = ((own - own.detach()) * self.gradients[queries.mine]).sum(dim=1)  # zero, with the right gradient
-        return ((self.values[queries.mine] + slope) * queries.weights[queries.mine]).sum() / divisor
+    def attach(self, views: Tensor, queries: Queries, divisor: Tensor | float, world: World) -> Tensor:
+        """The weighted sum over this rank's embeddings `views` [V, b, D], divided by `divisor`, ready for `backward`.
+
+        Every rank calls this.
+        """
+        values, gradients, weights = self.values.clone(), self.gradients.clone(), queries.weights[queries.mine]
+        world.reduce_together([values, gradients])
+        own = torch.where(weights[:, None] != 0, views.to(gradients), 0)  # padding may hold NaN
+        slope = ((own - own.detach()) * gradients[:, queries.mine]).sum()  # zero, with the right gradient
+        return ((values[:, queries.mine] * weights).sum() + slope) / divisor
 
 
 def share_of_batch(queries: Queries, num_ranks: int) -> Tensor:

@@ -1,12 +1,15 @@
 """The ranks of a job and their collectives. One process is a world of size one."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+# The list form of `all_gather` copies each rank's part separately. torch 2.14 renamed the flat form.
+_all_gather_flat = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 
 
 @dataclass(frozen=True)
@@ -36,13 +39,20 @@ class World:
             dist.all_reduce(tensor, dist.ReduceOp.SUM if how == "sum" else dist.ReduceOp.MAX)
         return tensor
 
+    def reduce_together(self, tensors: Sequence[Tensor]) -> None:
+        """Sum several tensors of one type over the ranks, in place, with a single collective."""
+        if self.size > 1:
+            message = self.reduce(torch.cat([tensor.flatten() for tensor in tensors]))
+            for tensor, summed in zip(tensors, message.split([tensor.numel() for tensor in tensors]), strict=True):
+                tensor.copy_(summed.view(tensor.shape))
+
     def stack(self, tensor: Tensor) -> Tensor:
         """[...] on each rank -> [size, ...] on all."""
         if self.size == 1:
             return tensor[None]
-        stacked = tensor.new_empty(self.size, *tensor.shape)
-        dist.all_gather(list(stacked.unbind()), tensor.contiguous())
-        return stacked
+        stacked = tensor.new_empty(self.size * tensor.numel())
+        _all_gather_flat(stacked, tensor.reshape(-1).contiguous())
+        return stacked.view(self.size, *tensor.shape)
 
     def concatenate(self, tensor: Tensor) -> tuple[Tensor, slice]:
         """Join tensors of any lengths in rank order. Also says where this rank's part lies."""
@@ -71,6 +81,13 @@ class World:
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value)
+        return values
+
+    def gather_to_main(self, value: Any) -> list[Any]:
+        """Every rank's value on the main rank, and an empty list on the others."""
+        values = [value] * self.size if self.is_main else []
+        if self.size > 1:
+            dist.gather_object(value, values or None)
         return values
 
     def share(self, value: Any) -> Any:

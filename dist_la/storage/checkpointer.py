@@ -99,20 +99,21 @@ class Checkpointer:
         draft = Draft(world := self._context.world, facts=dict(self._facts))
         for name, state in self._states.items():
             state.save(name, draft)
+        if world.any(not all(all_finite(tensors) for tensors, _ in draft.parts.values())):
+            raise UsageError(f"training has diverged by step {step}, which is not saved. Lower the learning rate")
         # A copy in host memory, which further training leaves alone.
         parts = {
             file: ({name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}, about)
             for file, (tensors, about) in draft.parts.items()
         }
-        if world.any(not all(all_finite(tensors) for tensors, _ in parts.values())):
-            raise UsageError(f"training has diverged by step {step}, which is not saved. Lower the learning rate")
         self._pending = Save(self._folder, step, draft.facts, parts, world, keep_for_good)
         if not self._background:
             self.finish()
 
-    def finish_if_written(self) -> None:
-        if self._pending and self._pending.is_written():
-            self.finish()
+    @property
+    def is_writing(self) -> bool:
+        """Whether `finish` would have to wait for this rank's files. This is no collective."""
+        return bool(self._pending and self._pending.is_writing)
 
     def finish(self) -> None:
         """Wait for the save that is under way, if any, and commit it."""

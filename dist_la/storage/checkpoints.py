@@ -82,12 +82,14 @@ class Save:
             files.write_tensors(self._aside / name, tensors, **about)
         return {name: _checksum(self._aside / name) for name in parts}
 
-    def is_written(self) -> bool:
-        return not self._world.any(not self._checksums.done())
+    @property
+    def is_writing(self) -> bool:
+        """Whether this rank's thread is still at work. This is no collective."""
+        return not self._checksums.done()
 
     def commit(self) -> Path:
         enter_phase("saving")
-        by_rank = self._world.gather_objects(self._checksums.result())
+        by_rank = self._world.gather_to_main(self._checksums.result())
         if self._world.is_main:
             checksums = {name: value for each in by_rank for name, value in each.items()}
             files.write_json(self._aside / STATE, {**self._state, "checksums": checksums})

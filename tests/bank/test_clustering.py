@@ -3,7 +3,7 @@ import torch
 from sklearn.metrics import adjusted_rand_score
 
 from dist_la import MemoryBank, cluster
-from dist_la.bank import lloyd
+from dist_la.bank import lloyd, nearest_centroid
 from dist_la.bank.clustering import warm_starts
 from dist_la.bank.storage import bank_parts, load_bank
 from dist_la.errors import UsageError
@@ -49,7 +49,7 @@ def objective(bank, labels):
 @pytest.mark.parametrize("low_precision", [False, True])
 @pytest.mark.parametrize("spread", [10, 0.003], ids=["wide", "collapsed"])
 def test_an_assignment_is_the_nearest_centroid_in_float64(spread, low_precision, device, monkeypatch):
-    monkeypatch.setattr(lloyd, "has_bf16", lambda _: low_precision)
+    monkeypatch.setattr(nearest_centroid, "has_bf16", lambda _: low_precision)
     bank = MemoryBank.from_rows(blobs(spread=spread), device)
     centroids = lloyd.random_rows(bank, 200, (0,))
     distances = torch.cdist(bank.rows.double(), centroids.double()).square()
@@ -83,6 +83,50 @@ def test_warm_repeats_take_turns_to_start_afresh():
     for epoch, afresh in [(4, 0), (5, 3)]:
         after = cluster(bank, 100, 4, seed=epoch, backend="sharded", start=warm_starts(before, epoch)).labels
         assert ((after == before).float().mean(dim=1) < 0.5).nonzero().tolist() == [[afresh]]
+
+
+@pytest.mark.parametrize("backend", ["sharded", "faiss"])
+def test_several_sizes_are_each_repeated_and_can_start_warm(backend):
+    bank = MemoryBank.from_rows(blobs(600))
+    cold = cluster(bank, [5, 30], 2, backend=backend)
+    warm = cluster(bank, [5, 30], 2, backend=backend, start=cold.labels)
+    assert [len(each.unique()) for each in warm.labels] == list(warm.num_clusters) == [5, 30, 5, 30]
+    assert (warm.labels == cold.labels).float().mean() > 0.9 and not torch.equal(*cold.labels[1::2])
+
+
+@pytest.mark.parametrize("num_groups", [3, 150, 5000])
+def test_a_short_list_gives_the_nearest_of_its_centroids(num_groups, device):
+    torch.manual_seed(0)
+    rows, centroids, space = torch.randn(999, 8), torch.randn(50, 8), nearest_centroid.Space(torch.zeros(8).to(device))
+    groups, lists = torch.randint(num_groups, (999,)), torch.randint(50, (num_groups, 7))
+    arguments = (
+        space.points(rows.to(device)),
+        space.centroids(centroids.to(device)),
+        groups.to(device),
+        lists.to(device),
+    )
+    distances = torch.cdist(rows, centroids)
+    found = distances.gather(1, nearest_centroid.among_listed(*arguments).cpu()[:, None])[:, 0]
+    torch.testing.assert_close(found, distances.gather(1, lists[groups]).amin(dim=1), rtol=0.02, atol=0)
+
+
+def with_quick_iterations(world):
+    """From random rows, and from a start in which a tenth of the rows lie in a far cluster."""
+    lloyd.NEARBY, lloyd.FURTHER, bank = 8, 8, MemoryBank.from_rows(blobs())
+    full, assign = [], lloyd.Lloyd.assign
+    lloyd.Lloyd.assign = lambda *args: full.append(1) or assign(*args)
+    cold = cluster(bank, 300, backend="sharded").labels
+    num_full, start = len(full), cold.clone()
+    start[0, ::10] = start[0, ::10].roll(1)
+    warm = cluster(bank, 300, backend="sharded", start=start).labels
+    return num_full, [lloyd.means_of(bank, each[0], 300, (0,)).objective for each in (cold, warm)]
+
+
+def test_quick_iterations_spare_full_ones_and_keep_the_objective():
+    bank = MemoryBank.from_rows(blobs())
+    plain = objective(bank, cluster(bank, 300, backend="sharded").labels[0])
+    for num_full, objectives in collectively(2, with_quick_iterations):
+        assert num_full == 1 and max(objectives) < 1.01 * plain
 
 
 def test_empty_clusters_are_put_to_use_again(device):

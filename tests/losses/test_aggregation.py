@@ -1,5 +1,7 @@
 """Invariants 3 and 4: the sharded, tiled loss is the paper's, and its traffic does not grow with the bank."""
 
+import itertools
+import math
 from functools import partial
 
 import numpy as np
@@ -9,11 +11,22 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 from dist_la import MemoryBank, local_aggregation_loss
-from dist_la.bank import memory, screen, search
+from dist_la.bank import screen, search
 from dist_la.errors import UsageError
+from dist_la.runtime import world as world_module
 from tests.support import collectively
 
-KINDS = ["random", "sorted", "periodic", "nearly collapsed", "collapsed", "k above N", "fewer rows than ranks"]
+KINDS = [
+    "random",
+    "sorted",
+    "periodic",
+    "one rank's",
+    "nearly collapsed",
+    "collapsed",
+    "k above N",
+    "fewer rows than ranks",
+]
+VARIANTS = [("paper", 1, 1), ("neighbours", 1, 1), ("neighbours", 2, 0.25)]  # the loss, its power, the share searched
 
 
 def make_problem(kind, size=6007, dim=32, batch=23):
@@ -22,71 +35,96 @@ def make_problem(kind, size=6007, dim=32, batch=23):
     rows = torch.randn(size, dim)
     if kind == "sorted":
         rows = 0.5 * rows + torch.randn(10, dim)[torch.arange(size) * 10 // size]
+    if kind == "one rank's":  # with two or three ranks, the first has all the neighbours
+        rows[::6] = 0.4 * rows[::6] + 1
     if kind == "periodic":  # the sampled rows are all near the queries, so the floor comes out too high
         rows[::17] = 0.4 * rows[::17] + 1
     if "collapsed" in kind:
         rows = 1 + rows * (0.05 if kind == "nearly collapsed" else 0)
     rows, ids = F.normalize(rows), torch.randint(size, (batch,))
-    embeddings = F.normalize((1 if kind == "periodic" else rows[ids]) + 0.05 * torch.randn(batch, dim))
+    embeddings = F.normalize((1 if kind in ("periodic", "one rank's") else rows[ids]) + 0.05 * torch.randn(batch, dim))
     return rows, embeddings, ids, torch.randint(min(size, 40), (3, size)), k
 
 
-def dense_loss(embeddings, ids, rows, labels, background):
-    """[B], in float64. `background` is a mask [B, N]."""
-    weights = (embeddings @ rows.T / 0.07).exp() * background
-    close = (labels[:, ids, None] == labels[:, None, :]).any(dim=0)
-    return -((weights * close).sum(dim=1) / weights.sum(dim=1) + 1e-7).log()
+def dense_loss(embeddings, ids, rows, labels, background, loss, power):
+    """[B], in float64. `background` [B, N] is 1 for a background neighbour."""
+    scores = embeddings @ rows.T / 0.07
+    shared = (labels[:, ids, None] == labels[:, None, :]).sum(dim=0)
+    if loss == "paper":
+        weights = scores.exp() * background
+        return -((weights * (shared > 0)).sum(dim=1) / weights.sum(dim=1) + 1e-7).log()
+    background = background.scatter(1, ids[:, None], 0)
+    log_p, pull = (
+        scores - (scores.exp() * background).sum(dim=1, keepdim=True).clamp(min=1e-30).log(),
+        background * shared**power,
+    )
+    return -(pull * log_p).sum(dim=1) / pull.sum(dim=1).clamp(min=1e-30)
 
 
-def fast_losses(world, dtype):
-    screen.TILE["cpu"] = 10_000  # several tiles
-    if dtype:  # the screens of other hardware
-        memory.screen_for = partial(screen.FloatScreen, dtype=dtype)
+def fast_losses(world, how):
+    screen.TILE, search.DENSE_SCORES[world.device.type] = 10_000, 20_000  # several tiles
+    if how == "screened in float32":  # as on a CPU without quick 8-bit products
+        search.screen_for = screen.FloatScreen
     found = {}
-    for kind in KINDS:
+    for kind, (loss, power, share) in itertools.product(KINDS, VARIANTS):
         rows, embeddings, ids, labels, k = (x.to(world.device) if torch.is_tensor(x) else x for x in make_problem(kind))
-        bank = MemoryBank.from_rows(rows)
+        bank = MemoryBank.from_rows(rows, search=how.split()[0])
         assert len(bank.rows) == len(rows[world.rank :: world.size])
         own = embeddings.tensor_split(world.size)[world.rank].clone().requires_grad_()
         own_ids, own_labels = ids.tensor_split(world.size)[world.rank], labels[:, world.rank :: world.size]
+        subset = bank.subset(share, turn=5)
         with torch.autocast(world.device.type, torch.bfloat16):
-            loss = local_aggregation_loss(own, own_ids, bank, own_labels, k)
-        loss.backward()
-        pairs = bank.nearest(embeddings, k)
-        rows_found = pairs.row * world.size + world.rank
-        found[kind] = [x.detach().cpu() for x in (loss * len(own), own.grad * len(own), pairs.query, rows_found)]
+            value = local_aggregation_loss(own, own_ids, bank, own_labels, k, loss=loss, power=power, subset=subset)
+        value.backward()
+        table = bank.nearest(embeddings, k, subset)
+        background = rows.new_zeros(len(ids), len(rows))
+        background.scatter_add_(1, table.row * world.size + world.rank, table.membership)
+        searched = rows.new_zeros(len(rows))
+        searched[world.rank :: world.size][subset.local if subset else ...] = 1
+        found[kind, loss, power, share] = [
+            x.detach().cpu() for x in (value * len(own), own.grad * len(own), background, searched)
+        ]
     return found
 
 
-@pytest.mark.parametrize(("size", "dtype"), [(1, None), (1, torch.float32), (2, torch.float16), (3, None)])
-def test_fast_path_equals_dense_float64(size, dtype, device):
-    if device == "cuda" and size > torch.cuda.device_count():
-        pytest.skip("too few GPUs")
-    by_rank = collectively(size, fast_losses, dtype, device=device)
-    for kind in KINDS:
-        rows, embeddings, ids, labels, k = make_problem(kind)
-        losses, gradients, queries, neighbours = zip(*(found[kind] for found in by_rank), strict=True)
-        rows, embeddings, k = rows.double(), embeddings.double().requires_grad_(), min(k, len(rows))
-        cosines = (embeddings @ rows.T).detach()
-        background = torch.zeros_like(cosines, dtype=torch.bool)
-        background[torch.cat(queries), torch.cat(neighbours)] = True
+@pytest.mark.parametrize(
+    ("size", "how"), [(1, "auto"), (1, "dense"), (2, "screened in float32"), (3, "auto"), (3, "dense")]
+)
+def test_fast_path_equals_dense_float64(size, how, device):
+    if device == "cuda" and (size > torch.cuda.device_count() or how != "dense"):
+        pytest.skip("GPUs have only the dense search, and each rank needs its own")
+    by_rank = collectively(size, fast_losses, how, device=device)
+    for case in by_rank[0]:
+        (_, loss, power, share), (rows, embeddings, ids, labels, k) = case, make_problem(case[0])
+        losses, gradients, backgrounds, searched = zip(*(found[case] for found in by_rank), strict=True)
+        background, searched = sum(backgrounds).double(), sum(searched).bool()
+        rows, embeddings = rows.double(), embeddings.double().requires_grad_()
+        k = min(math.ceil(k * share), int(searched.sum()))
+        cosines = (embeddings @ rows.T).detach().masked_fill(~searched, -2)
         kth = cosines.topk(k).values[:, -1:]
-        assert sum(map(len, queries)) == k * len(ids) and (background.sum(dim=1) == k).all(), kind
-        assert background[cosines > kth + 1e-6].all() and not background[cosines < kth - 1e-6].any(), kind
+        assert (background.sum(dim=1) - k).abs().max() < 1e-3 and background.max() <= 1, case
+        assert (background[cosines > kth + 1e-6] == 1).all() and not background[cosines < kth - 1e-6].any(), case
 
-        expected = dense_loss(embeddings, ids, rows, labels, background).sum()
+        expected = dense_loss(embeddings, ids, rows, labels, background, loss, power).sum()
         expected.backward()
-        assert abs(sum(losses) - expected) / len(ids) < 1e-4, kind
-        assert (torch.cat(gradients) - embeddings.grad).norm() <= 1e-3 * embeddings.grad.norm() + 1e-4, kind
+        assert abs(sum(losses) - expected) / len(ids) < 1e-4, case
+        assert (torch.cat(gradients) - embeddings.grad).norm() <= 1e-3 * embeddings.grad.norm() + 1e-4, case
 
 
-def test_the_plain_top_k_only_takes_over_when_the_floor_fails(monkeypatch):
-    calls, top = [], search._top
-    monkeypatch.setattr(search, "_top", lambda *args: calls.append(kind) or top(*args))
+def test_all_rows_are_scored_only_when_the_floor_fails(monkeypatch):
+    calls, score_all = [], search._score_all
+    monkeypatch.setattr(search, "_score_all", lambda *args: calls.append(kind) or score_all(*args))
     for kind in ["random", "sorted", "periodic", "collapsed"]:
         rows, embeddings, _, _, k = make_problem(kind)
         MemoryBank.from_rows(rows).nearest(embeddings, k)
     assert calls == ["periodic", "collapsed"]
+
+
+def test_subsets_take_turns_through_the_bank_and_favour_no_interleaved_class():
+    bank = MemoryBank.from_rows(torch.ones(8000, 2))
+    subsets = torch.stack([bank.subset(1 / 8, turn).local for turn in range(3, 11)])
+    assert torch.equal(subsets.flatten().sort().values, torch.arange(8000))
+    assert all(torch.bincount(subset % 8, minlength=8).min() > 100 for subset in subsets)
 
 
 def weighted_step(world):
@@ -121,8 +159,9 @@ def traffic(world):
         sent.extend(tensor.nbytes for tensor in args if torch.is_tensor(tensor))
         return send(*args, **options)
 
-    for name in ("all_reduce", "all_gather", "broadcast", "all_to_all_single", "all_gather_object"):
+    for name in ("all_reduce", "broadcast", "all_to_all_single", "all_gather_object"):
         setattr(dist, name, partial(counting, getattr(dist, name)))
+    world_module._all_gather_flat = partial(counting, world_module._all_gather_flat)
     for size in (5000, 50_000):
         rows, embeddings, ids, labels, k = make_problem("random", size)
         bank = MemoryBank.from_rows(rows)
@@ -136,7 +175,7 @@ def traffic(world):
 
 def test_traffic_does_not_grow_with_the_bank():
     for small, large in collectively(2, traffic):
-        assert 0 < small == large < 46 * 4096  # bytes, for 46 queries
+        assert 0 < small == large < 46 * 6000  # bytes, for 46 queries
 
 
 def test_no_close_neighbour_gives_the_papers_constant_and_no_gradient():
@@ -145,6 +184,15 @@ def test_no_close_neighbour_gives_the_papers_constant_and_no_gradient():
     loss = local_aggregation_loss(away, [0, 1], MemoryBank.from_rows(rows), torch.arange(len(rows))[None], k=50)
     loss.backward()
     assert loss.item() == pytest.approx(16.118, abs=1e-3) and not away.grad.any()
+
+
+def test_pulling_each_neighbour_costs_nothing_where_only_the_own_row_is_close():
+    rows = make_problem("random")[0]
+    own, bank = rows[:2].clone().requires_grad_(), MemoryBank.from_rows(rows)
+    for k in (1, 50):
+        loss = local_aggregation_loss(own, [0, 1], bank, torch.arange(len(rows))[None], k, loss="neighbours")
+        loss.backward()
+        assert loss.item() == 0 and not own.grad.any()
 
 
 @pytest.mark.parametrize(

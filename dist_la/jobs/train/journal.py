@@ -1,4 +1,4 @@
-"""Tell the user how training goes: the progress bar, the metrics, and a warning in words when it goes badly."""
+"""Tell the user how training goes: the progress bar, the metrics, and a line of the log after each measurement."""
 
 import logging
 import time
@@ -7,17 +7,19 @@ from collections.abc import Mapping
 from pathlib import Path
 from statistics import fmean
 
-from torch import Tensor
+import torch
 
+from dist_la.bank.clustering import Clustering
 from dist_la.runtime.progress import Progress
 from dist_la.runtime.world import World
 from dist_la.storage.metrics import MetricsLog, Stopwatch
 
 log = logging.getLogger(__name__)
 _LOG_SECONDS = 5
+_ENOUGH_TO_COMPARE = 8  # images in a step, for their cosines to say anything about the embedding
 _CHECKUP = {
     "knn/top1": "kNN on a sample {:.1f}%",
-    "features/view_agreement": "{:.1f}% of the views find their partner",
+    "features/view_agreement": "{:.1f}% of images are matched to another crop of themselves",
     "features/effective_rank": "effective rank {:.1f}",
 }
 
@@ -34,9 +36,15 @@ class Journal:
         self._window: dict[str, list[float]] = defaultdict(list)
         self._latest: dict[str, float] = {}
 
-    def record_step(self, step: int, num_images: int, figures: Mapping[str, float]) -> None:
-        self._step, self._images = step, self._images + num_images
-        for name, value in figures.items():
+    def record_step(self, step: int, figures: Mapping[str, float]) -> None:
+        """`figures` are those of the objective, and the learning rate."""
+        values = dict(figures)
+        num_images, cosine, squared = (values.pop(name) for name in ("images", "mean_cosine", "mean_squared_cosine"))
+        if num_images >= _ENOUGH_TO_COMPARE:
+            # Vectors that fill n directions evenly have a mean squared cosine of 1 / n.
+            values |= {"embedding/mean_cosine": cosine, "embedding/dimensions": 1 / max(squared, 1e-6)}
+        self._step, self._images = step, self._images + int(num_images)
+        for name, value in values.items() if num_images else ():
             self._window[name].append(value)
         if step % self._log_steps == 0 or time.perf_counter() - self._since > _LOG_SECONDS:
             self.flush()
@@ -62,8 +70,8 @@ class Journal:
         if self._metrics and values:
             self._metrics.write(self._step, self._step / self._steps_per_epoch, values)
 
-    def record_clustering(self, sizes: Tensor) -> None:
-        """`sizes` are [H, m]."""
+    def record_clustering(self, clustering: Clustering) -> None:
+        sizes = torch.cat([each[:count] for each, count in zip(clustering.sizes, clustering.num_clusters, strict=True)])
         figures = {"min": sizes.min(), "median": sizes.median(), "max": sizes.max(), "empty": (sizes == 0).sum()}
         self.record({f"clusters/{name}": int(value) for name, value in figures.items()})
 
@@ -72,10 +80,6 @@ class Journal:
         if words := [text.format(figures[name]) for name, text in _CHECKUP.items() if name in figures]:
             log.info("epoch %.4g: %s", self._step / self._steps_per_epoch, ", ".join(words))
 
-    def report_collapse(self) -> None:
-        if self._metrics and (words := describe_collapse(self._latest)):
-            log.warning("at step %d, %s", self._step, words)
-
     def __enter__(self) -> "Journal":
         return self
 
@@ -83,12 +87,3 @@ class Journal:
         self._progress.__exit__()
         if self._metrics:
             self._metrics.close()
-
-
-def describe_collapse(figures: Mapping[str, float]) -> str | None:
-    advice = "Unless this passes soon, lower optimizer.lr, raise ir_epochs, or set second_view.enabled=true"
-    if (cosine := figures.get("embedding/mean_cosine", 0)) > 0.9:
-        return f"the embedding is collapsing: different images have a mean cosine of {cosine:.3f}. {advice}"
-    if (dimensions := figures.get("embedding/dimensions", 128)) < 2:
-        return f"the embedding is collapsing: it spreads over only {dimensions:.1f} directions. {advice}"
-    return None

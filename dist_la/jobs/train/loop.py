@@ -1,27 +1,42 @@
 """The training loop: load, embed, loss, step, update the bank; recluster, evaluate, save."""
 
+import logging
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
-from dist_la.bank.clustering import cluster, warm_starts
+from dist_la.bank.clustering import cluster, try_faiss, warm_starts
 from dist_la.data.augment import augmented
 from dist_la.data.loader import Batch
 from dist_la.data.views import RandomCrops
 from dist_la.encoders.encoder import Encoder
 from dist_la.encoders.extractor import Extractor
+from dist_la.errors import UsageError
 from dist_la.jobs.train.calibration import fit_whitening
 from dist_la.jobs.train.journal import Journal
 from dist_la.jobs.train.monitor import Monitor
-from dist_la.jobs.train.objective import compute_loss
+from dist_la.jobs.train.objective import Objective
 from dist_la.jobs.train.settings import TrainSettings
 from dist_la.jobs.train.state import State
 from dist_la.optim.optimizer import set_rate
 from dist_la.runtime.context import Context
 from dist_la.runtime.hardware import autocast
 from dist_la.runtime.parallel import data_parallel
+from dist_la.runtime.readback import Readback
 from dist_la.storage.checkpointer import Checkpointer, require_finite_loss
+from dist_la.storage.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Report:
+    """What a step has to tell the host, which listens only after it has queued the next one."""
+
+    step: int  # the number of steps taken with this one
+    rate: float
+    figures: Readback
 
 
 class _Embedder(nn.Module):
@@ -48,99 +63,147 @@ class Loop:
     checkpointer: Checkpointer
 
     def __post_init__(self) -> None:
-        self.cursor, self.world = self.state.cursor, self.context.world
-        self.last_step = self.settings.last_step(self.cursor.steps_per_epoch)
-        self.network = data_parallel(_Embedder(self.state.encoder, self.settings.freeze_batchnorm), self.world)
-        if self.settings.compile:
+        settings, self.cursor, self.world = self.settings, self.state.cursor, self.context.world
+        self.last_step = settings.last_step(self.cursor.steps_per_epoch)
+        self.network = data_parallel(_Embedder(self.state.encoder, settings.freeze_batchnorm), self.world)
+        if settings.compile:
             self.network.compile()
-        self.extractor = Extractor(self.state.encoder, self.world, self.settings.data)
-        self.views = RandomCrops(self.settings.augment, self.settings.image, self.settings.num_views)
+        self.objective = Objective(settings, self.state)
+        self.extractor = Extractor(self.state.encoder, self.world, settings.data)
+        self.views = RandomCrops(settings.augment, settings.image, settings.num_views)
+        self.stopping = False  # whether the ranks have agreed that one of them got a stop signal
+        self._unread: _Report | None = None
 
     def run(self) -> bool:
         """Train up to the last step and return True, or save on a stop signal and return False."""
         cursor, settings = self.cursor, self.settings
+        if settings.method == "la" and settings.clustering.backend == "faiss":
+            try_faiss(self.world.device)
         if cursor.step == 0:
             self.evaluate()
+        self.give_up_if_collapsed()
         while cursor.step < self.last_step:
-            if self.context.should_stop():  # all is saved at this point, and clustering can take minutes
+            if self.stopping or self.context.should_stop():  # all is saved at this point, and clustering can be slow
                 return False
-            if settings.aggregates_in(cursor.epoch) and cursor.between_epochs:
-                self.recluster()
-            if self.train_epoch() and cursor.step < self.last_step:
-                return False
-            with self.journal.timed("checkpoint"):
-                self.checkpointer.finish()  # a failure in what follows must not cost the epoch
-            self.journal.record({"unreadable": cursor.unreadable})
-            if cursor.between_epochs:  # any network starts out collapsed
-                self.journal.report_collapse()
-            if cursor.epoch % settings.monitor.every_epochs == 0 or cursor.step == self.last_step:
-                self.evaluate()
+            self.train_epoch()
+            if cursor.between_epochs or cursor.step == self.last_step:
+                self.conclude_epoch()
         return True
 
-    def train_epoch(self) -> bool:
-        """What is left of the epoch, ending with a checkpoint. Returns whether a signal has come."""
+    def train_epoch(self) -> None:
+        """Go on to the end of the epoch, to the last step or to a stop signal, and save there."""
         cursor = self.cursor
-        with cursor.rest_of_epoch(self.views) as batches:
+        with cursor.rest_of_epoch(self.views) as batches:  # first, so that the loader fills up during the clustering
+            if self.settings.aggregates_in(cursor.epoch) and cursor.between_epochs:
+                self.recluster()
             while True:
                 with self.journal.timed("data"):
                     batch = next(batches)
-                stopping = self.train_step(batch)
-                leaving = stopping or cursor.between_epochs or cursor.step == self.last_step
-                if leaving or cursor.step % self.settings.checkpoint.every_steps == 0:
+                self.train_step(batch)
+                at_the_end = cursor.between_epochs or cursor.step == self.last_step
+                if at_the_end or self.stopping or cursor.step % self.settings.checkpoint.every_steps == 0:
                     self.save()
-                if leaving:
-                    return stopping
+                if at_the_end or self.stopping:
+                    return
 
-    def save(self) -> None:
-        """Any checkpoint may be used as an encoder, so each has a whitening that fits its weights."""
-        cursor = self.cursor
-        with self.journal.timed("whitening"):
-            fit_whitening(self.extractor, cursor.index)
-        self.journal.flush()
-        with self.journal.timed("checkpoint"):
-            self.checkpointer.save(cursor.step, self.settings.evaluate.is_due(cursor.step, cursor.steps_per_epoch))
+    def train_step(self, batch: Batch) -> None:
+        """Queue a whole step on the device, and only then read the report of the step before.
 
-    def train_step(self, batch: Batch) -> bool:
-        """Returns whether a signal has come.
-
-        All that the host must read from a GPU lies between the forward and the backward pass. So it waits there
-        alone, and queues the backward pass, the update and the next batch's forward pass without a break.
+        So a GPU always has work, and the host learns of a stop signal or a non-finite loss one step late.
         """
         state, settings, cursor, timed = self.state, self.settings, self.cursor, self.journal.timed
         rate = settings.optimizer.lr * settings.schedule.factor_at(cursor.step, cursor.steps_per_epoch, settings.epochs)
         set_rate(state.optimizer, rate)
-        torch.manual_seed(hash((settings.seed, cursor.step, self.world.rank)))  # for backbones with dropout
+        torch.manual_seed(hash((settings.seed, cursor.step, self.world.rank)))  # for networks with dropout
+        counters = {
+            "stopping": int(self.context.stop.requested),
+            "unreadable": len(batch.unreadable),
+            "writing": int(self.checkpointer.is_writing),
+        }
 
         with timed("augment"):
             images = augmented(batch, settings.augment, cursor.key, self.world.device, state.encoder.normalise)
         with timed("forward"), autocast(self.world.device, settings.precision):
             embeddings = self.network(images).unflatten(0, (self.views.count, -1))
         with timed("loss"):
-            outcome = compute_loss(embeddings, batch, state, settings)
-            figures = outcome.read_figures()
-            require_finite_loss(figures.get("loss", 0), cursor.step)
-        with timed("bank"):
-            state.bank.absorb(outcome.rows, settings.bank.mix)
-            stopping = cursor.advance(batch, self.context.stop.requested)
-        with timed("checkpoint"):
-            self.checkpointer.finish_if_written()
+            outcome = self.objective(embeddings, batch, list(counters.values()))
+            figures = Readback(outcome.figures | dict(zip(counters, outcome.counters.unbind(), strict=True)))
         with timed("backward"):
             state.optimizer.zero_grad()
-            outcome.loss.backward()
+            embeddings.backward(outcome.gradient)
             state.optimizer.step()
-        self.journal.record_step(cursor.step, len(outcome.rows.ids), {**figures, "lr": rate})
-        return stopping
+        with timed("bank"):
+            state.bank.absorb(outcome.ids, outcome.rows, outcome.sound, settings.bank.mix)
+            state.log_partition = outcome.log_partition
+        cursor.count_step()
+        self.read_report()
+        self._unread = _Report(cursor.step, rate, figures)
+
+    def read_report(self) -> None:
+        """Act on the report that is still unread, if there is one. All ranks read the same."""
+        report, self._unread = self._unread, None
+        if report is None:
+            return
+        with self.journal.timed("device"):
+            figures = report.figures.values()
+        require_finite_loss(figures["loss"], report.step - 1)
+        self.cursor.count_unreadable(int(figures.pop("unreadable")))
+        self.stopping |= bool(figures.pop("stopping"))
+        if not figures.pop("writing"):
+            with self.journal.timed("checkpoint"):
+                self.checkpointer.finish()
+        self.state.collapse.record_step(figures["images"], figures["mean_squared_cosine"])
+        self.journal.record_step(report.step, figures | {"lr": report.rate})
+
+    def save(self) -> None:
+        """Any checkpoint may be used as an encoder, so each has a whitening that fits its weights."""
+        cursor = self.cursor
+        self.read_report()  # a non-finite loss must never reach a checkpoint
+        if cursor.between_epochs:
+            self.state.collapse.end_epoch()
+        with self.journal.timed("whitening"):
+            fit_whitening(self.extractor, cursor.index)
+        self.journal.flush()
+        with self.journal.timed("checkpoint"):
+            self.checkpointer.save(cursor.step, self.settings.evaluate.is_due(cursor.step, cursor.steps_per_epoch))
+
+    def conclude_epoch(self) -> None:
+        cursor = self.cursor
+        self.journal.record({"unreadable": cursor.unreadable})
+        if cursor.step == self.last_step:
+            self.checkpointer.finish()  # there is no next epoch to overlap with
+            self.evaluate()
+        elif cursor.epoch % self.settings.monitor.every_epochs == 0 and not self.stopping:
+            self.evaluate()
+        self.give_up_if_collapsed()
+        if self.world.is_main and cursor.between_epochs and (warning := self.state.collapse.warning()):
+            log.warning("at step %d, %s", cursor.step, warning)
+
+    def give_up_if_collapsed(self) -> None:
+        settings, cursor = self.settings, self.cursor
+        if not settings.monitor.stop_on_collapse or cursor.epoch < settings.schedule.ramp_epochs:
+            return
+        verdict = self.state.collapse.verdict(cursor.steps_per_epoch, at_the_end=cursor.epoch == settings.epochs)
+        if verdict := self.world.share(verdict):
+            self.checkpointer.finish()
+            if self.world.is_main:
+                RunFolder(settings.out).update(state="collapsed", verdict=verdict)
+            self.world.barrier()
+            raise UsageError(f"{verdict}. To go on with this one regardless, set monitor.stop_on_collapse=false")
 
     def recluster(self) -> None:
         wanted, state = self.settings.clustering, self.state
+        if wanted.backend == "faiss":  # it can take minutes and run out of memory, which must not cost the epoch
+            with self.journal.timed("checkpoint"):
+                self.checkpointer.finish()
         with self.journal.timed("clustering", unbounded=True):
-            sizes = wanted.num_clusters, wanted.repeats, wanted.iterations
+            sizes = wanted.cluster_counts(state.bank.size), wanted.repeats, wanted.iterations
             start = (
                 warm_starts(state.labels, self.cursor.epoch) if wanted.warm_start and state.labels is not None else None
             )
             clustering = cluster(state.bank, *sizes, hash(self.cursor.key), wanted.backend, start)
         state.labels = clustering.labels
-        self.journal.record_clustering(clustering.sizes)
+        self.journal.record_clustering(clustering)
 
     def evaluate(self) -> None:
         with self.journal.timed("knn"):

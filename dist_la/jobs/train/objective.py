@@ -1,86 +1,129 @@
 """The loss of one step: instance recognition, Local Aggregation, and the term of several views."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dist_la.bank.memory import Queries
+from dist_la.bank.memory import Subset
+from dist_la.bank.queries import Queries, gather
 from dist_la.data.loader import Batch
 from dist_la.data.randomness import uniform
-from dist_la.jobs.train.method import InstanceSettings
 from dist_la.jobs.train.settings import TrainSettings
 from dist_la.jobs.train.state import State
 from dist_la.losses.aggregation import local_aggregation
-from dist_la.losses.instance import estimate_log_partition, info_nce, nce
+from dist_la.losses.instance import InstanceScores
 from dist_la.losses.terms import Terms, share_of_batch
 from dist_la.losses.views import view_contrast
+from dist_la.runtime.hardware import send
 
 _NEGATIVES_STREAM = 201
 
 
 @dataclass(frozen=True)
 class Outcome:
-    loss: Tensor  # this rank's part, ready for `backward`
-    rows: Queries  # what the bank moves towards
-    figures: dict[str, Tensor]  # means over all ranks' images
-
-    def read_figures(self) -> dict[str, float]:
-        """In one transfer from the device."""
-        values = torch.stack([value.float() for value in self.figures.values()]).tolist() if self.figures else []
-        return dict(zip(self.figures, values, strict=True))
-
-
-def compute_loss(embeddings: Tensor, batch: Batch, state: State, settings: TrainSettings) -> Outcome:
-    """`embeddings` are [views, b, D]. Local Aggregation applies once there is a clustering. Every rank calls this."""
-    bank = state.bank
-    views = bank.gather_views(embeddings, batch.ids, batch.weights)
-    rows = first = views[0]
-    if not len(first.ids):  # every image of the step was unreadable
-        return Outcome(embeddings.sum() * 0, rows, {})
-    parts: list[tuple[str, float, int, Terms]] = []  # name, weight, view, terms
-    figures: dict[str, Tensor] = {}
-
-    if settings.second_view.enabled:
-        by_view = view_contrast(views, settings.second_view.temperature, bank.world)
-        parts += [("instance", 1 / len(views), view, terms) for view, terms in enumerate(by_view)]
-        rows = replace(first, vectors=F.normalize(torch.stack([view.vectors for view in views]).sum(dim=0)))
-    elif state.labels is None:
-        parts.append(("instance", 1, 0, _recognise_instances(first, state, settings.ir, settings.seed)))
-    if state.labels is not None:
-        terms, num_close = local_aggregation(first, bank, state.labels, settings.la.k, settings.la.temperature)
-        parts.append(("aggregation", settings.la.weight, 0, terms))
-        figures |= {
-            "neighbours/background": num_close.new_full((), min(settings.la.k, bank.size)),
-            "neighbours/close": num_close.mean(),
-            "neighbours/no_close_share": (num_close == 0).double().mean(),
-        }
-
-    divisor = share_of_batch(first, bank.world.size)
-    loss = torch.stack([weight * terms.attach(embeddings[v], views[v], divisor) for _, weight, v, terms in parts]).sum()
-    for name, weight, _, terms in parts:
-        for key in ("loss", f"losses/{name}"):
-            figures[key] = weight * terms.values.mean() + figures.get(key, 0)
-    return Outcome(loss, rows, figures | _spread(first.vectors))
+    gradient: Tensor  # [V, b, D] of the loss in this rank's embeddings, scaled for DDP's average
+    ids: Tensor  # [B] of all ranks' images
+    rows: Tensor  # [B, D] what their rows move towards
+    sound: Tensor  # [B] false for padding, and for all images if anything in the step was not finite
+    figures: dict[str, Tensor]  # scalars, the same on all ranks: means over the images, and their number `images`
+    counters: Tensor  # [C] summed over the ranks
+    log_partition: Tensor  # NCE's log Z after this step
 
 
-def _recognise_instances(queries: Queries, state: State, ir: InstanceSettings, seed: int) -> Terms:
-    bank = state.bank
-    draws = uniform((seed, state.step, _NEGATIVES_STREAM), np.arange(ir.negatives))[:, 0]
-    negatives = torch.from_numpy(draws * bank.size).long().to(bank.rows.device)
-    if ir.loss == "infonce":
-        return info_nce(queries, bank, negatives, ir.temperature)
-    if state.log_partition is None:
-        state.log_partition = estimate_log_partition(queries, bank, negatives, ir.temperature)
-    return nce(queries, bank, negatives, ir.temperature, state.log_partition)
+class Objective:
+    """With the dense search, no shape here depends on the data, and the host reads no value."""
+
+    def __init__(self, settings: TrainSettings, state: State) -> None:
+        self._settings, self._state = settings, state
+        self._on_device = torch.compile(self._compute, dynamic=False) if settings.compile else self._compute
+
+    def __call__(self, embeddings: Tensor, batch: Batch, counters: list[int]) -> Outcome:
+        """`embeddings` are [V, b, D]. Local Aggregation applies once there is a clustering. Every rank calls this.
+
+        `counters` are summed over the ranks without a collective of their own.
+        """
+        settings, state, bank = self._settings, self._state, self._state.bank
+        device, aggregating, negatives = bank.world.device, state.labels is not None, None
+        if not settings.second_view.enabled and (not aggregating or settings.la.instance_weight):
+            draws = uniform((settings.seed, state.step, _NEGATIVES_STREAM), np.arange(settings.ir.negatives))[:, 0]
+            negatives = send((draws * bank.size).astype(np.int64), device)
+        subset = bank.subset(settings.la.search_share, state.step) if aggregating else None
+        ids, weights, counts = (send(np.asarray(each), device) for each in (batch.ids, batch.weights, counters))
+        with torch.no_grad():
+            return self._on_device(embeddings.detach(), ids, weights, counts, negatives, subset)
+
+    def _compute(
+        self,
+        embeddings: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        counters: Tensor,
+        negatives: Tensor | None,
+        subset: Subset | None,
+    ) -> Outcome:
+        settings, la, state, world = self._settings, self._settings.la, self._state, self._state.bank.world
+        queries = gather(embeddings, ids, weights, -(-settings.batch_size // world.size), world, counters)
+        shares = queries.weights / queries.weights.sum().clamp(min=1e-12)  # [B] of each image in a mean
+        parts: dict[str, tuple[float, Terms]] = {}  # each with its weight
+        figures, log_partition = _describe(queries), state.log_partition
+
+        if settings.second_view.enabled:
+            parts["instance"] = 1, view_contrast(queries, settings.second_view.temperature)
+        elif negatives is not None:
+            scores = InstanceScores(queries, state.bank, negatives, settings.ir.temperature)
+            if settings.ir.loss == "nce":
+                log_partition = scores.log_partition(log_partition, settings.ir.partition_momentum)
+            terms = scores.nce(log_partition) if settings.ir.loss == "nce" else scores.info_nce()
+            parts["instance"] = 1 if state.labels is None else la.instance_weight, terms
+        if state.labels is not None:
+            views = queries if la.views == "all" else queries.first_views(1)
+            terms, num_close = local_aggregation(
+                views, state.bank, state.labels, la.k, la.temperature, la.loss, la.agreement_power, subset
+            )
+            parts["aggregation"] = la.weight, terms
+            figures |= {
+                "neighbours/background": shares.new_full((), min(la.k, state.bank.size) * la.search_share),
+                "neighbours/close": (num_close.mean(dim=0) * shares).sum(),
+                "neighbours/no_close_share": ((num_close == 0).float().mean(dim=0) * shares).sum(),
+            }
+
+        losses, gradients = _add_up(parts, queries, shares)
+        world.reduce_together([losses, gradients])
+        sound = queries.finite & losses.isfinite().all() & gradients.isfinite().all()
+        figures |= {"loss": losses.sum().where(sound, torch.nan)}
+        figures |= {f"losses/{name}": losses[number] for number, name in enumerate(parts)}
+        return Outcome(
+            gradient=gradients[:, queries.mine] / share_of_batch(queries, world.size),
+            ids=queries.ids,
+            rows=F.normalize(queries.vectors.sum(dim=0)),
+            sound=sound & (queries.weights != 0),
+            figures=figures,
+            counters=queries.counters,
+            log_partition=log_partition,
+        )
 
 
-def _spread(vectors: Tensor) -> dict[str, Tensor]:
-    """How alike the step's embeddings are, and over how many directions they spread (the participation ratio)."""
-    moments = vectors.T @ vectors
+def _add_up(parts: Mapping[str, tuple[float, Terms]], queries: Queries, shares: Tensor) -> tuple[Tensor, Tensor]:
+    """This rank's addends of each part's mean [parts], and of their gradient [V, B, D]. Views are averaged."""
+    losses, gradients = [], torch.zeros_like(queries.vectors)
+    for weight, terms in parts.values():
+        num_views = len(terms.values)
+        losses.append((terms.values * shares).sum() * (weight / num_views))
+        gradients[:num_views].add_(terms.gradients, alpha=weight / num_views)
+    return torch.stack(losses), gradients
+
+
+def _describe(queries: Queries) -> dict[str, Tensor]:
+    """The number of images, and the mean cosine and squared cosine between the first views of different ones."""
+    real = queries.weights != 0
+    vectors, count = queries.vectors[0] * real[:, None], real.sum()
+    lengths, num_pairs = vectors.square().sum(dim=1), (count * (count - 1)).clamp(min=1)
     return {
-        "embedding/mean_cosine": vectors.mean(dim=0).square().sum(),
-        "embedding/dimensions": moments.trace().square() / moments.square().sum().clamp(min=1e-12),
+        "images": count,
+        "mean_cosine": (vectors.sum(dim=0).square().sum() - lengths.sum()) / num_pairs,
+        "mean_squared_cosine": ((vectors.T @ vectors).square().sum() - lengths.square().sum()) / num_pairs,
     }

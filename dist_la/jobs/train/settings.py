@@ -33,6 +33,7 @@ FREE_TO_CHANGE = (
     "device",
     "precision",
     "compile",
+    "la.search",
     "hang_seconds",
     "data",
     "checkpoint",
@@ -113,7 +114,7 @@ class TrainSettings(JobSettings):
 def check_fit(settings: TrainSettings, num_images: int, world: World) -> None:
     """Refuse settings that cannot work on this data or these ranks, with values that would."""
     problems, batch_size = [], settings.batch_size
-    if settings.method == "la" and settings.clustering.num_clusters > num_images:
+    if settings.method == "la" and max(settings.clustering.cluster_counts(num_images)) > num_images:
         problems.append(
             f"clustering.num_clusters={settings.clustering.num_clusters} is more than the {num_images} images; "
             f"try clustering.num_clusters={max(1, num_images // 40)} "

@@ -1,6 +1,7 @@
 """Everything that a run needs in order to continue."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from dist_la.bank.storage import bank_parts, load_bank
 from dist_la.data.cursor import Cursor
 from dist_la.data.index import Index
 from dist_la.encoders.encoder import Encoder
+from dist_la.jobs.train.collapse import CollapseWatch
 from dist_la.jobs.train.settings import TrainSettings
 from dist_la.optim.optimizer import build_optimizer
 from dist_la.optim.state import OptimizerState
@@ -24,8 +26,9 @@ class State:
     optimizer: torch.optim.Optimizer
     bank: MemoryBank
     cursor: Cursor
+    log_partition: Tensor  # [] NCE's log Z in float64, or NaN before its first step
     labels: Tensor | None = None  # [H, this rank's rows] of the current epoch's clustering
-    log_partition: float | None = None  # NCE's log Z, fixed by the first batch
+    collapse: CollapseWatch = field(default_factory=CollapseWatch)
 
     @property
     def step(self) -> int:
@@ -34,19 +37,22 @@ class State:
     @classmethod
     def around(cls, encoder: Encoder, settings: TrainSettings, index: Index, world: World) -> "State":
         """At step 0, with a random bank."""
-        bank = MemoryBank.random(len(index), settings.model.dim, world, settings.seed)
+        bank = MemoryBank.random(len(index), settings.model.dim, world, settings.seed, settings.la.search)
         cursor = Cursor(index, settings.batch_size, settings.seed, settings.data, world)
-        return cls(encoder, build_optimizer(encoder, settings.optimizer), bank, cursor)
+        log_partition = torch.full((), math.nan, dtype=torch.float64, device=world.device)
+        return cls(encoder, build_optimizer(encoder, settings.optimizer), bank, cursor, log_partition)
 
     def by_name(self) -> dict[str, Stateful]:
         """For the checkpointer. The model's file is also an export."""
         model = Weights(self.encoder, lambda: {**self.encoder.describe(), "step": self.step})
-        return {"model": model, "optimizer": OptimizerState(self.optimizer), "cursor": self.cursor, "bank": self}
+        optimizer = OptimizerState(self.optimizer)
+        return {"model": model, "optimizer": optimizer, "cursor": self.cursor, "collapse": self.collapse, "bank": self}
 
     def save(self, name: str, draft: Draft) -> None:
         draft.parts |= bank_parts(self.bank, self.labels)
-        draft.facts["log_partition"] = self.log_partition
+        draft.facts["log_partition"] = None if self.log_partition.isnan() else float(self.log_partition)
 
     def restore(self, name: str, checkpoint: Checkpoint) -> None:
-        self.bank, self.labels = load_bank(checkpoint.path, self.bank.world)
-        self.log_partition = checkpoint.facts["log_partition"]
+        self.bank, self.labels = load_bank(checkpoint.path, self.bank.world, self.bank.search_kind)
+        if (log_partition := checkpoint.facts["log_partition"]) is not None:
+            self.log_partition.fill_(log_partition)

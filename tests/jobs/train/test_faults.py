@@ -75,17 +75,27 @@ def test_each_image_is_seen_once_across_changes_of_ranks_and_workers(data, tmp_p
     assert all(sorted(epoch) == list(range(101)) for epoch in epochs) and epochs[0] != epochs[1]
 
 
-@pytest.mark.parametrize(("size", "workers", "recipe"), [(1, 2, "cifar10-paper"), (2, 0, "cifar10"), (3, 1, "cifar10")])
+NEIGHBOURS = ["la.loss=neighbours", "clustering.sizes=5,20", "la.search_share=0.5"]
+
+
+@pytest.mark.parametrize(
+    ("size", "workers", "recipe", "changes"),
+    [
+        (1, 2, "cifar10-paper", ["ir.loss=nce", "la.k=6"]),  # few enough neighbours for the screen
+        (2, 0, "cifar10-paper", [*NEIGHBOURS, "ir.loss=nce", "la.instance_weight=0.5"]),
+        (3, 1, "cifar10", [*NEIGHBOURS, "la.search=dense", "la.views=all"]),
+    ],
+)
 def test_a_run_that_is_killed_and_preempted_ends_bit_for_bit_like_an_unbroken_one(
-    data, tmp_path, size, workers, recipe
+    data, tmp_path, size, workers, recipe, changes
 ):
-    changes = [f"data.workers={workers}", "checkpoint.every_steps=3", "ir.loss=nce"]
+    changes = [f"data.workers={workers}", "checkpoint.every_steps=3", *changes]
     run_on_ranks(size, *train_words(data / "shards", tmp_path / "unbroken", *changes, recipe=recipe))
     words = train_words(data / "shards", out := tmp_path / "broken", *changes, recipe=recipe)
     with Ranks(size, with_fault, words, size - 1, 4, die) as ranks:
         assert all(ranks.wait()) and not ranks.survivors() and newest_step(out) == 3
     with Ranks(size, with_fault, words, size - 1, 6, be_preempted) as ranks:
-        assert ranks.wait() == [EXIT_STOPPED] * size and not ranks.survivors() and newest_step(out) == 7
+        assert ranks.wait() == [EXIT_STOPPED] * size and not ranks.survivors() and newest_step(out) == 8
     run_on_ranks(size, *words)
     assert_same_checkpoint(out, tmp_path / "unbroken")
     broken, unbroken = (
@@ -112,7 +122,7 @@ def test_a_suspended_job_has_not_hung(data, tmp_path):
     with Ranks(
         1, with_fault, train_words(data / "shards", tmp_path, "hang_seconds=4"), 0, 2, freeze_and_linger
     ) as ranks:
-        wait_for(lambda: any(record["step"] == 2 for record in read_metrics(tmp_path)))
+        wait_for(lambda: any(record["step"] == 1 for record in read_metrics(tmp_path)))
         time.sleep(5)
         ranks.send(signal.SIGCONT)
         assert ranks.wait() == [0], ranks.output

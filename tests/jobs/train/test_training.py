@@ -13,7 +13,6 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from dist_la import load_encoder
 from dist_la.errors import UsageError
-from dist_la.jobs.train.journal import describe_collapse
 from dist_la.optim.optimizer import ScheduleSettings
 from dist_la.storage.checkpoints import list_checkpoints
 from dist_la.storage.metrics import read_metrics
@@ -145,16 +144,6 @@ def test_whitening_evens_out_the_features_and_changes_no_step(data, tmp_path):
     torch.testing.assert_close(
         after, before * ((before / before.mean() + floor) / (1 + floor)) ** -0.8, rtol=0.02, atol=1e-4
     )
-
-
-def test_a_collapse_is_reported_in_words(data, tmp_path, caplog):
-    (tmp_path / "same").mkdir()
-    for number in range(30):
-        shutil.copy(data / "train/red/000.jpg", tmp_path / f"same/{number}.jpg")
-    still = ["augment.grey=0", "augment.jitter=0", "augment.flip=0", "augment.min_area=1", "augment.max_ratio=1"]
-    run(*train_words(tmp_path / "same", tmp_path / "run", *still, "max_steps=2"))
-    assert "the embedding is collapsing" in caplog.text
-    assert describe_collapse({"embedding/mean_cosine": 0.1, "embedding/dimensions": 20}) is None
 
 
 def test_schedules():
