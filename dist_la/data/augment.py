@@ -27,7 +27,7 @@ def augmented(
     `finish` turns images in [0, 1] into the network's input.
     """
     views = len(batch.images)
-    draws = uniform((*key, COLOUR_STREAM), batch.ids.numpy(), views * colour.NUM_DRAWS)
+    draws = uniform((*key, COLOUR_STREAM), np.asarray(batch.ids), views * colour.NUM_DRAWS)
     pixels, draws = batch.images.flatten(0, 1), np.concatenate(np.split(draws, views, axis=1))
     changes = colour.ColourChanges(draws, settings, device)
     if device.type != "cpu":
