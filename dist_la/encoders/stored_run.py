@@ -1,6 +1,6 @@
 """A run as it lies on the disk: its weights, its bank, and the images that the bank's rows stand for."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -12,10 +12,12 @@ from torch import Tensor
 
 from dist_la.bank.memory import MemoryBank
 from dist_la.bank.storage import load_bank
-from dist_la.config import Settings
+from dist_la.config import Settings, build
 from dist_la.data.gallery import choose_gallery
 from dist_la.data.index import Index, open_index
 from dist_la.data.locations import Source, from_storage
+from dist_la.data.reading import ReadingSettings
+from dist_la.data.run_list import open_run_list
 from dist_la.encoders.encoder import Encoder
 from dist_la.encoders.loading import load_encoder, locate
 from dist_la.errors import UsageError
@@ -23,19 +25,30 @@ from dist_la.runtime.world import World
 from dist_la.storage import files
 from dist_la.storage.checkpoints import STATE, require_sound
 
+_WHAT_TO_READ = ("member", "label_field", "image_column", "label_column", "trust_labels")
+_WINDOW = 1 << 16  # rows of a bank's file that are mapped into memory at a time
+
 
 class MovedData(Settings):
     train: Source | None = None
     """The run's training images, if they have moved or their source holds a secret."""
     val: Source | None = None
-    """Labelled images; by default the run's data.val."""
+    """The run's labelled images for validation, if they have moved or their source holds a secret."""
     gallery: Source | None = None
-    """Likewise, its data.gallery."""
+    """The run's labelled images that vote in kNN, if they have moved or their source holds a secret."""
+
+
+def reading_of_run(data: Mapping[str, Any]) -> ReadingSettings:
+    """Of a run's stored `data` section, the settings that decide which images and labels a source has."""
+    return build(ReadingSettings, {name: data[name] for name in _WHAT_TO_READ if name in data})
 
 
 @dataclass
 class StoredRun:
-    """Each part is loaded on first use, in one process, and raises `UsageError` if the run lacks it."""
+    """Each part is read on first use, in one process, and raises `UsageError` if the run lacks it.
+
+    The bank stays on the disk: `rows` reads only those that are asked for.
+    """
 
     path: Path  # a run folder, or one of its checkpoints
     data: MovedData = field(default_factory=MovedData)
@@ -57,10 +70,11 @@ class StoredRun:
 
     @cached_property
     def train(self) -> Index:
-        index = open_index(self.data.train or from_storage(self.state["settings"]["data"]["train"], "data.train"))
-        if index.fingerprint != self.state.get("fingerprint"):
-            raise UsageError(f"{index.source} does not hold the images that {self.path} was trained on")
-        return index
+        """The training images with the ids that the run gave them, also if the source has gained or lost some."""
+        stored = self.state["settings"]["data"]
+        source = self.data.train or from_storage(stored["train"], "data.train")
+        folder, fingerprint = self.checkpoint.parents[1], self.state.get("fingerprint", "")
+        return open_run_list(source, folder, fingerprint, reading=reading_of_run(stored))
 
     @cached_property
     def val(self) -> Index | None:
@@ -72,27 +86,64 @@ class StoredRun:
         return choose_gallery(self.train, self.val, self._open_optional("gallery"))
 
     def _open_optional(self, name: str) -> Index | None:
-        given, stored = getattr(self.data, name), self.state["settings"]["data"][name]
-        return open_index(given or from_storage(stored, f"data.{name}")) if given or stored else None
+        given, stored = getattr(self.data, name), self.state["settings"]["data"]
+        if not (given or stored[name]):
+            return None
+        return open_index(given or from_storage(stored[name], f"data.{name}"), reading=reading_of_run(stored))
+
+    @property
+    def has_bank(self) -> bool:
+        """Whether there is a bank, and each of its rows has been written at least once."""
+        return bool(locate(self.path).checkpoint and self._bank_files) and self._has_seen_every_image
 
     @cached_property
-    def _bank_and_clusters(self) -> tuple[MemoryBank, Tensor | None]:
-        require_sound(self.checkpoint, "bank", self.world)
-        bank, clusters = load_bank(self.checkpoint, self.world)
-        settings = self.state["settings"]
-        if self.state["step"] * settings["batch_size"] < bank.size and not settings["init_from"]:
+    def size(self) -> int:
+        """The number of rows in the bank."""
+        if not self._bank_files:
+            raise UsageError(f"{self.checkpoint} holds no bank")
+        if not self._has_seen_every_image:
             raise UsageError(f"{self.path} has not finished its first epoch, so part of its bank is still random")
-        return bank, clusters
+        require_sound(self.checkpoint, "bank", self.world)
+        return int(files.read_tensors(self._bank_files[0])[1]["size"])
 
-    @property
-    def bank(self) -> MemoryBank:
-        return self._bank_and_clusters[0]
+    def rows(self, ids: Iterable[int]) -> Tensor:
+        """[n, D] the bank's unit rows with these ids, on the device."""
+        return self._read("rows", np.asarray(ids if isinstance(ids, np.ndarray) else list(ids))).to(self.world.device)
 
-    @property
+    @cached_property
     def clusters(self) -> Tensor | None:
-        """[N] the labels of the first of its latest clusterings."""
-        clusters = self._bank_and_clusters[1]
-        return None if clusters is None else clusters[0]
+        """[N] each row's cluster in the first of the run's latest clusterings, or None if it has made none."""
+        ids = np.arange(self.size)
+        if "labels" not in files.read_tensors(self._bank_files[0])[0]:
+            return None
+        parts = [self._read("labels", part)[:, 0].clone() for part in np.split(ids, ids[1 << 20 :: 1 << 20])]
+        return torch.cat(parts).to(self.world.device)
+
+    @cached_property
+    def _bank_files(self) -> list[Path]:
+        return sorted(self.checkpoint.glob("bank-*.safetensors"))
+
+    @property
+    def _has_seen_every_image(self) -> bool:
+        settings, size = self.state["settings"], files.read_tensors(self._bank_files[0])[1]["size"]
+        return bool(self.state["step"] * settings["batch_size"] >= size or settings["init_from"])
+
+    def _read(self, name: str, ids: np.ndarray) -> Tensor:
+        """Row `id` is row `id // W` in the file of rank `id % W`. A file is mapped anew for each window of rows,
+        since the pages of a map stay in memory as long as it does."""
+        num_windows = self.size // _WINDOW + 1
+        places, ranks = np.divmod(ids.astype(np.int64), len(self._bank_files))
+        windows = ranks * num_windows + places // _WINDOW
+        order, like = np.argsort(windows, kind="stable"), files.read_tensors(self._bank_files[0])[0][name]
+        found = like.new_empty(len(ids), like.shape[1])
+        for part in np.split(order, np.flatnonzero(np.diff(windows[order])) + 1) if len(ids) else ():
+            found[part] = files.read_tensors(self._bank_files[ranks[part[0]]])[0][name][places[part]]
+        return found
+
+    @cached_property
+    def bank(self) -> MemoryBank:
+        assert self.size
+        return load_bank(self.checkpoint, self.world)[0]
 
     def nearest(self, vectors: Tensor, k: int) -> tuple[Tensor, Tensor]:
         """Cosines and ids [B, min(k, N)] of the rows that are nearest to unit `vectors` [B, D], the nearest first."""
@@ -103,6 +154,3 @@ class StoredRun:
             parts.append((cosines, found.row.view(len(queries), -1).gather(1, order)))
         cosines, ids = (torch.cat(column).cpu() for column in zip(*parts, strict=True))
         return cosines, ids
-
-    def rows(self, ids: Iterable[int]) -> Tensor:
-        return self.bank.rows[torch.from_numpy(np.fromiter(ids, np.int64)).to(self.world.device)]
