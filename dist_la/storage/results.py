@@ -1,10 +1,13 @@
 """`eval/<name>/results.json`. A result names its own metrics, so whatever shows results needs no list of them."""
 
 import logging
+import math
 import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from dist_la.config import flatten
 from dist_la.storage import files
@@ -15,12 +18,15 @@ log = logging.getLogger(__name__)
 
 RESULTS = "results.json"
 _METRICS_OF_FORMAT_1 = ("top1", "top5", "ap50")
+_Z = 1.96  # standard errors on either side of a 95% interval
+Interval = tuple[float, float]
 
 
 def write_results(folder: Path, metrics: Mapping[str, float], details: Mapping[str, Any], step: int) -> dict[str, Any]:
     """Write a result, and return what its file holds.
 
     The `metrics` reach the log, `status`, the report and TensorBoard, which also gets the details of the same names.
+    `details["intervals"]` may hold a metric's 95% interval under its name.
     """
     results = {**metrics, "metrics": list(metrics), **details}
     curve = re.sub(r"-step-\d+", "", folder.name)  # one curve over all checkpoints
@@ -49,5 +55,39 @@ def metrics_of(results: Mapping[str, Any]) -> dict[str, float]:
     return {name: results[name] for name in results.get("metrics", _METRICS_OF_FORMAT_1) if name in results}
 
 
+def intervals_of(results: Mapping[str, Any]) -> dict[str, Interval]:
+    """The 95% intervals of those metrics that have one. `online` stores half their width as `<metric>_interval`."""
+    halves = {name: half for name in metrics_of(results) if (half := results.get(f"{name}_interval"))}
+    around = {name: (results[name] - half, results[name] + half) for name, half in halves.items()}
+    return around | {name: (low, high) for name, (low, high) in results.get("intervals", {}).items()}
+
+
 def in_words(results: Mapping[str, Any]) -> str:
-    return ", ".join(f"{name} {value:.2f}" for name, value in metrics_of(results).items())
+    intervals = intervals_of(results)
+    return ", ".join(f"{name} {with_interval(value, intervals.get(name), 2)}" for name, value in metrics_of(results).items())
+
+
+def with_interval(value: float, interval: Interval | None, decimals: int = 1) -> str:
+    return f"{value:.{decimals}f}" + (f" ({interval[0]:.1f} to {interval[1]:.1f})" if interval else "")
+
+
+def accuracy_interval(percent: float, count: int) -> Interval:
+    """Wilson's 95% interval, in percent, for an accuracy that was measured on `count` images."""
+    share, extra = percent / 100, _Z**2 / max(1, count)
+    half = math.sqrt(extra * share * (1 - share) + extra**2 / 4)
+    return _in_percent((share + extra / 2) / (1 + extra), half / (1 + extra))
+
+
+def mean_interval(by_image: np.ndarray, by_trial: np.ndarray) -> Interval:
+    """The 95% interval, in percent, for an accuracy that is a mean over random trials on the same images.
+
+    `by_image` is the share of the trials that got each image right, and `by_trial` the share of the images in each.
+    """
+    # Four more images, half of them wrong, keep the interval wide enough when few are tested and all agree.
+    padded = np.append(by_image, [0, 0, 1, 1])
+    variance = padded.var() / len(padded) + by_trial.var(ddof=1) / len(by_trial)
+    return _in_percent(float(padded.mean()), _Z * math.sqrt(variance))
+
+
+def _in_percent(centre: float, half_width: float) -> Interval:
+    return round(100 * max(0, centre - half_width), 3), round(100 * min(1, centre + half_width), 3)

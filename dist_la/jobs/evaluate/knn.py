@@ -1,8 +1,7 @@
-"""`dist-la eval knn`."""
+"""`dist-la eval knn`: a weighted vote among the nearest labelled images."""
 
 from typing import Any, Literal, Self
 
-import torch
 import torch.nn.functional as F
 from pydantic import Field, PositiveInt, model_validator
 
@@ -11,23 +10,19 @@ from dist_la.config import Many
 from dist_la.encoders import knn
 from dist_la.encoders.encoder import EMBEDDING
 from dist_la.errors import UsageError
-from dist_la.jobs.evaluate.labelled import LabelledSettings, Task
-from dist_la.jobs.evaluate.results import result_folder
+from dist_la.jobs.evaluate.labelled import LayerSettings, Task
+from dist_la.jobs.evaluate.results import Findings
 from dist_la.runtime.context import Context
-from dist_la.runtime.world import World
-from dist_la.storage import files
-from dist_la.storage.checkpoints import STATE, require_sound
+from dist_la.storage.checkpoints import require_sound
 
 
-class KnnSettings(LabelledSettings):
+class KnnSettings(LayerSettings):
     k: Many[PositiveInt] = Field((knn.DEFAULT_K,), min_length=1)
     """How many neighbours vote. Several values share one search, and the first gives `top1`."""
     temperature: float = Field(knn.DEFAULT_TEMPERATURE, ge=0.003)
-    """A vote weighs exp(cosine / temperature)."""
-    layer: str = "pooled"
-    """pooled, embedding, or a feature map (conv1, ...), which is averaged."""
+    """A neighbour's vote weighs exp(cosine / temperature)."""
     gallery: Literal["images", "bank"] = "images"
-    """Embed the training images now, or take the checkpoint's bank, which needs layer=embedding."""
+    """Who votes: `images` embeds the training images now, and `bank` takes the checkpoint's (with layer=embedding)."""
 
     @model_validator(mode="after")
     def _bank_holds_embeddings(self) -> Self:
@@ -37,30 +32,30 @@ class KnnSettings(LabelledSettings):
 
 
 def check(settings: KnnSettings, context: Context) -> Task:
-    return Task.open(settings, [settings.layer], context.world)
+    return Task.open(settings, [settings.layer], context.world, bank=settings.gallery == "bank")
 
 
 def run(settings: KnnSettings, context: Context) -> dict[str, Any]:
-    task, world = check(settings, context), context.world
-    bank = _saved_bank(task, world) if settings.gallery == "bank" else None
-    with result_folder("knn", settings, task.subject, world) as folder:
-        if earlier := folder.earlier_result():
-            return earlier
-        gallery = bank or task.train_points([settings.layer])[settings.layer]
-        F.normalize(gallery.vectors, out=gallery.vectors)
-        queries = task.val_points([settings.layer])[settings.layer]
-        same_set = task.train.fingerprint == task.val.fingerprint
-        scores = knn.accuracy(gallery, queries, task.num_classes, world, settings.k, settings.temperature, same_set)
-        by_k = {str(k): figures for k, figures in scores.items()}
-        used = world.reduce(torch.tensor([len(gallery.ids), len(queries.ids)], device=world.device)).tolist()
-        counts = {"gallery_size": used[0], "queries": used[1], "leave_one_out": same_set}
-        return folder.write(scores[settings.k[0]], {"by_k": by_k, **counts})
-
-
-def _saved_bank(task: Task, world: World) -> knn.Points:
-    if not (checkpoint := task.subject.origin.checkpoint):
+    task = check(settings, context)
+    if settings.gallery == "bank" and not task.subject.origin.checkpoint:
         raise UsageError("gallery=bank needs a run folder or a checkpoint; an export holds no bank")
-    if files.read_json(checkpoint / STATE).get("fingerprint") != task.train.fingerprint:
-        raise UsageError(f"the bank does not hold the images of {task.train.source}. Use gallery=images")
-    require_sound(checkpoint, "bank", world)
-    return knn.Points.of_bank(load_bank(checkpoint, world)[0], task.train.labels)
+    return task.evaluate("knn", lambda scratch: _measure(task, settings))
+
+
+def _measure(task: Task, settings: KnnSettings) -> Findings:
+    world, checkpoint, images = task.world, task.subject.origin.checkpoint, task.copies.train
+    if settings.gallery == "bank" and checkpoint:
+        require_sound(checkpoint, "bank", world)
+        gallery = knn.Points.of_bank(load_bank(checkpoint, world)[0], images.labels, images.contents).only(images.ids)
+    else:
+        gallery = task.train_points()[settings.layer]
+        F.normalize(gallery.vectors, out=gallery.vectors)
+    queries = task.val_points()[settings.layer]
+    scores = knn.accuracy(gallery, queries, task.num_classes, world, settings.k, settings.temperature)
+    return Findings.of_accuracies(
+        scores[settings.k[0]],
+        queries.count(world),
+        by_k={str(k): figures for k, figures in scores.items()},
+        gallery_size=gallery.count(world),
+        leave_one_out=bool(len(task.copies.shared)),
+    )

@@ -1,117 +1,177 @@
-"""What the classification protocols start from: an encoder, and two labelled sets whose classes match."""
+"""What every evaluation by labels starts from: an encoder, a set to learn from, a set to test on, and their copies."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import PurePosixPath
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from dist_la.config import read_yaml
-from dist_la.data.cursor import StreamSettings
-from dist_la.data.index import Index, open_index
-from dist_la.data.labels import match_labels
-from dist_la.data.locations import Source, for_storage, from_storage
+from dist_la.data.digests import NO_DIGEST
+from dist_la.data.index import UNLABELLED, Index
+from dist_la.data.labels import labels_like, some
+from dist_la.data.locations import for_storage
+from dist_la.encoders.copies import Copies, ImageSet, contents_of, from_digests, same_features, sketch
 from dist_la.encoders.extractor import Extractor
+from dist_la.encoders.features import Data, features_of
 from dist_la.encoders.knn import Points
-from dist_la.encoders.loading import Origin, load_shared, locate
-from dist_la.encoders.stored_features import StoredFeatures
+from dist_la.encoders.loading import load_shared, locate
+from dist_la.encoders.stored_features import Features, StoredFeatures
 from dist_la.errors import UsageError
-from dist_la.jobs.evaluate.results import EvalSettings, Subject, run_of
+from dist_la.jobs.evaluate.results import Findings, evaluate_once
+from dist_la.jobs.evaluate.sets import LabelledData, open_sets
+from dist_la.jobs.evaluate.settings import EvalSettings, Subject, run_of
 from dist_la.runtime.world import World
 
-Data = Index | StoredFeatures
-
-
-class LabelledData(StreamSettings):
-    train: Source | None = None
-    """Labelled images, or their features from `embed`; by default the run's data.gallery or data.train."""
-    val: Source | None = None
-    """Likewise; by default the run's data.val."""
+log = logging.getLogger(__name__)
 
 
 class LabelledSettings(EvalSettings):
     data: LabelledData
 
     def protocol(self) -> dict[str, Any]:
+        """The sets count by their fingerprints, whatever settings opened them."""
         return {name: value for name, value in super().protocol().items() if name not in ("data", "batch_size")}
+
+
+class LayerSettings(LabelledSettings):
+    layer: str = "pooled"
+    """The features to measure: pooled, embedding, or a feature map (conv1, ...), which is averaged."""
 
 
 @dataclass(frozen=True)
 class Task:
+    """Every rank makes each call. Images without a label, and repeats of an image, are left out of both sets."""
+
+    settings: LabelledSettings
     subject: Subject
     extractor: Extractor
+    layers: Sequence[str]
     train: Data
-    val: Data
+    val: Data  # may be `train` itself
     val_labels: np.ndarray  # as positions in the training set's classes
+    _points_of_one_set: dict[str, Points] = field(default_factory=dict)
 
     @classmethod
-    def open(cls, settings: LabelledSettings, layers: Sequence[str], world: World) -> "Task":
-        """Check all that can be checked before the long work. Every rank calls this."""
+    def open(
+        cls, settings: LabelledSettings, layers: Sequence[str], world: World, bank: bool = False, test_only: bool = False
+    ) -> "Task":
+        """Check all that can be checked before the long work. `bank` and `test_only` are those of `open_sets`."""
         origin = locate(settings.encoder)
         run_of(settings, origin)
-        sources, data_name = choose_sources(settings.data, origin)
-        train, val = (open_data(source, world, settings.data) for source in sources)
-        val_labels = match_labels(train, val)
+        sets = open_sets(settings.data, origin, world, bank, test_only)
+        val_labels = labels_like(sets.val, sets.train)
 
-        stored = [data for data in (train, val) if isinstance(data, StoredFeatures)]
-        image = (stored[0].about["image"] if stored else {}) | settings.image.model_dump(exclude_none=True)
+        stored = [data for data in (sets.train, sets.val) if isinstance(data, StoredFeatures)]
+        image = (stored[0].image if stored else {}) | settings.image.model_dump(exclude_none=True)
         encoder, origin = load_shared(settings.encoder, image, world)
         encoder.check_layers(layers)
+        extractor = Extractor(encoder, world, settings.data, settings.precision, settings.batch_size)
+        extractor.settle_range(*(data for data in (sets.train, sets.val) if isinstance(data, Index)))
         for data in stored:
             for layer in layers:
                 data.check(encoder, layer)
         about = {
-            name: {"source": for_storage(data.source), "fingerprint": data.fingerprint, "images": len(data)}
-            for name, data in (("train", train), ("val", val))
+            name: {"source": for_storage(source or ""), "fingerprint": data.fingerprint, "images": len(data)}
+            for name, source, data in (("train", sets.data.train, sets.train), ("val", sets.data.val, sets.val))
         }
-        extractor = Extractor(encoder, world, settings.data, settings.precision, settings.batch_size)
-        return cls(Subject(encoder, origin, about, data_name), extractor, train, val, val_labels)
+        subject = Subject(encoder, origin, about, sets.name)
+        return cls(settings, subject, extractor, layers, sets.train, sets.val, val_labels)
+
+    @property
+    def world(self) -> World:
+        return self.extractor.world
 
     @property
     def num_classes(self) -> int:
         return len(self.train.classes)
 
-    def train_points(self, layers: Sequence[str]) -> dict[str, Points]:
-        """This rank's share of each layer's features. Every rank calls this."""
-        return self._points(self.train, self.train.labels, layers)
+    def evaluate(self, kind: str, measure: Callable[[Path], Findings]) -> dict[str, Any]:
+        """Return the result of this very evaluation. Unless it is stored, `measure(scratch_folder)` finds it."""
 
-    def val_points(self, layers: Sequence[str]) -> dict[str, Points]:
-        return self._points(self.val, self.val_labels, layers)
+        def measured(scratch: Path) -> Findings:
+            for data in [self.train] if self.val is self.train else [self.train, self.val]:
+                if len(ids := np.flatnonzero(data.labels == UNLABELLED)):
+                    names = some([data.key(id) for id in ids[:4].tolist()], 3)
+                    log.info("leaving out %d images of %s that have no label: %s", len(ids), data.source, names)
+            findings = measure(scratch)
+            return findings._replace(details={"copies": self.copies.counts, **findings.details})
 
-    def _points(self, data: Data, labels: np.ndarray, layers: Sequence[str]) -> dict[str, Points]:
-        world = self.extractor.world
-        if isinstance(data, Index):
-            ids, vectors = self.extractor.extract(data, layers)
+        return evaluate_once(kind, self.settings, self.subject, self.world, measured, lambda: self.copies.exist)
+
+    @cached_property
+    def copies(self) -> Copies:
+        both = self.train, self.val
+        if any(isinstance(data, StoredFeatures) and (data.digests == NO_DIGEST).all() for data in both):
+            train, val = self._contents_by_features()
         else:
-            start, stop = (len(data) * rank // world.size for rank in (world.rank, world.rank + 1))
-            ids = torch.arange(start, stop, device=world.device)
-            vectors = dict.fromkeys(
-                layers, torch.tensor(data.vectors[start:stop], dtype=torch.float32).to(world.device)
-            )
+            train = self._contents(self.train)
+            val = train if self.val is self.train else self._contents(self.val)
+        return Copies(ImageSet(train, self.train.labels), ImageSet(val, self.val_labels))
+
+    def train_points(self, ids: np.ndarray | None = None) -> dict[str, Points]:
+        """This rank's share of the training images, or of those with these `ids`, by layer."""
+        return self._points(self.train, self.copies.train, ids)
+
+    def val_points(self) -> dict[str, Points]:
+        """This rank's share of the test images, by layer. They may include copies of training images."""
+        return self._points(self.val, self.copies.val, None)
+
+    def split_features(self) -> tuple[Features, Features]:
+        """For work on the main rank alone: the first layer's features of the first of `copies.folds`."""
+        (layer, *_), fold = self.layers, self.copies.folds(self.settings.seed)[0]
+        train = features_of(self.extractor, self.train, layer, ids=fold.train)
+        return train, features_of(self.extractor, self.val, layer, ids=fold.val)
+
+    def _points(self, data: Data, images: ImageSet, ids: np.ndarray | None) -> dict[str, Points]:
+        reusable = self.val is self.train and ids is None
+        if reusable and self._points_of_one_set:
+            return self._points_of_one_set
+        own_ids, vectors = self._vectors(data, images.ids if ids is None else ids)
+        points = {layer: Points.of(each, own_ids, images.labels, images.contents) for layer, each in vectors.items()}
+        self._points_of_one_set.update(points if reusable else {})
+        return points
+
+    def _vectors(self, data: Data, ids: np.ndarray) -> tuple[Tensor, dict[str, Tensor]]:
+        """This rank's share of the readable ones of `ids`, and their features."""
+        world, layers = self.world, self.layers
+        if isinstance(data, StoredFeatures):
+            own_ids = np.array_split(ids, world.size)[world.rank]
+            rows = torch.from_numpy(np.asarray(data.vectors[own_ids], np.float32)).to(world.device)
+            own, vectors = torch.from_numpy(own_ids), dict.fromkeys(layers, rows)
+        elif world.size == 1 and len(layers) == 1:  # the cache holds one layer, and hands all its rows to one rank
+            found = features_of(self.extractor, data, layers[0], ids=ids)
+            own, vectors = torch.from_numpy(found.ids), {layers[0]: torch.from_numpy(found.vectors).to(world.device)}
+        else:
+            own, vectors = self.extractor.extract(data, layers, ids)
         if world.any(not all(each.sum().isfinite() for each in vectors.values())):
             raise UsageError(f"the features of {data.source} hold NaN or infinity")
-        own_labels = torch.from_numpy(labels[ids.cpu().numpy()]).to(ids)
-        return {layer: Points(each, own_labels, ids) for layer, each in vectors.items()}
+        return own.to(world.device), vectors
+
+    def _contents(self, data: Data) -> np.ndarray:
+        return contents_of(data, self.world) if isinstance(data, Index) else from_digests(data.digests, data.fingerprint)
+
+    def _contents_by_features(self) -> list[np.ndarray]:
+        """A folder of features of format 1 does not say what its files held, but copies have the same features."""
+        train, val, world = self.train, self.val, self.world
+        places, sketches = [], []
+        for data, offset in ((train, 0), (val, len(train))):
+            ids, vectors = self._vectors(data, np.flatnonzero(data.labels != UNLABELLED))
+            own = torch.from_numpy(sketch(vectors[self.layers[0]].cpu().numpy())).to(world.device)
+            places.append(world.concatenate(ids)[0].cpu().numpy() + offset)
+            sketches.append(world.concatenate(own)[0].cpu().numpy())
+        contents = -1 - np.arange(len(train) + len(val))
+        contents[np.concatenate(places)] = same_features(np.concatenate(sketches))
+        of_train, of_val = np.split(contents, [len(train)])
+        if _images_behind(train) == _images_behind(val):  # features in bf16 differ by more than rounding, but keys do not
+            by_key = {train.key(id): content for id, content in enumerate(of_train.tolist())}
+            of_val = np.array([by_key.get(val.key(id), content) for id, content in enumerate(of_val.tolist())])
+        return [of_train, of_val]
 
 
-def open_data(source: str, world: World, reading: LabelledData) -> Data:
-    return StoredFeatures.open(source) if StoredFeatures.lie_in(source) else open_index(source, world, reading)
-
-
-def choose_sources(given: LabelledData, origin: Origin) -> tuple[list[str], str | None]:
-    """The training and validation sources, and a name for them unless they are the run's own."""
-    stored = read_yaml(origin.run.config).get("data", {}) if origin.run else {}
-    defaults = {"train": stored.get("gallery") or stored.get("train"), "val": stored.get("val")}
-    sources, name = [], None
-    for key, default in defaults.items():
-        if source := getattr(given, key):
-            if default and for_storage(source) != default:
-                name = "-".join(PurePosixPath(for_storage(source)).parts[-2:])[-40:]
-        elif default:
-            source = from_storage(str(default), f"data.{key}")
-        else:
-            raise UsageError(f"this evaluation needs labelled images: add data.{key}=...")
-        sources.append(source)
-    return sources, name
+def _images_behind(data: Data) -> str:
+    return str(data.about["data"]) if isinstance(data, StoredFeatures) else data.fingerprint

@@ -14,12 +14,13 @@ from dist_la.data.augment import augmented
 from dist_la.data.cursor import Cursor
 from dist_la.data.index import Index
 from dist_la.data.views import AugmentSettings, CentreCrop, RandomCrops
+from dist_la.encoders.copies import Fold
 from dist_la.encoders.knn import count_hits, percentages
 from dist_la.errors import UsageError
 from dist_la.jobs.evaluate.heads import Heads
 from dist_la.jobs.evaluate.labelled import LabelledSettings, Task
 from dist_la.jobs.evaluate.logistic import fit_tuned, held_out_ids
-from dist_la.jobs.evaluate.results import SCRATCH, result_folder
+from dist_la.jobs.evaluate.results import Findings
 from dist_la.optim.optimizer import ScheduleSettings, set_rate
 from dist_la.optim.state import OptimizerState
 from dist_la.runtime.context import Context
@@ -35,28 +36,29 @@ Figures = dict[str, dict[str, float]]  # by layer
 
 class ProbeSchedule(ScheduleSettings):
     milestones: Many[PositiveFloat] = (30, 60)
-    """The epochs after which `step` multiplies the rate by `factor`."""
+    """With kind=step, the epochs after which the learning rate is multiplied by `factor`."""
 
 
 class LinearSettings(LabelledSettings):
     solver: Literal["lbfgs", "sgd"] = "lbfgs"
-    """`lbfgs` is the quick probe, on features extracted once. `sgd` trains on augmented images, as set below."""
+    """`lbfgs` is the quick probe, on features extracted once. `sgd` trains on augmented images, as the papers do."""
     layers: Many[str] = Field(("pooled",), min_length=1)
-    """Each gets a head, and the last gives `top1`. `lbfgs` averages a feature map, and `sgd` flattens it."""
+    """The layers that each get a classifier; the last gives `top1`. `lbfgs` averages a feature map, and `sgd`
+    flattens it."""
     held_out: float = Field(0.1, gt=0, le=0.5)
-    """The share of the training images on which the penalty, or one of several rates, is chosen."""
+    """The share of the training images on which the L2 penalty, or one of several learning rates, is chosen."""
     epochs: PositiveInt = 90
-    """Of `sgd`."""
+    """Passes of the SGD probe over the training images."""
     rates: Many[PositiveFloat] = Field((0.01,), min_length=1)
-    """The learning rates of `sgd`."""
+    """Learning rates of the SGD probe. Each gets its own classifier, and the best on held-out images counts."""
     momentum: float = Field(0.9, ge=0, lt=1)
-    """Of `sgd`."""
+    """Momentum of the SGD probe."""
     weight_decay: float = Field(1e-4, ge=0)
-    """Of `sgd`."""
+    """Weight decay of the SGD probe."""
     crops: Annotated[Literal[1, 10], BeforeValidator(int)] = 1
-    """How many crops of a validation image `sgd` averages the probabilities of."""
+    """Crops of each test image, 1 or 10, over which the SGD probe averages its probabilities."""
     checkpoint_steps: PositiveInt = 2000
-    """`sgd` saves this often, after each epoch, and on a stop signal."""
+    """Steps between the SGD probe's checkpoints. It also saves after each epoch, and on a stop signal."""
     augment: AugmentSettings
     schedule: ProbeSchedule
 
@@ -86,59 +88,67 @@ def check(settings: LinearSettings, context: Context) -> Task:
 
 
 def run(settings: LinearSettings, context: Context) -> dict[str, Any]:
-    task, world = check(settings, context), context.world
-    with result_folder("linear", settings, task.subject, world) as folder:
-        if earlier := folder.earlier_result():
-            return earlier
+    task = check(settings, context)
+
+    def measure(scratch: Path) -> Findings:
+        folds = task.copies.folds(settings.seed)
         if settings.solver == "lbfgs":
-            by_layer = _quick_probe(task, settings, world)
-        else:
-            by_layer = _sgd_probe(task, settings, folder.path, context)
+            by_layer, num_tested = _quick_probe(task, settings, folds)
+        else:  # which costs too much to repeat for each fold
+            by_layer, num_tested = _sgd_probe(task, settings, (folds := folds[:1])[0], scratch, context)
         last = by_layer[settings.layers[-1]]
-        return folder.write({"top1": last["top1"], "top5": last["top5"]}, {**last, "by_layer": by_layer})
+        return Findings.of_accuracies(last, num_tested, **last, by_layer=by_layer, folds=len(folds))
+
+    return task.evaluate("linear", measure)
 
 
-def _quick_probe(task: Task, settings: LinearSettings, world: World) -> Figures:
-    train, val = task.train_points(settings.layers), task.val_points(settings.layers)
-    held_out = torch.from_numpy(held_out_ids(len(task.train), settings.held_out, settings.seed)).to(world.device)
-    figures = {}
-    for layer, points in train.items():
-        model, penalty = fit_tuned(points, torch.isin(points.ids, held_out), task.num_classes, world)
-        figures[layer] = {**model.accuracy(val[layer], world), "penalty": penalty}
-    return figures
+def _quick_probe(task: Task, settings: LinearSettings, folds: list[Fold]) -> tuple[Figures, int]:
+    """Also returns how many images were tested. With several folds, the penalty that is reported is the last one's."""
+    world, figures = task.world, {}
+    train, val = task.train_points(folds[0].train if len(folds) == 1 else None), task.val_points()
+    for layer in settings.layers:
+        hits = torch.zeros(3, dtype=torch.long, device=world.device)
+        for fold in folds:
+            points = train[layer].only(fold.train)
+            held_out = held_out_ids(fold.train, task.copies.train.contents, settings.held_out, settings.seed)
+            mask = torch.isin(points.ids, torch.from_numpy(held_out).to(points.ids))
+            model, penalty = fit_tuned(points, mask, task.num_classes, world)
+            hits += model.hits(val[layer].only(fold.val), world)
+        figures[layer] = {**percentages(hits[:2], int(hits[2])), "penalty": penalty}
+    return figures, int(hits[2])
 
 
-def _sgd_probe(task: Task, settings: LinearSettings, folder: Path, context: Context) -> Figures:
+def _sgd_probe(task: Task, settings: LinearSettings, fold: Fold, scratch: Path, context: Context) -> tuple[Figures, int]:
+    """Also returns how many images were tested."""
     train, val, encoder, world = task.train, task.val, task.subject.encoder, context.world
     assert isinstance(train, Index) and isinstance(val, Index)
     size, batch_size = encoder.image.size, settings.protocol()["batch_size"]
     example = task.extractor.outputs(torch.zeros(1, 3, size, size, device=world.device), settings.layers)
     heads = Heads(example, settings.rates, task.num_classes).to(world.device)
 
-    choosing = len(settings.rates) > 1
-    held_out = held_out_ids(len(train), settings.held_out, settings.seed) if choosing else np.zeros(0, np.int64)
-    cursor = Cursor(
-        train, batch_size, settings.seed, settings.data, world, np.setdiff1d(np.arange(len(train)), held_out)
-    )
+    held_out = np.zeros(0, np.int64)
+    if choosing := len(settings.rates) > 1:
+        held_out = held_out_ids(fold.train, task.copies.train.contents, settings.held_out, settings.seed)
+    cursor = Cursor(train, batch_size, settings.seed, settings.data, world, np.setdiff1d(fold.train, held_out))
     with context.stop.catching_signals():
-        _train_heads(heads, task, cursor, settings, folder, context)
+        _train_heads(heads, task, cursor, settings, scratch, context)
 
     crop = CentreCrop(encoder.image, settings.crops)
-    scores = _test_heads(heads, task, val, task.val_labels, crop)
-    checks = _test_heads(heads, task, train, train.labels, crop, held_out) if choosing else scores
+    scores, num_tested = _test_heads(heads, task, val, task.val_labels, crop, fold.val)
+    checks = _test_heads(heads, task, train, train.labels, crop, held_out)[0] if choosing else scores
     figures = {}
     for layer in settings.layers:
         key = max(((layer, rate) for rate in settings.rates), key=lambda key: checks[key]["top1"])
         figures[layer] = {**scores[key], "rate": key[1]}
-    return figures
+    return figures, num_tested
 
 
 def _train_heads(
-    heads: Heads, task: Task, cursor: Cursor, settings: LinearSettings, folder: Path, context: Context
+    heads: Heads, task: Task, cursor: Cursor, settings: LinearSettings, scratch: Path, context: Context
 ) -> None:
     encoder, optimizer = task.subject.encoder, heads.optimizer(settings.momentum, settings.weight_decay)
     states: dict[str, Stateful] = {"weights": Weights(heads), "optimizer": OptimizerState(optimizer), "cursor": cursor}
-    world, checkpointer = context.world, Checkpointer(folder / SCRATCH, "probe", states, context)
+    world, checkpointer = context.world, Checkpointer(scratch, "probe", states, context)
     checkpointer.resume()
     network, views = data_parallel(heads, world), RandomCrops(settings.augment, encoder.image)
     with Progress("probing", settings.epochs * cursor.steps_per_epoch, cursor.step) as progress:
@@ -169,8 +179,9 @@ def _cross_entropy(logits: Tensor, labels: Tensor, weights: Tensor, world: World
 
 @torch.no_grad()
 def _test_heads(
-    heads: Heads, task: Task, index: Index, labels: np.ndarray, crop: CentreCrop, ids: np.ndarray | None = None
-) -> dict[tuple[str, float], dict[str, float]]:
+    heads: Heads, task: Task, index: Index, labels: np.ndarray, crop: CentreCrop, ids: np.ndarray
+) -> tuple[dict[tuple[str, float], dict[str, float]], int]:
+    """The accuracy of each layer's and rate's head on the images `ids`, and how many of them could be read."""
     extractor, layers = task.extractor, {layer for layer, _ in heads.keys}
     world = extractor.world
     hits, count = torch.zeros(len(heads.keys), 2, dtype=torch.long, device=world.device), 0
@@ -181,4 +192,4 @@ def _test_heads(
         hits += torch.stack([count_hits(each, truth) for each in chances])
         count += len(truth)
     count = int(world.reduce(torch.tensor([count], device=world.device)))
-    return {key: percentages(each, count) for key, each in zip(heads.keys, world.reduce(hits), strict=True)}
+    return {key: percentages(each, count) for key, each in zip(heads.keys, world.reduce(hits), strict=True)}, count

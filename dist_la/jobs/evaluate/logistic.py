@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from dist_la.data.randomness import sample
-from dist_la.encoders.knn import Points, count_hits, percentages
+from dist_la.encoders.knn import Points, count_hits
 from dist_la.runtime.progress import Progress
 from dist_la.runtime.watchdog import enter_phase
 from dist_la.runtime.world import World
@@ -23,18 +23,21 @@ class LinearModel:
     weight: Tensor  # [D, classes], for features as they come
     bias: Tensor  # [classes]
 
-    def accuracy(self, points: Points, world: World) -> dict[str, float]:
-        """Every rank calls this."""
+    def hits(self, points: Points, world: World) -> Tensor:
+        """[3] the points of all ranks that it gets right, that it has among its first five, and all. Every rank calls this."""
         hits = torch.tensor([0, 0, len(points.ids)], device=world.device)
         for vectors, labels in _chunks(points):
             hits[:2] += count_hits(torch.addmm(self.bias, vectors, self.weight), labels)
-        world.reduce(hits)
-        return percentages(hits[:2], int(hits[2]))
+        return world.reduce(hits)
 
 
-def held_out_ids(size: int, share: float, seed: int) -> np.ndarray:
-    """The training images on which a probe's settings are chosen, the same for any number of ranks."""
-    return sample(np.arange(size), max(1, round(share * size)), seed + _HELD_OUT_STREAM)
+def held_out_ids(ids: np.ndarray, contents: np.ndarray, share: float, seed: int) -> np.ndarray:
+    """Those of the training images `ids` on which a probe's settings are chosen, together with their copies.
+
+    `contents` are those of all N images. The choice is the same for any number of ranks.
+    """
+    chosen = sample(ids, max(1, round(share * len(ids))), seed + _HELD_OUT_STREAM)
+    return ids[np.isin(contents[ids], contents[chosen])]
 
 
 def fit_tuned(train: Points, held_out: Tensor, num_classes: int, world: World) -> tuple[LinearModel, float]:
@@ -44,11 +47,11 @@ def fit_tuned(train: Points, held_out: Tensor, num_classes: int, world: World) -
     """
     problem, check = _Problem(train, num_classes, world), train.where(held_out)
     solution = best = train.vectors.new_zeros(train.vectors.shape[1] + 1, num_classes)
-    best_place, best_score = 0, -1.0
+    best_place, best_score = 0, -1
     with Progress("choosing the penalty", len(PENALTIES), unit="fit") as progress:
         for place, penalty in enumerate(PENALTIES):
             solution = problem.solve(solution, penalty, used=~held_out, tolerance=1e-3)
-            if (score := problem.model(solution).accuracy(check, world)["top1"]) > best_score:
+            if (score := int(problem.model(solution).hits(check, world)[0])) > best_score:
                 best, best_place, best_score = solution, place, score
             elif place - best_place == 2:
                 break

@@ -1,0 +1,90 @@
+"""Clustering accuracy: how well k-means, which sees no labels, finds the classes."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from scipy.optimize import linear_sum_assignment
+from sklearn.metrics import normalized_mutual_info_score
+from sklearn.metrics.cluster import contingency_matrix
+from torch import Tensor
+
+from dist_la.bank.clustering import cluster
+from dist_la.bank.memory import MemoryBank
+from dist_la.encoders.knn import Points
+from dist_la.errors import UsageError
+from dist_la.runtime.watchdog import enter_phase
+from dist_la.runtime.world import World
+from dist_la.storage.results import mean_interval
+
+DEFAULT_REPEATS = 10
+_ITERATIONS = 20
+_SEEDED_AMONG = 2048  # images, or four for each cluster if that is more
+
+
+class Grouping(NamedTuple):
+    accuracy: float  # in percent, the mean over the repeats
+    interval: tuple[float, float]  # 95%, for the chance in k-means and in the choice of images
+    nmi: float  # normalised mutual information, in percent
+    num_clusters: int
+    num_images: int
+
+
+def clustering_accuracy(points: Points, world: World, repeats: int = DEFAULT_REPEATS, seed: int = 0) -> Grouping:
+    """Cluster the unit vectors of labelled `points` into as many clusters as they have classes. Every rank calls this.
+
+    An image counts as right if its cluster goes to its class, in the best pairing of clusters with classes.
+    """
+    enter_phase("k-means", unbounded=True)
+    points = points.gathered(world)
+    order = (points.ids if points.contents is None else points.contents).argsort(stable=True)
+    rows, truth = F.normalize(points.vectors[order]), points.labels[order].unique(return_inverse=True)[1].cpu().numpy()
+    if (num_clusters := len(np.unique(truth))) < 2:
+        raise UsageError("clustering accuracy needs images of at least two classes")
+    # Each rank runs whole repeats, so that their number changes nothing.
+    bank, seeder, mine = MemoryBank(rows, len(rows), World(device=world.device)), _Seeder(rows, num_clusters, seed), {}
+    for repeat in range(world.rank, repeats, world.size):
+        start = (rows @ seeder.centres(repeat).T).argmax(dim=1)
+        mine[repeat] = cluster(bank, num_clusters, 1, _ITERATIONS, seed + repeat, "faiss", [start]).labels[0].cpu().numpy()
+    by_repeat = {repeat: labels for part in world.gather_objects(mine) for repeat, labels in part.items()}
+    clusterings = [by_repeat[repeat] for repeat in range(repeats)]
+    hits = np.array([_matched(labels, truth) for labels in clusterings])
+    nmi = np.mean([normalized_mutual_info_score(truth, labels) for labels in clusterings])
+    interval = mean_interval(hits.mean(axis=0), hits.mean(axis=1))
+    return Grouping(round(100 * float(hits.mean()), 3), interval, round(100 * float(nmi), 3), num_clusters, len(rows))
+
+
+def _matched(clusters: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    """[N] whether each image's cluster is paired with its class. `classes` are numbered from 0 without gaps."""
+    clusters = np.unique(clusters, return_inverse=True)[1]
+    paired, with_class = linear_sum_assignment(contingency_matrix(clusters, classes), maximize=True)
+    return np.isin(clusters * len(classes) + classes, paired * len(classes) + with_class)
+
+
+class _Seeder:
+    """Greedy k-means++ on a sample, whose distances are computed once for all repeats.
+
+    From random rows, k-means would often miss classes that lie well apart. scikit-learn's seeding computes distances
+    anew for each centre, which takes longer than the clustering when there are many.
+    """
+
+    def __init__(self, rows: Tensor, num_clusters: int, seed: int) -> None:
+        self._num_clusters, self._seed = num_clusters, seed
+        chosen = np.random.default_rng(seed).permutation(len(rows))[: max(_SEEDED_AMONG, 4 * num_clusters)]
+        self._sample = rows[torch.from_numpy(chosen).to(rows.device)]
+        self._distances = (self._sample @ self._sample.T).neg_().add_(1).clamp_(min=1e-12).cpu().numpy()
+
+    def centres(self, repeat: int) -> Tensor:
+        """[clusters, D]. Each next one is the best of a few rows, drawn by their distance from those before."""
+        random, num_trials = np.random.default_rng((self._seed, repeat)), 2 + int(math.log(self._num_clusters))
+        chosen = [random.integers(len(self._sample))]
+        nearest = self._distances[chosen[0]]
+        while len(chosen) < self._num_clusters:
+            sums = nearest.cumsum(dtype=float)
+            trials = np.searchsorted(sums, random.random(num_trials) * sums[-1])
+            outcomes = np.minimum(self._distances[trials], nearest)
+            best = outcomes.sum(axis=1).argmin()
+            chosen, nearest = [*chosen, trials[best]], outcomes[best]
+        return self._sample[torch.tensor(chosen, device=self._sample.device)]

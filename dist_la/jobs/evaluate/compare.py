@@ -1,0 +1,108 @@
+"""`dist-la compare`: several encoders, measured on the same labelled images and the same random draws."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pydantic import Field, PositiveInt, field_validator
+
+from dist_la.config import JobSettings, Location, Many, build
+from dist_la.data.index import cache_folder
+from dist_la.encoders.extractor import ImageChanges
+from dist_la.encoders.loading import absolute_name, locate
+from dist_la.errors import UsageError
+from dist_la.jobs.catalogue import EVALUATIONS, JOBS, Job
+from dist_la.jobs.evaluate.identity import digest
+from dist_la.jobs.evaluate.labelled import LabelledSettings
+from dist_la.jobs.evaluate.sets import LabelledData, open_sets
+from dist_la.runtime.context import Context
+from dist_la.storage.results import intervals_of, metrics_of, with_interval
+
+
+class CompareSettings(JobSettings):
+    encoder: tuple[str, ...] = Field(min_length=1)
+    """The encoders: run folders, checkpoints, exports or timm:<name>."""
+    evaluations: Many[str] = Field(("fewshot", "knn", "clustering"), min_length=1)
+    """The kinds of `eval` to run on each encoder, with their default settings. Any but detect will do."""
+    layer: str = "pooled"
+    """The features to measure: pooled, embedding, or a feature map (conv1, ...), which is averaged."""
+    out: Location | None = None
+    """A folder in which each encoder gets one for its results. By default they go to the encoder's run, or to the
+    cache if it has none."""
+    batch_size: PositiveInt | None = None
+    """Images in one pass through the network, over all ranks; by default what suits the device and the image size."""
+    image: ImageChanges
+    data: LabelledData
+
+    @field_validator("evaluations")
+    @classmethod
+    def _by_labels(cls, kinds: tuple[str, ...]) -> tuple[str, ...]:
+        for kind in kinds:
+            if kind not in EVALUATIONS or not issubclass(JOBS[f"eval {kind}"].settings_class, LabelledSettings):
+                raise ValueError(f"{kind} is no evaluation by labelled images, such as fewshot, knn or linear")
+        return kinds
+
+
+class Comparison(list[dict[str, Any]]):
+    """A row for each encoder: its name under `encoder`, and under each evaluation's name what its results.json holds."""
+
+    def describe(self) -> str:
+        columns = [["encoder", *(row["encoder"] for row in self)]]
+        columns.append(["px", *(str(_results(row)[0]["protocol"]["image"]["size"]) for row in self)])
+        for kind in (name for name in self[0] if name != "encoder"):
+            for metric in metrics_of(self[0][kind]):
+                if metric == next(iter(metrics_of(self[0][kind]))) or "shot" in metric:
+                    cells = [with_interval(row[kind][metric], intervals_of(row[kind]).get(metric)) for row in self]
+                    columns.append([f"{kind} {metric}", *cells])
+        padded = [[cell.ljust(max(map(len, column))) for cell in column] for column in columns]
+        lines = ["  ".join(cells).rstrip() for cells in zip(*padded, strict=True)]
+        tested = max(_results(self[0]), key=lambda results: results.get("queries", 0))
+        count, source = tested.get("queries", tested["data"]["val"]["images"]), tested["data"]["val"]["source"]
+        return "\n".join([*lines, f"In percent, with 95% intervals, on {count:,} images of {source}."])
+
+    __repr__ = describe
+
+
+def _results(row: dict[str, Any]) -> list[dict[str, Any]]:
+    return [results for name, results in row.items() if name != "encoder"]
+
+
+class _Evaluation(NamedTuple):
+    encoder: str
+    kind: str
+    job: Job
+    settings: LabelledSettings
+
+
+def check(settings: CompareSettings, context: Context) -> list[_Evaluation]:
+    """The labelled images that are not given are those of the first encoder that has a run."""
+    encoders = list(dict.fromkeys(settings.encoder))
+    origins = [locate(name) for name in encoders]
+    data = open_sets(settings.data, next((each for each in origins if each.run), origins[0]), context.world).data
+    shared = settings.model_dump(exclude_unset=True, exclude={"encoder", "evaluations", "layer", "out", "data"})
+    planned = []
+    for name, origin in zip(encoders, origins, strict=True):
+        out = None if origin.run and not settings.out else _folder_of(name, settings.out)
+        for kind in dict.fromkeys(settings.evaluations):
+            job = JOBS[f"eval {kind}"]
+            layer = {key: settings.layer for key in ("layer", "layers") if key in job.settings_class.model_fields}
+            own: Any = build(job.settings_class, shared, layer, {"encoder": name, "out": out})
+            planned.append(_Evaluation(name, kind, job, own.model_copy(update={"data": data})))
+        try:
+            job.module.check(planned[-1].settings, context)
+        except UsageError as error:
+            raise UsageError(f"{name}: {error}") from None
+    return planned
+
+
+def run(settings: CompareSettings, context: Context) -> Comparison:
+    rows: dict[str, dict[str, Any]] = {}
+    for name, kind, job, own in check(settings, context):
+        rows.setdefault(name, {"encoder": name})[kind] = job.module.run(own, context)
+    return Comparison(rows.values())
+
+
+def _folder_of(encoder: str, out: Path | None) -> Path:
+    name = re.sub(r"[^\w.]+", "-", os.path.basename(encoder.rstrip("/")))[-60:].strip("-.")  # noqa: PTH119 (no path)
+    return (out or cache_folder() / "comparisons") / f"{name}-{digest(absolute_name(encoder))}"

@@ -1,0 +1,104 @@
+"""Open the labelled images that an evaluation learns from and tests on: those it is given, or else its run's."""
+
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+from typing import Any, Self
+
+from pydantic import model_validator
+
+from dist_la.config import build, read_yaml
+from dist_la.data.cursor import StreamSettings
+from dist_la.data.gallery import choose_gallery
+from dist_la.data.labels import require_labels
+from dist_la.data.locations import Source, for_storage, from_storage
+from dist_la.data.run_list import open_run_list
+from dist_la.encoders.features import Data, open_data
+from dist_la.encoders.loading import Origin
+from dist_la.errors import UsageError
+from dist_la.runtime.world import World
+from dist_la.storage import files
+from dist_la.storage.checkpoints import STATE
+
+_SOURCES = {"source", "train", "val"}
+_HOW_A_RUN_READS = ("member", "label_field", "image_column", "label_column", "trust_labels")
+
+
+class LabelledData(StreamSettings):
+    source: Source | None = None
+    """One labelled set, whose images are each tested against the others. `data=` is short for this setting."""
+    train: Source | None = None
+    """The labelled images to learn from, or their features from `embed`. By default the run's data.gallery, or its
+    data.train if that is labelled, or else the test images themselves."""
+    val: Source | None = None
+    """The labelled images to test on, or their features from `embed`. By default the run's data.val, or else the
+    images to learn from."""
+
+    @model_validator(mode="after")
+    def _one_set_or_two(self) -> Self:
+        if self.source and (self.train or self.val):
+            raise ValueError("give one labelled set as data=, or two as data.train= and data.val=, but not both")
+        return self
+
+
+@dataclass(frozen=True)
+class Sets:
+    train: Data
+    val: Data  # may be `train` itself
+    data: LabelledData  # settings that open these same sets for any encoder
+    name: str | None  # for the result's folder; None for the run's own sets
+
+
+def open_sets(given: LabelledData, origin: Origin, world: World, bank: bool = False, test_only: bool = False) -> Sets:
+    """Every rank calls this.
+
+    With `bank`, the set to learn from is the run's training set, with the ids of the bank's rows. With `test_only`,
+    the test set stands for both.
+    """
+    stored = read_yaml(origin.run.config).get("data", {}) if origin.run else {}
+    wanted = {"gallery": given.source or given.train, "val": given.source or given.val}
+    as_the_run = {name: stored[name] for name in _HOW_A_RUN_READS if stored.get(name)}
+    changes = given.model_dump(exclude_unset=True, exclude=_SOURCES)
+    opened: dict[str, Data] = {}
+
+    def open_set(source: str | None, key: str, as_trained: bool = False) -> Data | None:
+        reading = given if source else build(LabelledData, as_the_run, changes)
+        setting = "data.val" if key == "val" else "data.train"
+        if not (source := source or (stored.get(key) and from_storage(str(stored[key]), setting))):
+            return None
+        if source not in opened:
+            opened[source] = _as_trained(source, origin, world, reading) if as_trained else open_data(source, world, reading)
+        return opened[source]
+
+    gallery = open_set(wanted["gallery"], "train", as_trained=True) if bank else None
+    val = open_set(wanted["val"], "val")
+    if not (bank or (test_only and val)):
+        gallery = open_set(wanted["gallery"], "gallery")
+    own = None if gallery or (test_only and val) else open_set(None, "train")
+    if (train := choose_gallery(own, val, gallery)) is None:
+        reason = f", and {own.source} has none" if own else ""
+        raise UsageError(f"this evaluation needs labels{reason}. Add data=..., or data.train=... and data.val=...")
+    val = val or train
+    for each in (train, val):
+        if not each.classes:
+            require_labels(each)
+    train_source, val_source = (next(name for name in opened if opened[name] is each) for each in (train, val))
+    sources = {"source": None, "train": train_source, "val": val_source}
+    data = build(LabelledData, {} if all(wanted.values()) else as_the_run, changes).model_copy(update=sources)
+    return Sets(train, val, data, _name(wanted, stored))
+
+
+def _as_trained(source: str, origin: Origin, world: World, reading: LabelledData) -> Data:
+    if not origin.checkpoint:
+        return open_data(source, world, reading)  # `submit` checks with a stand-in encoder, which has no bank yet
+    fingerprint = files.read_json(origin.checkpoint / STATE).get("fingerprint", "")
+    try:
+        return open_run_list(source, origin.checkpoint.parents[1], fingerprint, world, reading)
+    except UsageError as error:
+        raise UsageError(f"gallery=bank needs the run's own images; gallery=images takes any. {error}") from None
+
+
+def _name(wanted: dict[str, str | None], stored: dict[str, Any]) -> str | None:
+    """The end of the last source that takes the place of one of the run's."""
+    own = {"gallery": stored.get("gallery") or stored.get("train"), "val": stored.get("val")}
+    others = [for_storage(source) for key, source in wanted.items() if source and own[key] not in (None, for_storage(source))]
+    return "-".join(PurePosixPath(others[-1]).parts[-2:])[-40:] if others else None
