@@ -1,23 +1,32 @@
 """What Local Aggregation adds to training, with its share of the clustering.
 
-python -m tools.benchmark_step              # a step at the paper's sizes against a supervised one; meant for a GPU
+python -m tools.benchmark_step              # the paper's step against a supervised one, on all of a node's GPUs
 python -m tools.benchmark_step --run RUN    # that run's own epochs with LA against those before, from its metrics
 """
 
+import io
 import math
 import statistics
+import sys
 from collections import defaultdict
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 
-from dist_la import cluster, local_aggregation_loss
-from dist_la.data.views import ImageSettings
-from dist_la.encoders.encoder import Encoder
-from dist_la.models.build import ModelSettings
+from dist_la import cluster
+from dist_la.config import JobSettings
+from dist_la.data.augment import augmented
+from dist_la.data.loader import Batch
+from dist_la.jobs.train.start import build_encoder
+from dist_la.optim.optimizer import build_optimizer
+from dist_la.runtime.context import job_context
 from dist_la.runtime.hardware import autocast
+from dist_la.runtime.parallel import data_parallel
 from dist_la.storage.metrics import read_metrics
+from tools.bare_loop import bare_loop, settings_of
 from tools.measuring import PAPER_ROWS, arguments, clustered_bank, race, spread, timed
+from tools.ranks import Ranks
 
 
 def epochs_of(run):
@@ -42,46 +51,74 @@ def epochs_of(run):
         print(f"LA / IR, {title}: {statistics.mean(la) / statistics.mean(ir):.2f}")
 
 
+def supervised_step(settings, world):
+    """The same colour changes, backbone, DDP and optimiser, with a cross-entropy over 1,000 classes."""
+    encoder = build_encoder(settings, world).train()
+    model = torch.nn.Sequential(encoder.backbone, torch.nn.Linear(encoder.backbone.num_features, 1000)).to(world.device)
+    network, optimizer = data_parallel(model, world), build_optimizer(model, settings.optimizer)
+    if settings.compile:
+        network.compile()
+    classes = torch.randint(1000, (settings.batch_size // world.size,), device=world.device)
+
+    def step(batch):
+        images = augmented(batch, settings.augment, (0, 0), world.device, encoder.normalise)
+        with autocast(world.device, settings.precision):
+            loss = F.cross_entropy(network(images), classes)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+
+    return step
+
+
+def race_steps(args, size, world):
+    """The seconds of a supervised step and of `Loop.train_step`, with `size` images on each rank."""
+    changes = [f"batch_size={size * world.size}", f"model.backbone={args.backbone}", f"compile={args.compile}"]
+    changes += [f"image.size={args.size}", f"augment.size={args.size}", "optimizer.lr=1e-4", "la.search=dense"]
+    settings = settings_of("imagenet-resnet50", changes, args.rows, world)
+    loop = bare_loop(settings, build_encoder(settings, world), args.rows, world, aggregating=True)
+    images = torch.randint(256, (1, size, args.size, args.size, 3), dtype=torch.uint8)
+    images = images.pin_memory() if world.device.type == "cuda" else images
+    batch = Batch(images, torch.arange(size) + size * world.rank, torch.ones(size), [])
+
+    def repeated(step):
+        return lambda _: [step(batch) for _ in range(args.steps)]
+
+    print(f"{args.steps} steps of {size} images on each of {world.size} ranks")
+    contenders = {"supervised": repeated(supervised_step(settings, world)), "LA": repeated(loop.train_step)}
+    return [seconds / args.steps for seconds in race(contenders, args.rounds, world.device).values()]
+
+
 def against_supervised(args):
-    device, torch.backends.cudnn.benchmark = args.device, True
-    bank, labels = clustered_bank(args.rows, 128, args.repeats, device)
-    images = torch.randn(args.batch, 3, args.size, args.size).to(device, memory_format=torch.channels_last)
-    ids = torch.randint(args.rows, (args.batch,), device=device)
+    """One rank of the comparison. A step is charged its share of an epoch's clusterings, all from random rows."""
+    with job_context(JobSettings(device=args.device.type, hang_seconds=3600)) as context:
+        world = context.world
+        sys.stdout = sys.stdout if world.is_main else io.StringIO()
+        bank, _ = clustered_bank(args.rows, 128, 1, world.device)
+        one_run = {
+            name: timed(partial(cluster, bank, args.clusters, backend=name), world.device)[0]
+            for name in ("sharded", "faiss")
+        }
+        per_epoch = {"sharded": one_run["sharded"] * 10, "faiss": one_run["faiss"] * math.ceil(10 / world.size)}
+        for size in map(int, args.batches.split(",")):
+            supervised, ours = race_steps(args, size, world)
+            for name, seconds in per_epoch.items():
+                ratio = (ours + seconds * size * world.size / args.rows) / supervised
+                print(f"with the {name} back end ({seconds:.1f} s an epoch), LA costs {ratio:.3f}×", flush=True)
 
-    def aggregation(outputs):
-        # An untrained network would ask about one empty place, so the queries are put where real ones lie.
-        embeddings = F.normalize(bank.rows[ids] + 0.5 * F.normalize(outputs))
-        loss = local_aggregation_loss(embeddings, ids, bank, labels)
-        bank.update(ids, embeddings)
-        return loss
 
-    def steps(dim, loss_function):
-        encoder = Encoder(ModelSettings(backbone=args.backbone, dim=dim), ImageSettings()).place(device)
-        network = torch.nn.Sequential(encoder, encoder.head)
-        network = torch.compile(network) if args.compile else network
-        optimizer = torch.optim.SGD(encoder.parameters(), 0.003, momentum=0.9, fused=True)
-
-        def take(_):
-            for _ in range(args.steps):
-                with autocast(device, "auto"):
-                    outputs = network(images)
-                optimizer.zero_grad()
-                loss_function(outputs.float()).backward()
-                optimizer.step()
-
-        return take
-
-    contenders = {"supervised": steps(1000, lambda x: F.cross_entropy(x, ids % 1000)), "LA": steps(128, aggregation)}
-    supervised, ours = (each / args.steps for each in race(contenders, args.rounds, device).values())
-    for backend in ("sharded", "faiss"):
-        seconds, _ = timed(lambda b=backend: cluster(bank, args.clusters, backend=b), device)
-        share = seconds * args.repeats * args.batch / args.rows
-        print(
-            f"with {backend} from random rows ({seconds:.1f} s a repeat), LA costs {(ours + share) / supervised:.3f}×"
-        )
+def main():
+    sizes = {"rows": PAPER_ROWS, "clusters": 30_000, "batches": "16,32,128", "size": 224, "steps": 20, "rounds": 3}
+    num_gpus = torch.cuda.device_count()
+    args = arguments(__doc__, run=None, ranks=max(1, num_gpus), backbone="resnet50", compile=False, **sizes)
+    if args.run:
+        return epochs_of(args.run)
+    with Ranks(args.ranks, against_supervised, args) as ranks:
+        try:
+            ranks.results(timeout=3600)
+        finally:
+            print(ranks.output)
 
 
 if __name__ == "__main__":
-    sizes = {"rows": PAPER_ROWS, "clusters": 30_000, "repeats": 10, "batch": 128, "size": 224, "steps": 20, "rounds": 5}
-    args = arguments(__doc__, run=None, backbone="resnet50", compile=False, **sizes)
-    epochs_of(args.run) if args.run else against_supervised(args)
+    main()

@@ -3,7 +3,9 @@
 python -m tools.check_gpu              # `make check-gpu` installs first
 python -m tools.check_gpu --rehearse   # the same commands at toy sizes, on the CPU
 
-Each part has a time limit, and the limits add up to ten minutes.
+The first two parts use all of the node's GPUs, through NCCL: a run is trained, killed and resumed, and a step is
+timed against a supervised one. Each part has a time limit,
+and the limits add up to ten minutes.
 """
 
 import argparse
@@ -18,15 +20,17 @@ from pathlib import Path
 import torch
 
 TOY_BANK = "--rows 20000 --rounds 1"
+TOY_STEP = "--ranks 2 --clusters 100 --backbone small --size 16 --batches 8,16 --steps 1"
 # The module and its arguments, those of a rehearsal, and the limit in seconds.
 PARTS = [
-    ("pytest -q -rs -k cuda", "pytest -q tests/test_gpu.py -k collectives", 220),
-    ("tools.benchmark_neighbours", f"{TOY_BANK} --k 64", 40),
-    ("tools.benchmark_clustering --rounds 3", f"{TOY_BANK} --clusters 100", 50),
-    ("tools.benchmark_step", f"{TOY_BANK} --clusters 100 --backbone small --size 16 --batch 8 --steps 1", 120),
-    ("tools.benchmark_loader", "--batch 4 --batches 1 --rounds 1 --warm-up 0", 70),
-    ("tools.benchmark_online", "--rounds 1", 40),
-    ("tools.benchmark_scale --ranks 1,2", "--rows 40000 --steps 1", 60),
+    ("pytest -q -rs tests/test_gpu.py -k cuda", "pytest -q tests/test_gpu.py -k all_gpus", 120),
+    ("tools.benchmark_step", f"{TOY_BANK} {TOY_STEP}", 150),
+    ("pytest -q -rs --ignore tests/test_gpu.py -k cuda", "pytest -q tests/optim", 130),
+    ("tools.benchmark_neighbours", f"{TOY_BANK} --k 64", 30),
+    ("tools.benchmark_clustering", "--rows 20000 --clusters 100", 40),
+    ("tools.benchmark_loader", "--batch 4 --batches 1 --rounds 1 --warm-up 0", 60),
+    ("tools.benchmark_online", "--rounds 1", 30),
+    ("tools.benchmark_scale --ranks 1,2", "--rows 40000 --steps 1", 40),
 ]
 
 

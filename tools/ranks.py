@@ -29,7 +29,13 @@ class Ranks:
         shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(size), "OMP_NUM_THREADS": "1"}
         self.processes = [
             _CONTEXT.Process(
-                target=_rank, args=({**os.environ, **shared, "RANK": str(rank)}, self.folder, function, args)
+                target=_rank,
+                args=(
+                    {**os.environ, **shared, "RANK": str(rank), "LOCAL_RANK": str(rank)},
+                    self.folder,
+                    function,
+                    args,
+                ),
             )
             for rank in range(size)
         ]
@@ -45,9 +51,9 @@ class Ranks:
             raise TimeoutError(f"the ranks are still running after {timeout} s:\n{self.output}")
         return [process.exitcode for process in self.processes]
 
-    def results(self):
+    def results(self, timeout=120):
         """What each rank's function returned."""
-        if any(codes := self.wait()):
+        if any(codes := self.wait(timeout)):
             raise RuntimeError(f"the ranks ended with {codes}:\n{self.output}")
         return [pickle.loads((self.folder / f"{rank}.result").read_bytes()) for rank in range(len(self.processes))]
 

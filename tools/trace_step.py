@@ -21,17 +21,13 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from dist_la.cli import commands
 from dist_la.data.loader import Batch
-from dist_la.data.plan import Leg
 from dist_la.encoders.encoder import Encoder
 from dist_la.jobs.train import loop
-from dist_la.jobs.train.derive import derive
-from dist_la.jobs.train.state import State
-from dist_la.runtime.context import Context
 from dist_la.runtime.hardware import has_bf16
 from dist_la.runtime.readback import Readback
 from dist_la.runtime.world import World
+from tools.bare_loop import bare_loop, settings_of
 from tools.measuring import PAPER_ROWS
 
 GPU = torch.device("cuda", 0)
@@ -88,20 +84,13 @@ def _makes_the_host_wait(function, inputs, outputs, non_blocking):
 
 
 def trace(recipe, ranks, *changes, num_images=PAPER_ROWS, aggregating=True, num_steps=3):
-    """The settings, and a `Step` for each step. The first also sets up the optimiser."""
+    """A `Step` for each step. The first also sets up the optimiser."""
     world, recorder = World(1, ranks, GPU), Recorder()
-    _, settings = commands.parse(["train", recipe, "data.train=nowhere", "out=nowhere", "precision=fp32", *changes])
-    settings = derive(settings, num_images, world)
+    settings = settings_of(recipe, ["precision=fp32", *changes], num_images, world)
     with _fake_gpus(world, recorder):
         with GPU:
             encoder = Encoder(settings.model, settings.image)
-        state = State.around(encoder, settings, range(num_images), world)
-        state.cursor._legs = [Leg(ranks, 1, 1, 0)]
-        if aggregating:
-            clusterings = len(settings.clustering.cluster_counts(num_images)) * settings.clustering.repeats
-            state.labels = torch.empty(len(state.bank.rows), clusterings, dtype=torch.int32, device=GPU).T
-        journal, checkpointer = mock.Mock(timed=recorder.in_phase), mock.Mock(is_writing=False)
-        trainer = loop.Loop(settings, state, Context(world), None, journal, checkpointer)
+        trainer = bare_loop(settings, encoder, num_images, world, aggregating, recorder.in_phase)
 
         def backward(embeddings, gradient):
             assert gradient.shape == embeddings.shape
@@ -116,7 +105,7 @@ def trace(recipe, ranks, *changes, num_images=PAPER_ROWS, aggregating=True, num_
                 recorder.steps.append(Step())
                 weights = (np.arange(size) >= number).astype(np.float32)  # more padding in each step
                 trainer.train_step(Batch(images, np.arange(size) + number * size, weights, []))
-    return settings, recorder.steps
+    return recorder.steps
 
 
 @contextmanager
@@ -140,7 +129,9 @@ def _fake_gpus(world, recorder):
         stack.enter_context(mock.patch.multiple(torch.cuda, current_stream=mock.Mock(), is_bf16_supported=mock.Mock()))
         stack.enter_context(mock.patch.object(torch.Tensor, "pin_memory", lambda tensor: tensor))
         stack.enter_context(mock.patch.object(loop, "data_parallel", lambda network, world: network))
-        stack.enter_context(mock.patch.object(torch, "_fused_sgd_", lambda weights, *_, **__: torch._foreach_zero_(weights)))
+        stack.enter_context(
+            mock.patch.object(torch, "_fused_sgd_", lambda weights, *_, **__: torch._foreach_zero_(weights))
+        )
         stack.enter_context(torch.random.fork_rng([]))
         stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
         yield
@@ -152,7 +143,7 @@ def main():
     print("|---|" + "--:|" * 9)
     for recipe in ("imagenet-resnet50", "auto"):
         for ranks in (8, 64, 512):
-            step = trace(recipe, ranks, f"batch_size={32 * ranks}", num_steps=2)[1][-1]
+            step = trace(recipe, ranks, f"batch_size={32 * ranks}", num_steps=2)[-1]
             by_phase = Counter(phase for phase, _, _ in step.operations)
             counts = [by_phase[phase] for phase in ("augment", "loss", "bank", "backward")]
             megabytes = f"{step.peak_bytes / 1e6:.0f}", f"{step.sent_bytes(ranks) / 1e6:.1f}"

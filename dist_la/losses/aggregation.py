@@ -70,19 +70,23 @@ def local_aggregation(
     ids, labels_by_row = queries.ids.repeat(shape[0]), labels.T
     own_labels = bank.look_up(labels_by_row, ids).int()
     background = bank.nearest(queries.vectors.flatten(0, 1), k, subset, also_sum=own_labels)
-    their_labels = labels_by_row.index_select(0, background.row.flatten()).unflatten(0, background.row.shape)
-    different = their_labels.int().bitwise_xor_(own_labels[:, None])  # [Q, m, H] 0 where they share the cluster
     scores = background.cosine.double().sub_(1).div_(temperature)
-
     if loss == "paper":
-        values, slopes, num_close = _paper(scores, background.membership, different.amin(dim=2) == 0, world)
+        close = _differences(labels_by_row, background.row, own_labels).amin(dim=2) == 0
+        values, slopes, num_close = _paper(scores, background.membership, close, world)
     else:
+        num_apart = _differences(labels_by_row, background.row, own_labels).clamp_(max=1).sum(dim=2, dtype=torch.int32)
         others = background.membership * (background.row * world.size + world.rank != ids[:, None])
-        num_shared = len(labels) - different.clamp_(-1, 1).abs_().sum(dim=2, dtype=torch.int32)
-        values, slopes, num_close = _each_neighbour(scores, others, num_shared.float().pow_(power), world)
+        values, slopes, num_close = _each_neighbour(scores, others, (len(labels) - num_apart).float() ** power, world)
     gradients = bank.weighted_sum(background, slopes.float(), subset).unflatten(0, shape)
     terms = Terms(values.float().view(shape) / world.size, gradients * (queries.weights[:, None] / temperature))
     return terms, num_close.view(shape)
+
+
+def _differences(labels_by_row: Tensor, row: Tensor, own_labels: Tensor) -> Tensor:
+    """[Q, m, H] 0 where the row `row` [Q, m] shares its query's cluster, and above 0 elsewhere."""
+    theirs = labels_by_row.index_select(0, row.flatten()).unflatten(0, row.shape)
+    return theirs.int().bitwise_xor_(own_labels[:, None]).abs_()
 
 
 def _paper(scores: Tensor, membership: Tensor, close: Tensor, world: World) -> tuple[Tensor, Tensor, Tensor]:

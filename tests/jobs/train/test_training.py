@@ -14,7 +14,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from dist_la import load_encoder
 from dist_la.errors import UsageError
 from dist_la.optim.optimizer import ScheduleSettings
-from dist_la.storage.checkpoints import list_checkpoints
+from dist_la.storage.checkpoints import Checkpoint, list_checkpoints
 from dist_la.storage.metrics import read_metrics
 from tests.support import assert_same_checkpoint, run, train_words
 
@@ -74,6 +74,28 @@ def test_training_lowers_the_instance_term(data, tmp_path, recipe, changes, devi
     losses = [loss for step, loss in series(tmp_path, "losses/instance").items() if step % 5]  # of full batches
     assert sum(losses[-4:]) < sum(losses[4:8] if "method=ir" in changes else losses[:4])
     assert max(series(tmp_path, "knn/top1").values()) > 90
+
+
+@pytest.mark.parametrize("loss", ["paper", "neighbours"])
+def test_training_lowers_local_aggregations_own_term(data, tmp_path, loss, device):
+    """The bank stands still and so do the warm clusters, so only the network's learning can lower the term."""
+    still = ["augment.grey=0", "augment.jitter=0", "augment.flip=0", "augment.min_area=1", "augment.max_ratio=1"]
+    changes = [*still, "bank.mix=0", "ir_epochs=0", "batch_size=101", "epochs=3", "clustering.repeats=1", "la.k=101"]
+    changes += ["clustering.warm_start=true", "optimizer.lr=0.001", "monitor.images=0", f"device={device}"]
+    run(*train_words(data / "shards", tmp_path, *changes, f"la.loss={loss}"))
+    first, second, third = series(tmp_path, "losses/aggregation").values()
+    assert first > second > third and not series(tmp_path, "losses/instance")
+
+
+def test_nce_keeps_up_with_the_bank_unless_its_z_is_frozen(data, tmp_path):
+    for momentum in (0.5, 1):
+        changes = ["ir.loss=nce", f"ir.partition_momentum={momentum}", "method=ir", "monitor.images=0"]
+        run(*train_words(data / "shards", tmp_path / str(momentum), *changes))
+    running, frozen = (
+        [Checkpoint(path).facts["log_partition"] for path in list_checkpoints(tmp_path / name / "checkpoints")]
+        for name in ("0.5", "1")
+    )
+    assert frozen[0] == pytest.approx(frozen[1]) and running[1] > frozen[1] + 0.5
 
 
 def test_moved_data_resumes_and_more_epochs_continue(data, own_run, tmp_path):

@@ -1,0 +1,55 @@
+"""A stop signal never changes the model, whenever it comes."""
+
+import signal
+
+import pytest
+
+from dist_la import load_encoder
+from dist_la.jobs.train import loop
+from dist_la.runtime.stop import Stopped
+from dist_la.storage import metrics
+from dist_la.storage.checkpoints import list_checkpoints, step_of
+from tests.support import assert_same_checkpoint, run, train_words
+
+CHANGES = ["batch_size=34", "epochs=2", "model.whiten=0.4", "monitor.images=8", "checkpoint.keep=9"]
+
+
+def words(data, out, *changes):
+    return train_words(data / "shards", out, *CHANGES, *changes, recipe="cifar10")
+
+
+@pytest.fixture(scope="module")
+def unbroken(data, tmp_path_factory):
+    """Two epochs of three steps, with a checkpoint of each."""
+    return run(*words(data, tmp_path_factory.mktemp("unbroken"), "checkpoint.every_steps=1")).path
+
+
+IN_A_STEP = [("data", 0), ("augment", 1), ("forward", 2), ("loss", 3), ("backward", 4), ("bank", 5)]
+BETWEEN_STEPS = [("knn", 0), ("whitening", 3), ("checkpoint", 3), ("knn", 3), ("clustering", 3)]
+AT_THE_END = [("whitening", 6), ("checkpoint", 6), ("knn", 6)]
+
+
+@pytest.mark.parametrize(("phase", "step"), IN_A_STEP + BETWEEN_STEPS + AT_THE_END)
+def test_a_signal_changes_neither_the_stopped_model_nor_the_final_one(
+    data, unbroken, tmp_path, monkeypatch, phase, step
+):
+    prepare, loops, sent = loop.Loop.__post_init__, [], []
+
+    def enter_phase(name, unbounded=False):
+        if loops and not sent and (name, loops[0].cursor.step) == (phase, step):
+            sent.append(signal.raise_signal(signal.SIGTERM))
+
+    monkeypatch.setattr(loop.Loop, "__post_init__", lambda self: loops.append(self) or prepare(self))
+    monkeypatch.setattr(metrics, "enter_phase", enter_phase)
+    try:
+        run(*words(data, tmp_path, f"checkpoint.background={step % 2 == 1}"))
+        assert step >= 3  # so near the end, the run may finish before all ranks have heard
+    except Stopped:
+        newest = list_checkpoints(tmp_path / "checkpoints")[-1]
+        assert step <= step_of(newest) <= step + 3 and run("status", tmp_path)["state"] == "stopped"
+        twin = unbroken / "checkpoints" / newest.name
+        assert load_encoder(tmp_path).fingerprint() == load_encoder(twin).fingerprint()
+        run(*words(data, tmp_path))
+    assert sent and run("status", tmp_path)["state"] == "done"
+    assert load_encoder(tmp_path / "export").fingerprint() == load_encoder(unbroken / "export").fingerprint()
+    assert_same_checkpoint(tmp_path, unbroken)

@@ -1,0 +1,29 @@
+"""The real training loop with no data and no run folder, for the tools that count and time its step."""
+
+import contextlib
+from unittest import mock
+
+import torch
+
+from dist_la.cli import commands
+from dist_la.data.plan import Leg
+from dist_la.jobs.train.derive import derive
+from dist_la.jobs.train.loop import Loop
+from dist_la.jobs.train.state import State
+from dist_la.runtime.context import Context
+
+
+def settings_of(recipe, changes, num_images, world):
+    _, settings = commands.parse(["train", recipe, "data.train=nowhere", "out=nowhere", *changes])
+    return derive(settings, num_images, world)
+
+
+def bare_loop(settings, encoder, num_images, world, aggregating, timed=lambda phase: contextlib.nullcontext()):
+    """A `Loop` on which only `train_step` works. Its bank and its cluster labels are random."""
+    state = State.around(encoder, settings, range(num_images), world)
+    state.cursor._legs = [Leg(world.size, 1, 1, 0)]
+    if aggregating:
+        counts = settings.clustering.cluster_counts(num_images) * settings.clustering.repeats
+        shape = len(state.bank.rows), len(counts)
+        state.labels = torch.randint(min(counts), shape, dtype=torch.int32, device=world.device).T
+    return Loop(settings, state, Context(world), None, mock.Mock(timed=timed), mock.Mock(is_writing=False))
