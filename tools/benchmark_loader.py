@@ -3,13 +3,16 @@
 python -m tools.benchmark_loader [--images FOLDER]    # full-size JPEGs, which are repeated; else two photographs
 python -m tools.benchmark_loader --start-up           # a cached index of the paper's size
 
-Both have the paper's augmentation, a worker for each core, and one thread in the main process.
+Both have the paper's augmentation, a worker for each core, and one thread in the main process. Two more lines time
+dist_la alone: on the same images packed with `max_side`, and without its changes of colour. Those run on the GPU where
+there is one, so the last line is the work that a GPU node's cores are left with.
 """
 
 import io
 import os
 import shutil
 import tarfile
+from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -20,6 +23,7 @@ from PIL import Image
 from sklearn.datasets import load_sample_images
 from torchvision import transforms
 
+import dist_la
 from dist_la.data.augment import augmented
 from dist_la.data.cursor import Cursor, StreamSettings
 from dist_la.data.index import open_index
@@ -61,20 +65,20 @@ def speed(args, folder):
         files = cycle([path.read_bytes() for path in sorted(args.images.iterdir())])
     else:
         files = cycle([jpeg(Image.fromarray(each).resize((500, 375))) for each in load_sample_images().images])
-    shards = [str(folder / f"{number}.tar") for number in range(args.workers)]
+    (folder / "full").mkdir()
+    shards, shard_size = [str(folder / f"full/{n}.tar") for n in range(args.workers)], args.batches * args.batch
     for shard in shards:
-        write_shard(shard, islice(files, args.batches * args.batch))
-    index, normalise = (
-        open_index(str(folder)),
-        Encoder(ModelSettings(backbone="small"), IMAGE).to(args.device).normalise,
-    )
+        write_shard(shard, islice(files, shard_size))
+    dist_la.pack(folder / "full", folder / "packed", max_side=args.max_side, shard_size=shard_size)
+    index, packed = open_index(str(folder / "full")), open_index(str(folder / "packed"))
+    normalise = Encoder(ModelSettings(backbone="small"), IMAGE).to(args.device).normalise
 
-    def ours(seed):
+    def ours(seed, index=index, colour=True):
         cursor = Cursor(index, args.batch, seed, StreamSettings(workers=args.workers), World(device=args.device))
         with cursor.rest_of_epoch(RandomCrops(AUGMENT, IMAGE)) as batches:
-            assert sum(len(augmented(each, AUGMENT, cursor.key, args.device, normalise)) for each in batches) == len(
-                index
-            )
+            if colour:
+                batches = (augmented(each, AUGMENT, cursor.key, args.device, normalise) for each in batches)
+            assert sum(len(each if colour else each.ids) for each in batches) == len(index)
 
     def stock(_):
         dataset = webdataset.WebDataset(shards, shardshuffle=100).shuffle(2048).decode("pil").to_tuple("jpg")
@@ -82,8 +86,16 @@ def speed(args, folder):
         loader = torch.utils.data.DataLoader(dataset.map_tuple(STOCK), args.batch, **options)
         assert sum(len(images.to(args.device, non_blocking=True)) for (images,) in loader) == len(index)
 
-    seconds = race({"dist_la": ours, "webdataset and torchvision": stock}, args.rounds, args.device, args.warm_up)
-    print(", ".join(f"{name}: {len(index) / spent:.0f} images/s" for name, spent in seconds.items()))
+    contenders = {
+        "dist_la": ours,
+        "webdataset and torchvision": stock,
+        f"dist_la, packed to {args.max_side} px": partial(ours, index=packed),
+        "dist_la, without colour": partial(ours, colour=False),
+    }
+    seconds = race(contenders, args.rounds, args.device, args.warm_up)
+    for name, spent in seconds.items():
+        rate, ratio = len(index) / spent, seconds["webdataset and torchvision"] / spent
+        print(f"{name:36} {rate:5.0f} images/s, {rate / args.workers:.0f} per worker, {ratio:.2f} × the stock speed")
 
 
 def private_memory(pid):
@@ -112,6 +124,6 @@ def start_up(args, folder):
 if __name__ == "__main__":
     torch.set_num_threads(1)
     sizes = {"workers": cores_per_rank(), "batch": 128, "batches": 10, "rounds": 3, "warm_up": 0, "rows": PAPER_ROWS}
-    args = arguments(__doc__, images=None, start_up=False, **sizes)
+    args = arguments(__doc__, images=None, start_up=False, max_side=320, **sizes)
     with TemporaryDirectory() as shards, TemporaryDirectory() as os.environ["DIST_LA_CACHE"]:
         (start_up if args.start_up else speed)(args, Path(shards))

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from functools import partial
 from itertools import islice
@@ -28,6 +29,7 @@ from dist_la.runtime.world import World
 log = logging.getLogger(__name__)
 
 CROP_STREAM, COLOUR_STREAM = 101, 102
+_LARGE_FILE = 32_000  # bytes, from which decoding leaves Python's lock free for long enough that threads pay
 
 
 class LoaderSettings(ReadingSettings):
@@ -69,7 +71,7 @@ class _Contents(NamedTuple):
 def load(plan: Plan, views: Views, world: World, num_workers: int) -> Iterator[Iterator[Batch]]:
     """This rank's batches for the steps that are left. `plan` must be for `max(1, num_workers)` workers."""
     shape = views.count, int(plan.slots[world.rank]), views.size, views.size, 3
-    fill = partial(_fill_batches, plan, views, world.rank)
+    fill = partial(_fill_batches, plan, views, world.rank, max(1, torch.get_num_threads() // max(1, num_workers)))
     with filled(fill, shape, plan.num_steps - plan.leg.steps, num_workers, world.device) as items:
         yield (_as_batch(images, contents, plan.index) for images, contents in items)
 
@@ -86,7 +88,7 @@ def _as_batch(images: Tensor, contents: _Contents, index: Index) -> Batch:
 
 
 def _fill_batches(
-    plan: Plan, views: Views, rank: int, worker: int, arrays: Iterator[np.ndarray]
+    plan: Plan, views: Views, rank: int, num_threads: int, worker: int, arrays: Iterator[np.ndarray]
 ) -> Generator[_Contents, None, None]:
     # The workers are asked in turn from the first, also when an epoch resumes in the middle.
     first_step, size = plan.leg.steps + worker, int(plan.slots[rank])
@@ -96,23 +98,36 @@ def _fill_batches(
             items = list(islice(files, num_real))
             if num_real < size:
                 items += read(plan.index, Route.straight(plan.index, plan.padding(rank, size - num_real)))
-            yield _fill(next(arrays), items, num_real, plan, views)
+            yield _fill(next(arrays), items, num_real, plan, views, num_threads)
 
 
-def _fill(images: np.ndarray, items: list[tuple[int, Content]], num_real: int, plan: Plan, views: Views) -> _Contents:
+def _fill(
+    images: np.ndarray, items: list[tuple[int, Content]], num_real: int, plan: Plan, views: Views, num_threads: int
+) -> _Contents:
     """Cut the views of each item into `images`. Those after the first `num_real` are padding."""
-    ids = np.array([id for id, _ in items], np.int64)
+    ids, contents = np.array([id for id, _ in items], np.int64), [content for _, content in items]
     draws = uniform((*(plan.key or ()), CROP_STREAM), ids, views.count * views.num_draws)
-    readable, unreadable, remarks = np.ones(len(ids), bool), [], dict[str, str]()
-    for slot, (id, content) in enumerate(items):
+
+    def cut(slot: int) -> tuple[str, ...] | Unreadable:
+        if isinstance(content := contents[slot], Unreadable):
+            return content
         try:
-            if isinstance(content, Unreadable):
-                raise content
-            for remark in views.cut(content, draws[slot].reshape(views.count, -1).tolist(), images[:, slot]):
-                remarks.setdefault(remark, plan.index.describe(id))
+            return views.cut(content, draws[slot].reshape(views.count, -1).tolist(), images[:, slot])
         except Unreadable as error:
+            return error.with_traceback(None)
+
+    if num_threads > 1 and sum(len(each) for each in contents if isinstance(each, bytes)) > _LARGE_FILE * len(ids):
+        with ThreadPoolExecutor(num_threads) as pool:
+            outcomes = list(pool.map(cut, range(len(ids))))
+    else:
+        outcomes = list(map(cut, range(len(ids))))
+    readable, unreadable, remarks = np.ones(len(ids), bool), [], {}
+    for slot, (id, outcome) in enumerate(zip(ids.tolist(), outcomes, strict=True)):
+        if isinstance(outcome, Unreadable):
             readable[slot] = False
-            unreadable += [f"{plan.index.describe(id)}: {error}"] if slot < num_real else []
+            unreadable += [f"{plan.index.describe(id)}: {outcome}"] if slot < num_real else []
+        else:
+            remarks |= {remark: plan.index.describe(id) for remark in outcome}
     if not readable.all():  # other images stand in, since black would upset BatchNorm
         stand_ins = np.resize(np.flatnonzero(readable), (~readable).sum())
         images[:, ~readable] = images[:, stand_ins] if readable.any() else 0

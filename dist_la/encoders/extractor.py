@@ -100,9 +100,10 @@ class Extractor:
         world = self.world
         ids = np.arange(len(index)) if ids is None else ids
         per_rank = images_at_once(world.device, crop.size)
-        batch_size = min(len(ids), (self.batch_size or per_rank * world.size) // crop.count)
-        workers = self.loader.num_workers(world.device)
-        plan = Plan(index, ids, max(world.size, batch_size), Leg(world.size, max(1, workers), 1, 0), key=None)
+        batch_size = max(world.size, min(len(ids), (self.batch_size or per_rank * world.size) // crop.count))
+        num_batches = -(-len(ids) // batch_size)
+        workers = min(self.loader.num_workers(world.device), num_batches) if num_batches > 1 else 0
+        plan = Plan(index, ids, batch_size, Leg(world.size, max(1, workers), 1, 0), key=None)
         unreadable = 0
         enter_phase("extracting features")
         with load(plan, crop, world, workers) as batches, Progress("features", plan.num_steps, unit="batch") as bar:

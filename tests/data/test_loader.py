@@ -49,6 +49,16 @@ def test_workers_started_from_a_thread_give_batches_to_keep_and_leave_nothing_be
     assert device == "cpu" or all(batch.images.is_pinned() for batch in batches)
 
 
+def test_threads_that_decode_large_files_give_the_same_batches(tmp_path, monkeypatch):
+    for number in range(6):
+        picture(number, size=(160, 160)).save(tmp_path / f"{number}.bmp")
+    (tmp_path / "2.bmp").write_bytes(bytes(70_000))
+    expected = by_id(all_batches(open_index(str(tmp_path)), 0))
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    torch.testing.assert_close(by_id(all_batches(open_index(str(tmp_path)), 0)), expected)
+    assert sorted(expected) == [0, 1, 3, 4, 5]
+
+
 def test_each_job_hears_once_of_an_unreadable_image_and_of_further_pages(tmp_path, caplog):
     (tmp_path / "broken.jpg").write_bytes(b"text")
     for number in range(5):
