@@ -24,7 +24,7 @@ COLOURS = {"blue": (40, 60, 200), "green": (50, 190, 60), "red": (200, 50, 40), 
 TINY = [
     *("image.size=16", "augment.size=16", "model.widths=8,16", "model.hidden=16", "model.dim=16", "batch_size=25"),
     *("epochs=3", "ir_epochs=1", "la.k=16", "clustering.num_clusters=6", "clustering.repeats=2", "ir.negatives=64"),
-    *("monitor.log_steps=1", "device=cpu", "optimizer.lr=0.0001"),
+    *("monitor.log_steps=1", "monitor.every_epochs=1", "device=cpu", "optimizer.lr=0.0001"),
 ]
 
 
