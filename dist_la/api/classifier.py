@@ -3,29 +3,171 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Unpack
+from typing import TYPE_CHECKING, Any, Literal, Unpack
 
-from dist_la.api.calling import call
+from dist_la.api.calling import call, settings_tree
 from dist_la.api.reference import with_settings_of
+from dist_la.config import build
+from dist_la.errors import UsageError
+from dist_la.jobs.catalogue import JOBS
 
 if TYPE_CHECKING:
     from dist_la.api import keywords
     from dist_la.api.keywords import StrPath
+    from dist_la.encoders.stored_classifier import StoredClassifier
+    from dist_la.jobs.classifier.pictures import Images
+    from dist_la.jobs.classifier.predict import Predictions
+
+Device = Literal["auto", "cpu", "cuda"]
 
 
-@dataclass(frozen=True)
 class Classifier(os.PathLike[str]):
-    """An encoder with the means of some classes, kept in a folder. It stands wherever that folder does."""
+    """An encoder with the means of some classes, kept in a folder. It stands wherever that folder does.
 
-    folder: Path
+    Make one with `Classifier.fit`, or open one with `Classifier.load`. Every change is saved at once.
+
+    The methods take a source, as the commands' `data` does, or else `images`: Pillow images and paths of image files.
+    With those, `labels` has each image's class name, or None for an image to pass over.
+    """
+
+    def __init__(self, folder: StrPath, device: Device = "auto") -> None:
+        self.folder, self.device = Path(folder).expanduser().absolute(), device
+        self._loaded: tuple[object, StoredClassifier] | None = None
 
     def __fspath__(self) -> str:
         return str(self.folder)
 
+    def __repr__(self) -> str:
+        return f"Classifier.load({str(self.folder)!r})"
+
     @classmethod
     @with_settings_of("classifier fit")
-    def fit(cls, encoder: StrPath, **settings: Unpack[keywords.ClassifierFit]) -> Classifier:
-        """Make a classifier in the folder `out` from the labelled images `data`."""
-        return cls(call("classifier fit", encoder=encoder, **settings).folder)
+    def fit(
+        cls,
+        encoder: StrPath,
+        images: Images | None = None,
+        labels: Iterable[object] | None = None,
+        **settings: Unpack[keywords.ClassifierFit],
+    ) -> Classifier:
+        """Make a classifier in the folder `out`, from the labelled source `data` or from `images` and `labels`."""
+        with _source(images, labels, settings) as given:
+            outcome = call("classifier fit", encoder=encoder, **given)
+        _tell(outcome.describe())
+        return cls(outcome.folder, settings.get("device", "auto"))
+
+    @classmethod
+    def load(cls, folder: StrPath, device: Device = "auto") -> Classifier:
+        """Open a folder that `fit` wrote."""
+        classifier = cls(folder, device)
+        classifier._stored()
+        return classifier
+
+    @property
+    def classes(self) -> list[str]:
+        return self._stored().classes
+
+    @property
+    def cross_validation(self) -> dict[str, Any] | None:
+        """The accuracy that the latest `fit` or `add` measured, with `top1`, `interval`, `classes` and `confusions`."""
+        return self._stored().cross_validation
+
+    @with_settings_of("classifier add")
+    def add(
+        self,
+        images: Images | None = None,
+        labels: Iterable[object] | None = None,
+        **settings: Unpack[keywords.ClassifierAdd],
+    ) -> Classifier:
+        """Learn from more images, of new or known classes. One that it knows already takes the label given now."""
+        with _source(images, labels, settings) as given:
+            _tell(self._call("add", given).describe())
+        return self
+
+    def remove(self, classes: str | Iterable[str]) -> Classifier:
+        """Forget one class or several, with their examples."""
+        names = [classes] if isinstance(classes, str) else [str(name) for name in classes]
+        _tell(call("classifier remove", folder=self.folder, classes=names).describe())
+        return self
+
+    @with_settings_of("classifier eval")
+    def evaluate(
+        self,
+        images: Images | None = None,
+        labels: Iterable[object] | None = None,
+        **settings: Unpack[keywords.ClassifierEval],
+    ) -> dict[str, Any]:
+        """Test on labelled images, leaving out those that it has learned from. Returns what evaluation.json holds."""
+        with _source(images, labels, settings) as given:
+            result: dict[str, Any] = self._call("eval", given)
+        return result
+
+    @with_settings_of("classifier predict")
+    def predict(self, images: Images | None = None, **settings: Unpack[keywords.ClassifierPredict]) -> list[str | None]:
+        """Each image's likeliest class, in a list even for one image. An unreadable image of a source gets None."""
+        names: list[str | None] = self.predict_details(images, **settings).classes[:, 0].tolist()
+        return names
+
+    @with_settings_of("classifier predict")
+    def predict_details(
+        self, images: Images | None = None, **settings: Unpack[keywords.ClassifierPredict]
+    ) -> Predictions:
+        """The images' `keys`, likeliest `classes` with their `probabilities`, `distance` and `doubt`, or `rows()`."""
+        from dist_la.jobs.classifier import pictures, predict
+
+        if images is None or (listed := pictures.listed(images)) is None:
+            with _source(images, None, settings) as given:
+                found: Predictions = self._call("predict", given)
+            return found
+        # Without a job, and with the network kept in memory, so that a single picture is answered at once.
+        given = {**_with_source(settings, "images"), "folder": self.folder}
+        chosen = build(predict.PredictSettings, settings_tree(JOBS["classifier predict"], given))
+        return pictures.predict(self._stored(), listed, chosen)
+
+    def _call(self, verb: str, settings: dict[str, Any]) -> Any:
+        return call(f"classifier {verb}", **{"device": self.device, **settings}, folder=self.folder)
+
+    def _stored(self) -> StoredClassifier:
+        """The folder's contents, read again whenever anyone has changed them."""
+        from dist_la.encoders.stored_classifier import ABOUT, STATE, StoredClassifier
+        from dist_la.runtime.hardware import choose_device
+
+        found = [path.stat() for path in (self.folder / ABOUT, self.folder / STATE) if path.exists()]
+        stamp = [(status.st_ino, status.st_mtime_ns) for status in found]
+        if self._loaded is None or self._loaded[0] != stamp:
+            self._loaded = stamp, StoredClassifier.open(self.folder, choose_device(self.device))
+        return self._loaded[1]
+
+
+@contextmanager
+def _source(images: Images | None, labels: Iterable[object] | None, settings: Any) -> Iterator[dict[str, Any]]:
+    """The `settings`, with a `data` that holds the `images` while the block runs."""
+    from dist_la.jobs.classifier import pictures
+
+    listed = None if images is None else pictures.listed(images)
+    if listed is not None:
+        with pictures.as_source(listed, labels) as source:
+            yield _with_source(settings, source)
+    elif labels is not None:
+        raise UsageError("`labels` goes with a list of images. A source has its own labels")
+    else:
+        yield dict(settings) if images is None else _with_source(settings, images)
+
+
+def _with_source(settings: Any, source: object) -> dict[str, Any]:
+    reading = settings.get("data", {})
+    if not isinstance(reading, dict) or "source" in reading:
+        raise UsageError("give either images or `data`, not both")
+    return {**settings, "data": {**reading, "source": source}}
+
+
+def _tell(text: str) -> None:
+    """Show a result the way that a job shows its progress."""
+    import logging
+
+    from dist_la.runtime.messages import showing_messages
+
+    with showing_messages():
+        logging.getLogger(__name__).info("%s", text)

@@ -2,12 +2,23 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
 from dist_la.errors import UsageError
 
 CHUNK_VALUES = 1 << 21
+
+
+class Rows(Protocol):
+    """An array [N, D], or something that computes the rows that it is asked for."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def dtype(self) -> np.dtype: ...
+    def __getitem__(self, rows: np.ndarray, /) -> np.ndarray: ...
 
 
 class Stacked:
@@ -31,11 +42,11 @@ class Stacked:
 class Features:
     """The `rows` of `array` [N, D]. Indexing selects rows without reading them."""
 
-    array: np.ndarray | Stacked
+    array: Rows
     rows: np.ndarray
 
     @classmethod
-    def of(cls, array: np.ndarray | Stacked) -> "Features":
+    def of(cls, array: Rows) -> "Features":
         return cls(array, np.arange(array.shape[0]))
 
     def __len__(self) -> int:

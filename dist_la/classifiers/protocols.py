@@ -14,7 +14,9 @@ from sklearn.base import clone
 from dist_la.classifiers import checks
 from dist_la.classifiers.base import MeanClassifier
 from dist_la.classifiers.features import Features, rows_by_class
+from dist_la.classifiers.scores import score
 from dist_la.errors import UsageError
+from dist_la.runtime.progress import Progress
 
 
 def accuracy(estimator: MeanClassifier, x: Any, y: Any) -> dict[str, float]:
@@ -91,36 +93,45 @@ def new_class_protocol(
 
 
 def cross_validate_per_class(
-    estimator: MeanClassifier, x: Any, y: Any, *, folds: int = 5, seed: int = 0
+    estimator: MeanClassifier,
+    x: Any,
+    y: Any,
+    *,
+    folds: int = 5,
+    seed: int = 0,
+    groups: Any = None,
+    extend: bool = False,
 ) -> dict[str, Any]:
-    """Test every example once, by a fit that has not seen it.
+    """Test every example once, by a fit that has not seen it. Returns what `scores.score` does, and `copies`.
 
-    The only example of a class stays in every fit, as a rival to the others, and cannot be tested. Returns:
-        top1, mean_per_class: over what was tested, or None if nothing was.
-        classes: for each class in sorted order its `label`, `count` and `top1` (None for a class of one).
+    The only example of a class stays in every fit, as a rival to the others, and cannot be tested.
+
+    Args:
+        groups: [N] equal for copies of one example. They stay in one fold, and only the first is tested.
+        extend: add each fold's training examples to the fitted `estimator`, in place of fitting afresh.
     """
     checks.check_integer("folds", folds, 2)
     x, y = _labelled(x, y)
-    classes, codes = np.unique(y, return_inverse=True)
-    by_class = rows_by_class(codes)
-    rng = np.random.default_rng(seed)
+    groups = np.arange(len(y)) if groups is None else np.asarray(groups)
+    if groups.shape != y.shape:
+        raise UsageError(f"There are {len(y)} labels, but the groups have the shape {groups.shape}.")
+    _, first, group_of = np.unique(groups, return_index=True, return_inverse=True)
+    codes = np.unique(y[first], return_inverse=True)[1]
+    testable = (np.bincount(codes)[codes] > 1) | (extend and np.isin(y[first], estimator.classes_))
     # Dealing class after class round the folds never puts a whole class into one fold.
-    dealt = np.concatenate([rng.permutation(rows) for rows in by_class])
-    dealt = dealt[np.bincount(codes)[codes[dealt]] > 1]
-    hits = np.zeros(len(y), bool)
-    for fold in range(min(folds, len(dealt))):
-        tested = np.zeros(len(y), bool)
-        tested[dealt[fold::folds]] = True
-        hits[tested] = clone(estimator).fit(x[~tested], y[~tested]).predict(x[tested]) == y[tested]
-    scores = [_percent(hits[rows]) if len(rows) > 1 else None for rows in by_class]
-    return {
-        "top1": _percent(hits[dealt]) if len(dealt) else None,
-        "mean_per_class": float(np.mean([score for score in scores if score is not None])) if len(dealt) else None,
-        "classes": [
-            {"label": label, "count": len(rows), "top1": score}
-            for label, rows, score in zip(classes.tolist(), by_class, scores, strict=True)
-        ],
-    }
+    rng = np.random.default_rng(seed)
+    dealt = np.concatenate([rng.permutation(members) for members in rows_by_class(codes)])
+    dealt = dealt[testable[dealt]]
+    predicted, tested = y.astype(object), np.zeros(len(y), bool)
+    with Progress("cross-validating", min(folds, len(dealt)), unit="fold") as progress:
+        for fold in range(min(folds, len(dealt))):
+            train, test = ~np.isin(group_of, dealt[fold::folds]), np.sort(first[dealt[fold::folds]])
+            fitted = copy.copy(estimator) if extend else clone(estimator)
+            if train.any():
+                fitted.partial_fit(x[train], y[train])
+            predicted[test], tested[test] = fitted.predict(x[test]), True
+            progress.advance()
+    return score(y, predicted, tested) | {"copies": len(y) - len(first)}
 
 
 def _labelled(x: Any, y: Any) -> tuple[Features, np.ndarray]:

@@ -14,15 +14,19 @@ Method = Literal["ncm", "ncmml", "ncmc", "lmnn"]
 
 class EstimatorSettings(Settings):
     n_components: PositiveInt | None = None
-    """The rank of W; by default the estimator's own."""
+    """The greatest rank of the learned metric. By default the features' width, or 128 for LMNN."""
+    freeze_metric: bool = False
+    """Leave the metric of NCMML and NCMC as the first fit made it when classes are added, as the paper does."""
+    shrink_means: bool = True
+    """Draw the mean of a small class towards the other means, in NCMML and NCMC. Without this it seldom wins."""
     objective: Literal["full", "small-batch"] = "full"
-    """Of NCMML and NCMC."""
+    """What NCMML and NCMC train on. `small-batch` is quicker with thousands of classes."""
     n_centroids: PositiveInt = 3
-    """Per class, of NCMC."""
+    """The most centroids that NCMC keeps for a class."""
     metric: Literal["trained", "reused"] = "trained"
-    """Whether NCMC trains W on its own likelihood or reuses NCMML's."""
+    """Whether NCMC trains its metric with the centroids, or reuses the one that NCMML learns with the means."""
     targets: Literal["fixed", "class", "dynamic"] = "dynamic"
-    """Of LMNN."""
+    """The examples that LMNN pulls each one towards: its class's nearest at the start, any, or the nearest by now."""
 
     def build(self, method: Method, device: torch.device, seed: int) -> MeanClassifier:
         estimator: MeanClassifier = {"ncm": NCM, "ncmml": NCMML, "ncmc": NCMC, "lmnn": LMNN}[method]()

@@ -48,7 +48,7 @@ def test_cross_validation_with_classes_of_one_and_two():
     x = np.array([[0], [0.1], [0.2], [5], [10], [10.1], [3], [20]])
     y = ["three"] * 3 + ["lone", "two", "two", "split", "split"]
     result = json.loads(json.dumps(cross_validate_per_class(NCM(), x, y)))
-    rows = [tuple(row.values()) for row in result["classes"]]
+    rows = [(row["label"], row["count"], row["top1"]) for row in result["classes"]]
     assert rows == [("lone", 1, None), ("split", 2, 0), ("three", 3, 100), ("two", 2, pytest.approx(100))]
     assert (result["top1"], result["mean_per_class"]) == pytest.approx((500 / 7, 200 / 3))
     assert cross_validate_per_class(NCM(), np.eye(2), [0, 1])["top1"] is None

@@ -1,35 +1,81 @@
-"""`dist-la classifier add`"""
+"""`dist-la classifier add`: give a classifier more examples or classes, or correct the labels of its examples."""
 
 import logging
+import unicodedata
+from dataclasses import replace
 
-from dist_la.data.index import open_index
-from dist_la.data.labels import require_labels, some
-from dist_la.jobs.classifier.folder import Saved, UseSettings, features_of, read_layer, save
+import numpy as np
+from pydantic import Field
+
+from dist_la.data.labels import require_labels, require_same_naming, some
+from dist_la.encoders.features import Data, open_data
+from dist_la.encoders.stored_classifier import ENCODER, StoredClassifier
+from dist_la.jobs.classifier.inputs import Distinct, UseSettings, embed, require_all_classes
+from dist_la.jobs.classifier.learning import Folds, Outcome, changing, counted, holdings, updated
 from dist_la.runtime.context import Context
-from dist_la.storage.locks import locked
 
 log = logging.getLogger(__name__)
 
 
 class AddSettings(UseSettings):
-    label: str | None = None
-    """The class of all these images; by default each has its own label."""
+    label: str | None = Field(None, pattern=r"\S")
+    """The class of all these images. By default each has its own label, and those without one are passed over."""
+    refit: bool | None = None
+    """Learn the metric again from all examples, or only update it, which is far quicker. By default it is learned
+    again up to 5,000 examples, and when a quarter of them are new to it."""
+    folds: Folds = 5
+    """How many parts the cross-validation tests in turn. 0 skips it."""
 
 
-def check(settings: AddSettings, context: Context) -> None:
-    read_layer(settings.folder)
+def check(settings: AddSettings, context: Context) -> Data:
+    StoredClassifier.require(settings.folder)
+    data = open_data(settings.data.source, context.world, settings.data)
+    if settings.label is None and not data.classes:
+        require_labels(data)
+    return data
 
 
-def run(settings: AddSettings, context: Context) -> None:
-    """Only the estimator's file changes, by one rename at the end."""
-    check(settings, context)
-    with locked(settings.folder):
-        saved, index = Saved.open(settings, context.world), open_index(settings.data.source, reading=settings.data)
-        if settings.label is None:
-            require_labels(index)
-        before = set(saved.estimator.classes_.tolist())
-        with features_of(saved.extractor, index, saved.layer, settings.folder, settings.label) as (x, y):
-            saved.estimator.partial_fit(x, y)
-        save(saved.estimator, settings.folder)
-    new = sorted(set(y.tolist()) - before)
-    log.info("added %d images; new classes: %s; %d classes in all", len(y), some(new) or "none", len(before) + len(new))
+def run(settings: AddSettings, context: Context) -> Outcome:
+    data, folder = check(settings, context), settings.folder
+    label = unicodedata.normalize("NFC", settings.label.strip()) if settings.label else None
+    with changing(folder):
+        old = StoredClassifier.open(folder, context.world.device)
+        if not (label or "").isdecimal():  # a number that the user has typed is meant as a name
+            require_same_naming(replace(data, classes=[label]) if label else data, old.classes, str(folder))
+        if old.inherited:
+            log.warning(
+                "%s was made by an earlier version, so its metric stays as it is and its first examples cannot be "
+                "recognised. `classifier fit` on all the images gives a better one",
+                folder,
+            )
+        image = old.encoder.image
+        given = Distinct.of(embed(old, data, settings, context.world, labelled_only=not label), old, label)
+        batch = given.batch
+        if not label:
+            require_all_classes(data, batch)
+
+        positions = old.examples.find(batch.digests)
+        known = np.flatnonzero(positions >= 0)
+        corrected = known[old.examples.labels[positions[known]] != batch.labels[known]]
+        counts = len(positions) - len(known), len(corrected), len(known) - len(corrected)
+        new, checked = old, None
+        if any(counts[:2]) or settings.refit:
+            examples = old.examples.relabelled(positions[corrected], batch.labels[corrected])
+            examples = examples.extended(batch.select(positions < 0))
+            new, checked = updated(old, examples, settings.refit, settings.folds, settings.seed)
+            if new.encoder.image != image:  # these are its first files of over 8 bits, and have set their range
+                new.encoder.save(folder / ENCODER)
+            new.save(checked)
+    return Outcome(folder, " ".join([*_remarks(old, new, *counts), *given.remarks(), holdings(new)]), checked)
+
+
+def _remarks(old: StoredClassifier, new: StoredClassifier, added: int, corrected: int, repeated: int) -> list[str]:
+    gained, lost = (sorted(set(one.classes) - set(other.classes)) for one, other in ((new, old), (old, new)))
+    sentences = [
+        (True, f"Added {counted(added, 'image')}."),
+        (corrected, f"Corrected {counted(corrected, 'label')}."),
+        (repeated, f"Passed over {counted(repeated, 'image')} that it had already."),
+        (gained, f"New classes: {some(gained)}."),
+        (lost, f"Classes with no image left: {some(lost)}."),
+    ]
+    return [sentence for applies, sentence in sentences if applies]

@@ -1,78 +1,88 @@
-"""`dist-la classifier fit`"""
+"""`dist-la classifier fit`: make a classifier's folder from labelled images."""
 
-import logging
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
-
-from pydantic import Field
-
-from dist_la.classifiers.protocols import cross_validate_per_class
+from dist_la.classifiers.preparation import wants_root
 from dist_la.classifiers.settings import EstimatorSettings, Method
 from dist_la.config import Location
-from dist_la.data.index import Index, open_index
 from dist_la.data.labels import require_labels
+from dist_la.encoders.encoder import Encoder
 from dist_la.encoders.extractor import EncoderJobSettings, Extractor, SourceSettings
+from dist_la.encoders.features import Data, features_of, open_data
+from dist_la.encoders.known_examples import KnownExamples
 from dist_la.encoders.loading import load_shared
+from dist_la.encoders.stored_classifier import ABOUT, ENCODER, STATE, Preparing, StoredClassifier
+from dist_la.encoders.stored_features import StoredFeatures
 from dist_la.errors import UsageError
-from dist_la.jobs.classifier.folder import ABOUT, ENCODER, features_of, save
+from dist_la.jobs.classifier.inputs import Distinct, require_all_classes
+from dist_la.jobs.classifier.learning import Folds, Outcome, changing, holdings, refitted
+from dist_la.models.backbone import POOLED
 from dist_la.runtime.context import Context
-from dist_la.storage import files
-from dist_la.storage.locks import locked
+from dist_la.runtime.watchdog import enter_phase
+from dist_la.storage import outputs
 
-log = logging.getLogger(__name__)
+COMMAND = "classifier fit"
 
 
 class FitSettings(EncoderJobSettings):
     out: Location
     """The classifier's folder, which gets its own copy of the encoder."""
     method: Method = "ncmml"
-    """ncm, ncmml, ncmc or lmnn."""
-    layer: str = "pooled"
-    """pooled, embedding, or a feature map (conv1, ...), which is averaged."""
-    folds: int = Field(5, ge=0)
-    """Of the cross-validation. 0 skips it."""
+    """How to classify: ncmml (class means in a learned metric), ncm (plain class means), ncmc (several centroids
+    a class) or lmnn (a vote of the nearest examples)."""
+    layer: str | None = None
+    """Use only this layer's features: pooled, embedding, or a feature map (conv1, ...), which is averaged. By default
+    the pooled features with the trained head's embedding beside them, or the layer that `embed` stored."""
+    folds: Folds = 5
+    """How many parts the cross-validation tests in turn. 0 skips it."""
     data: SourceSettings
     estimator: EstimatorSettings
 
 
-@dataclass(frozen=True)
-class Fitted:
-    folder: Path
-    cross_validation: dict[str, Any] | None
-
-    def describe(self) -> str:
-        if not (checked := self.cross_validation):
-            return ""
-        count = sum(row["count"] for row in checked["classes"])
-        rows = [*checked["classes"], {"label": "all", "count": count, "top1": checked["top1"]}]
-        width = max(5, *(len(row["label"]) for row in rows))
-        lines = [f"{'class':{width}}  images  cross-validated accuracy"]
-        for row in rows:
-            score = "needs two images" if row["top1"] is None else f"{row['top1']:.1f}%"
-            lines.append(f"{row['label']:{width}}  {row['count']:6}  {score}")
-        return "\n".join(lines)
+def check(settings: FitSettings, context: Context) -> tuple[Encoder, Data, str]:
+    _check_folder(settings)
+    data = open_data(settings.data.source, context.world, settings.data)
+    if not data.classes:
+        require_labels(data)
+    image, layer = settings.image.model_dump(exclude_none=True), settings.layer or POOLED
+    if isinstance(data, StoredFeatures):
+        image, layer = data.image | image, settings.layer or data.layer
+    encoder, _ = load_shared(settings.encoder, image, context.world)
+    encoder.check_layers([layer])
+    return encoder, data, layer
 
 
-def check(settings: FitSettings, context: Context) -> tuple[Extractor, Index]:
-    if (settings.out / ABOUT).exists():
-        raise UsageError(f"{settings.out} already holds a classifier. Use `classifier add`, or choose another `out`")
-    index = open_index(settings.data.source, reading=settings.data)
-    require_labels(index)
-    encoder, _ = load_shared(settings.encoder, settings.image.model_dump(exclude_none=True), context.world)
-    encoder.check_layers([settings.layer])
-    return Extractor(encoder, context.world, settings.data, settings.precision, settings.batch_size), index
+def run(settings: FitSettings, context: Context) -> Outcome:
+    (encoder, data, layer), out = check(settings, context), settings.out
+    extractor = Extractor(encoder, context.world, settings.data, settings.precision, settings.batch_size)
+    found = features_of(extractor, data, layer, labelled_only=True)
+    enter_phase("fitting the classifier", unbounded=True)
+    with_head = settings.layer is None and layer == POOLED and _head_adds_to_pooled(encoder)
+    estimator = settings.estimator.build(settings.method, context.world.device, settings.seed)
+    preparing = Preparing(root=wants_root(found.vectors), head=with_head)
+    classifier = StoredClassifier(out, encoder, layer, preparing, estimator, KnownExamples.none(out))
+    given = Distinct.of(found, classifier)
+    require_all_classes(data, given.batch)
+    with changing(out):
+        _check_folder(settings)
+        examples = classifier.examples.extended(given.batch)
+        classifier, checked = refitted(classifier, examples, settings.folds, settings.seed)
+        with outputs.writing(out / ENCODER, COMMAND) as path:
+            encoder.save(path)
+        classifier.save(checked, COMMAND)
+    return Outcome(out, " ".join([*given.remarks(), holdings(classifier)]), checked)
 
 
-def run(settings: FitSettings, context: Context) -> Fitted:
-    with locked(out := settings.out):
-        extractor, index = check(settings, context)
-        estimator = settings.estimator.build(settings.method, context.world.device, settings.seed)
-        with features_of(extractor, index, settings.layer, out) as (x, y):
-            estimator.fit(x, y)
-            checked = cross_validate_per_class(estimator, x, y, folds=settings.folds) if settings.folds else None
-        extractor.encoder.save(out / ENCODER)
-        save(estimator, out)
-        files.write_json(out / ABOUT, {"layer": settings.layer, "cross_validation": checked})
-    log.info("%s knows %d classes", out, len(estimator.classes_))
-    return Fitted(out, checked)
+def _check_folder(settings: FitSettings) -> None:
+    try:
+        outputs.require_free(settings.out, [STATE, ABOUT, ENCODER], COMMAND)
+    except UsageError:
+        if not StoredClassifier.lies_in(settings.out):
+            raise
+        raise UsageError(
+            f"{settings.out} already holds a classifier, which may know more than a new fit would. "
+            "Use `classifier add`, delete the folder, or choose another `out`"
+        ) from None
+
+
+def _head_adds_to_pooled(encoder: Encoder) -> bool:
+    """A head that training has taught to group similar images is worth most when labels are few."""
+    return encoder.model.head != "none" and getattr(encoder.model, "features", "backbone") == "backbone"

@@ -1,48 +1,120 @@
-"""`dist-la classifier predict`"""
+"""`dist-la classifier predict`: each image's likeliest classes, and whether to doubt them."""
 
-import logging
-from itertools import chain
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
 
+import numpy as np
+import torch
 from pydantic import PositiveInt
 
-from dist_la.config import Location
-from dist_la.data.index import open_index
-from dist_la.data.locations import LIST_ROOT
-from dist_la.errors import UsageError
-from dist_la.jobs.classifier.folder import Saved, UseSettings, read_layer
+from dist_la.classifiers.features import Features
+from dist_la.config import Location, Share
+from dist_la.data.locations import split_list
+from dist_la.encoders.features import Data, open_data
+from dist_la.encoders.stored_classifier import MIN_PROBABILITY, StoredClassifier
+from dist_la.encoders.stored_features import StoredFeatures
+from dist_la.jobs.classifier.inputs import UseSettings, embed
+from dist_la.jobs.classifier.learning import counted
 from dist_la.runtime.context import Context
+from dist_la.storage import outputs
 from dist_la.storage.tables import write_table
 
-log = logging.getLogger(__name__)
+COMMAND = "classifier predict"
+UNSURE, UNFAMILIAR = "unsure", "unfamiliar"
 
 
 class PredictSettings(UseSettings):
-    out: Location
-    """The CSV file to write."""
+    out: Location | None = None
+    """The CSV file to write. Without it, each image's likeliest class is printed."""
     top: PositiveInt = 3
-    """How many classes to list per image."""
+    """How many classes to list for each image."""
+    min_probability: Share = MIN_PROBABILITY
+    """An image is marked `unsure` if its likeliest class has a lower probability than this."""
 
 
-def check(settings: PredictSettings, context: Context) -> None:
-    read_layer(settings.folder)
+@dataclass(frozen=True)
+class Predictions:
+    """A row for each image, in the order given. An unreadable image's has None and NaN."""
+
+    keys: Sequence[str]
+    classes: np.ndarray  # [N, top] names, the likeliest first
+    probabilities: np.ndarray  # [N, top]
+    distance: np.ndarray  # [N] to the nearest class, where 1 is typical of that class's images
+    doubt: np.ndarray  # [N] "unfamiliar" if far from every class, "unsure" if no class is probable enough, or ""
+    file: Path | None = None
+
+    @classmethod
+    def of(
+        cls,
+        classifier: StoredClassifier,
+        keys: Sequence[str],
+        vectors: np.ndarray,
+        ids: np.ndarray,
+        top: int,
+        min_probability: float,
+    ) -> "Predictions":
+        """From the features `vectors` [n, D] of the images at the positions `ids` [n] of `keys`."""
+        names = np.array(classifier.classes, object)
+        shape = len(keys), min(top, len(names))
+        classes, probabilities = np.full(shape, None), np.full(shape, np.nan, np.float32)
+        distance, doubt = np.full(len(keys), np.nan, np.float32), np.full(len(keys), None)
+        for span, values in Features.of(vectors).chunks(len(names)):
+            rows, found = ids[span], classifier.judge(values, min_probability)
+            best = torch.from_numpy(found.probabilities).topk(shape[1])
+            classes[rows], probabilities[rows] = names[best.indices.numpy()], best.values.numpy()
+            distance[rows] = found.distance
+            doubt[rows] = np.select([found.unfamiliar, found.unsure], [UNFAMILIAR, UNSURE], "")
+        return cls(keys, classes, probabilities, distance, doubt)
+
+    def rows(self) -> Iterator[dict[str, Any]]:
+        """The rows of the CSV file, which `pandas.DataFrame` takes too."""
+        for id, key in enumerate(self.keys):
+            row: dict[str, Any] = {"key": key}
+            for place, (name, chance) in enumerate(zip(self.classes[id], self.probabilities[id], strict=True), 1):
+                row |= {f"class_{place}": name, f"probability_{place}": _rounded(chance, 4)}
+            yield row | {"distance": _rounded(self.distance[id], 3), "doubt": self.doubt[id]}
+
+    def written(self, path: Path) -> "Predictions":
+        write_table(path, [*next(self.rows())], ([*row.values()] for row in self.rows()), COMMAND)
+        return replace(self, file=path)
+
+    def describe(self) -> str:
+        doubts = Counter(self.doubt.tolist())
+        summary = (
+            f"{counted(len(self.keys) - doubts[None], 'prediction')}{f' in {self.file}' if self.file else ''}, of "
+            f"which {doubts[UNSURE]:,} are marked {UNSURE} and {doubts[UNFAMILIAR]:,} {UNFAMILIAR}."
+        )
+        lines = [] if self.file else [_line(row) for row in self.rows()]
+        return "\n".join([*lines, summary])
 
 
-def run(settings: PredictSettings, context: Context) -> None:
-    """One row per image, in the order of the source. An unreadable image's has only its key."""
-    if str(settings.out) in settings.data.source.split(LIST_ROOT):
-        raise UsageError(f"out={settings.out} would overwrite the list of images")
-    saved, index = Saved.open(settings, context.world), open_index(settings.data.source, reading=settings.data)
-    estimator, rows = saved.estimator, {}
-    top = min(settings.top, len(estimator.classes_))
-    for ids, vectors in saved.extractor.batches(index, [saved.layer]):
-        if len(x := vectors[saved.layer].cpu().numpy()):
-            columns = zip(*estimator.predict_top(x, top), estimator.nearest_mean_distance(x), strict=True)
-            for id, (names, chances, distance) in zip(ids.tolist(), columns, strict=True):
-                pairs = zip(names.tolist(), (round(chance, 4) for chance in chances.tolist()), strict=True)
-                rows[id] = [*chain.from_iterable(pairs), round(float(distance), 3)]
-    header = ["key", *(f"{column}_{place}" for place in range(1, top + 1) for column in ("class", "probability"))]
-    blank = [""] * len(header)
-    write_table(
-        settings.out, [*header, "distance"], ([index.key(id), *rows.get(id, blank)] for id in range(len(index)))
-    )
-    log.info("wrote %d predictions to %s", len(rows), settings.out)
+def check(settings: PredictSettings, context: Context) -> Data:
+    StoredClassifier.require(settings.folder)
+    if settings.out:
+        outputs.check(settings.out, COMMAND, filter(None, split_list(settings.data.source)))
+    return open_data(settings.data.source, context.world, settings.data)
+
+
+def run(settings: PredictSettings, context: Context) -> Predictions:
+    data = check(settings, context)
+    classifier = StoredClassifier.open(settings.folder, context.world.device)
+    found = embed(classifier, data, settings, context.world, labelled_only=False)
+    if isinstance(data, StoredFeatures):
+        keys, ids = [*found.keys, *found.unreadable], np.arange(len(found))
+    else:
+        keys, ids = [data.key(id) for id in range(len(data))], found.ids
+    predictions = Predictions.of(classifier, keys, found.vectors, ids, settings.top, settings.min_probability)
+    return predictions.written(settings.out) if settings.out else predictions
+
+
+def _rounded(value: float, digits: int) -> float | None:
+    return None if np.isnan(value) else round(float(value), digits)
+
+
+def _line(row: dict[str, Any]) -> str:
+    if row["class_1"] is None:
+        return f"{row['key']}  unreadable"
+    return f"{row['key']}  {row['class_1']}  {row['probability_1']:.0%}  {row['doubt']}".rstrip()

@@ -1,0 +1,54 @@
+"""What is done to an encoder's features before class means are taken of them."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dist_la.classifiers.features import Features
+
+
+class Preparation(nn.Module):
+    """Features [B, D] -> unit vectors. Their length says little about the class, and would swamp a few examples.
+
+    Args:
+        root: take each value's square root first. Features that come from a ReLU have a few large values, and their
+            roots are much nearer the Gaussians that class means suit.
+        head: makes a second unit vector of the features, which is put beside the first.
+    """
+
+    def __init__(self, root: bool = False, head: nn.Module | None = None) -> None:
+        super().__init__()
+        self.root, self.head = root, head
+
+    def forward(self, features: Tensor) -> Tensor:
+        unit = F.normalize(features.sign() * features.abs().sqrt() if self.root else features)
+        return unit if self.head is None else torch.cat([unit, F.normalize(self.head(features))], dim=1)
+
+
+def wants_root(vectors: np.ndarray) -> bool:
+    """Whether these features [N, D] look like a ReLU's: none of them is negative."""
+    return all(values.min() >= 0 for _, values in Features.of(vectors).chunks())
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """`vectors` [N, D] as `preparation` makes them, computed when rows are read. `Features.of` takes it."""
+
+    vectors: np.ndarray
+    preparation: nn.Module
+    device: torch.device
+
+    dtype = np.dtype(np.float32)
+
+    @cached_property
+    def shape(self) -> tuple[int, int]:
+        return len(self.vectors), self[np.zeros(1, int)].shape[1]
+
+    @torch.no_grad()
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        prepared: Tensor = self.preparation(torch.tensor(self.vectors[rows], dtype=torch.float32, device=self.device))
+        return prepared.cpu().numpy()

@@ -1,0 +1,115 @@
+"""`dist-la classifier eval`: how good a classifier is on labelled images that it has not learned from."""
+
+import logging
+from typing import Any
+
+import numpy as np
+
+from dist_la.classifiers.scores import as_table, in_words, score, share
+from dist_la.config import Share
+from dist_la.data.labels import require_labels, require_same_naming, some
+from dist_la.encoders.features import Data, open_data
+from dist_la.encoders.known_examples import Batch
+from dist_la.encoders.stored_classifier import EVALUATION, MIN_PROBABILITY, StoredClassifier
+from dist_la.errors import UsageError
+from dist_la.jobs.classifier.inputs import Distinct, UseSettings, embed
+from dist_la.jobs.classifier.learning import counted, look_alikes
+from dist_la.jobs.classifier.predict import Predictions
+from dist_la.runtime.context import Context
+from dist_la.storage import files, outputs
+
+log = logging.getLogger(__name__)
+
+COMMAND = "classifier eval"
+
+
+class EvalSettings(UseSettings):
+    min_probability: Share = MIN_PROBABILITY
+    """An image counts as doubtful if its likeliest class has a lower probability than this."""
+
+
+class Evaluation(dict[str, Any]):
+    """What evaluation.json holds: the figures of `classifiers.scores.score`, and these.
+
+    mean_probability: of the likeliest class, in percent. It is near `top1` if the probabilities are honest.
+    undoubted: `top1`, `interval` and `tested` of the images that `predict` would not mark.
+    unknown_classes: those of the images that the classifier lacks. Their images count as mistakes.
+    left_out: how many images were `examples` of the classifier, `copies` of another, `contradicted` or `unreadable`.
+    """
+
+    def describe(self) -> str:
+        lines = [as_table(self, "accuracy"), f"The likeliest class has {self['mean_probability']:.1f}% on average."]
+        if (undoubted := self["undoubted"])["tested"]:
+            part = undoubted["tested"] / self["tested"]
+            lines.append(f"`predict` doubts {1 - part:.0%} of the images. On the rest it scores {in_words(undoubted)}.")
+        if self["unknown_classes"]:
+            lines.append(f"The classifier lacks {some(self['unknown_classes'])}, whose images count as mistakes.")
+        reasons = {
+            "examples": "that the classifier has learned from",
+            "copies": "that repeat another",
+            "contradicted": "whose copies have other labels",
+            "unreadable": "that cannot be read",
+        }
+        lines += [f"Left out {counted(n, 'image')} {reasons[why]}." for why, n in self["left_out"].items() if n]
+        return "\n".join(lines)
+
+
+def check(settings: EvalSettings, context: Context) -> Data:
+    StoredClassifier.require(settings.folder)
+    outputs.check(settings.folder / EVALUATION, COMMAND)
+    data = open_data(settings.data.source, context.world, settings.data)
+    if not data.classes:
+        require_labels(data)
+    return data
+
+
+def run(settings: EvalSettings, context: Context) -> Evaluation:
+    data, folder = check(settings, context), settings.folder
+    classifier = StoredClassifier.open(folder, context.world.device)
+    require_same_naming(data, classifier.classes, str(folder))
+    if set(data.classes).isdisjoint(classifier.classes):
+        raise UsageError(f"{data.source} has the classes {some(data.classes)}, and {folder} {some(classifier.classes)}")
+    if classifier.inherited:
+        log.warning("%s was made by an earlier version, which kept no list of its examples to leave out", folder)
+    found = embed(classifier, data, settings, context.world, labelled_only=True)
+    given = Distinct.of(found, classifier)
+    known, repeated = _seen_before(given.batch, classifier)
+    if known.all():
+        raise UsageError(
+            f"{folder} has learned from every labelled image of {data.source}, so they cannot test it. "
+            "Use other images, or the cross-validated accuracy that `fit` and `add` print"
+        )
+    test = given.batch.select(~known & ~repeated)
+    vectors, ids = found.vectors[test.x.rows], np.arange(len(test.x))
+    predictions = Predictions.of(classifier, test.keys.tolist(), vectors, ids, 1, settings.min_probability)
+    predicted, undoubted = predictions.classes[:, 0].astype(str), predictions.doubt == ""
+    result = Evaluation(
+        score(test.labels, predicted),
+        mean_probability=100 * float(predictions.probabilities.mean()),
+        undoubted=share(int((predicted == test.labels)[undoubted].sum()), int(undoubted.sum())),
+        unknown_classes=sorted(set(test.labels.tolist()) - set(classifier.classes)),
+        left_out={
+            "examples": int(known.sum()),
+            "copies": given.copies + int((repeated & ~known).sum()),
+            "contradicted": given.contradicted,
+            "unreadable": len(found.unreadable),
+        },
+        source=found.source,
+        classifier=classifier.fingerprint,
+    )
+    try:
+        with outputs.writing(folder / EVALUATION, COMMAND) as path:
+            files.write_json(path, result)
+    except UsageError as error:  # the folder may be a colleague's, and the figures are still worth having
+        log.warning("the result is not stored: %s", error)
+    return result
+
+
+def _seen_before(batch: Batch, classifier: StoredClassifier) -> tuple[np.ndarray, np.ndarray]:
+    """Masks [n] of the images that are among the classifier's examples, and of those that repeat an earlier one."""
+    examples = classifier.examples
+    groups = look_alikes(batch.x, *([examples.x] if len(examples) else []))
+    own, theirs = groups[: len(batch.x)], groups[len(batch.x) :]
+    repeated = np.ones(len(own), bool)
+    repeated[np.unique(own, return_index=True)[1]] = False
+    return np.isin(own, [*theirs, *own[examples.find(batch.digests) >= 0]]), repeated

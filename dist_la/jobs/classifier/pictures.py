@@ -1,0 +1,108 @@
+"""Images that a Python program hands over one by one, as Pillow images or paths, in place of a source."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+
+from dist_la.data.colour import to_float
+from dist_la.data.images import Unreadable, as_rgb, is_image_name
+from dist_la.data.locations import LIST_ROOT
+from dist_la.data.views import CentreCrop
+from dist_la.encoders.extractor import Extractor, images_at_once, pooled
+from dist_la.encoders.stored_classifier import StoredClassifier
+from dist_la.errors import UsageError
+from dist_la.jobs.classifier.predict import COMMAND, Predictions, PredictSettings
+from dist_la.runtime.world import World
+from dist_la.storage import outputs
+from dist_la.storage.tables import write_table
+
+Picture = Image.Image | str | os.PathLike[str]
+Images = Picture | Iterable[Picture]  # one path that is no image file's names a source
+
+
+def listed(images: Images) -> list[Picture] | None:
+    """The single images, or None if `images` names a source."""
+    if isinstance(images, str | os.PathLike):
+        name = os.fspath(images)
+        return [name] if is_image_name(name) and os.path.isfile(os.path.expanduser(name)) else None  # noqa: PTH111, PTH113
+    pictures = [*images] if isinstance(images, Iterable) else [images]
+    if odd := [each for each in pictures if not isinstance(each, Image.Image | str | os.PathLike)]:
+        raise UsageError(f"images must be Pillow images or paths, not {type(odd[0]).__name__}")
+    return pictures
+
+
+def predict(classifier: StoredClassifier, pictures: Sequence[Picture], settings: PredictSettings) -> Predictions:
+    """What `classifier predict` gives for a source of these images. An image's key is its path, or its position."""
+    keys = [str(place) if isinstance(each, Image.Image) else os.fspath(each) for place, each in enumerate(pictures)]
+    if settings.out:
+        outputs.check(settings.out, COMMAND)
+    encoder, layer, device = classifier.encoder, classifier.layer, classifier.device
+    extractor = Extractor(encoder, World(device=device), precision=settings.precision)
+    size, parts = settings.batch_size or images_at_once(device, encoder.image.size), []
+    for start in range(0, len(pictures), size):
+        crops = torch.from_numpy(np.stack([_crop(each, CentreCrop(encoder.image)) for each in pictures[start:][:size]]))
+        parts.append(pooled(extractor.outputs(encoder.normalise(to_float(crops, device)), [layer])[layer]).cpu())
+    vectors, ids = torch.cat(parts).numpy() if parts else np.zeros((0, 1)), np.arange(len(pictures))
+    predictions = Predictions.of(classifier, keys, vectors, ids, settings.top, settings.min_probability)
+    return predictions.written(settings.out) if settings.out else predictions
+
+
+@contextmanager
+def as_source(pictures: Sequence[Picture], labels: Iterable[object] | None) -> Iterator[str]:
+    """A temporary source of these images, so that they are read, recognised and cached like any others."""
+    names = [None] * len(pictures) if labels is None else [*labels]
+    if isinstance(labels, str) or len(names) != len(pictures) or not pictures:
+        raise UsageError(f"give one or more images, and a list with a label for each: there are {len(pictures)} images")
+    with TemporaryDirectory(prefix="dist_la-images-") as folder:
+        keys = [_put(each, Path(folder), f"{place:06d}") for place, each in enumerate(pictures)]
+        write_table(table := Path(folder) / "labels.csv", ["key", "label"], zip(keys, map(_name, names), strict=True))
+        yield f"{table}{LIST_ROOT}{folder}"
+
+
+def _crop(picture: Picture, crop: CentreCrop) -> np.ndarray:
+    try:
+        if isinstance(picture, Image.Image):
+            return crop(as_rgb(picture, crop.image), [])[0]
+        return crop.of_file(Path(picture).expanduser().read_bytes())
+    except (OSError, Unreadable) as error:
+        raise UsageError(f"cannot read the image {picture}: {error}") from None
+
+
+def _name(label: object) -> str:
+    """Tables and tensors have their own types of number, and NaN where a label is missing."""
+    value = label.item() if hasattr(label, "item") else label
+    if isinstance(value, float):
+        return "" if np.isnan(value) else str(int(value) if value.is_integer() else value)
+    return "" if value is None else str(value)
+
+
+def _put(picture: Picture, folder: Path, stem: str) -> str:
+    """Link to the image's file if it has one, so that the file is known again in any source. Returns the key."""
+    if not isinstance(picture, Image.Image):
+        if not (file := Path(picture).expanduser().absolute()).is_file():
+            raise UsageError(f"there is no image file {picture}")
+    elif (file := _file_of(picture)) is None:
+        try:
+            ImageOps.exif_transpose(picture).save(folder / f"{stem}.tiff", "TIFF", compression="raw")
+        except (OSError, ValueError) as error:
+            raise UsageError(f"cannot use the image at position {int(stem)}: {error}") from None
+        return f"{stem}.tiff"
+    (link := folder / f"{stem}-{file.name[-100:]}").symlink_to(file)
+    return link.name
+
+
+def _file_of(picture: Image.Image) -> Path | None:
+    """The file that the picture was opened from, unless the picture has been changed since."""
+    with (
+        suppress(AttributeError, OSError, ValueError),
+        Image.open(path := Path(os.fsdecode(picture.filename))) as stored,
+    ):  # type: ignore[attr-defined]
+        if (stored.mode, stored.size, stored.tobytes()) == (picture.mode, picture.size, picture.tobytes()):
+            return path.absolute()
+    return None

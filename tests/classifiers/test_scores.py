@@ -1,0 +1,18 @@
+import numpy as np
+import pytest
+from scipy.stats import binomtest
+
+from dist_la.classifiers.scores import as_table, score, share
+
+
+@pytest.mark.parametrize(("hits", "trials"), [(0, 1), (3, 3), (7, 20), (990, 1000)])
+def test_the_interval_is_wilsons(hits, trials):
+    expected = binomtest(hits, trials).proportion_ci(method="wilson")
+    assert share(hits, trials)["interval"] == pytest.approx(100 * np.array(expected), abs=0.01)
+
+
+def test_a_table_of_many_classes_lists_the_least_accurate():
+    labels = np.repeat(np.arange(2000), 2)
+    lines = as_table(score(labels, np.where(labels == 1500, 3, labels)), "accuracy").splitlines()
+    assert len(lines) < 40 and lines[1].split()[:3] == ["1500", "2", "0.0%"]
+    assert lines[-1].split() == ["2", "1500", "taken", "for", "3"]

@@ -1,0 +1,59 @@
+"""`dist_la.Classifier`"""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from PIL import Image
+
+import dist_la
+from dist_la.errors import UsageError
+from tests.support import COLOURS, picture, run
+
+
+def test_pillow_images_paths_and_a_source_give_the_same_predictions(fitted, data, tmp_path):
+    sorter, paths = dist_la.Classifier.load(fitted), sorted(data.glob("train/*/*.jpg"))
+    from_source = sorter.predict_details(data / "train")
+    assert sorter.predict(data=data / "train") == [path.parent.name for path in paths]
+    for images in (paths, map(Image.open, paths)):
+        found = sorter.predict_details(images, batch_size=40)
+        assert found.classes.tolist() == from_source.classes.tolist()
+        assert_allclose(found.probabilities, from_source.probabilities, atol=1e-3)
+    assert sorter.predict(paths[0]) == sorter.predict(Image.open(paths[0])) == ["blue"] and sorter.predict([]) == []
+    sorter.predict(paths[:1], out=tmp_path / "one.csv", top=1)
+    assert (tmp_path / "one.csv").read_text().startswith(f"key,class_1,probability_1,distance,doubt\n{paths[0]},blue,")
+
+
+def test_it_fits_adds_evaluates_and_removes_from_images(finished_run, data, tmp_path):
+    def pictures(name, seeds):
+        return [picture(seed, COLOURS[name]) for seed in seeds]
+
+    files = sorted(data.glob("val/red/*.jpg"))[:3]
+    images, labels = [files[0], *map(Image.open, files[1:]), *pictures("blue", range(3))], [*["red"] * 3, 7, 7.0, None]
+    sorter = dist_la.Classifier.fit(finished_run, images, labels, out=tmp_path / "sorter")
+    assert sorter.classes == ["7", "red"] and sorter.cross_validation["tested"] == 5
+    assert sorter.add(pictures("green", range(3)), label="=green").classes == ["7", "=green", "red"]
+
+    test = [*files, *pictures("green", range(5)), *pictures("blue", [9])]
+    result = sorter.evaluate(test, np.array(["red"] * 3 + ["=green"] * 5 + ["7"]))
+    assert (result["top1"], result["tested"], result["left_out"]["examples"]) == (100, 3, 6)
+    assert sorter.evaluate(data / "val/../val", data={"workers": 0})["left_out"]["examples"] == 3
+
+    run("classifier", "remove", sorter.folder, "classes=7")  # the object notices what others change
+    assert sorter.remove(["=green"]).predict(pictures("blue", [9])) == ["red"]
+
+
+def test_mistakes_are_named(fitted, data, tmp_path):
+    sorter, image = dist_la.Classifier.load(fitted), picture(0)
+    (tmp_path / "text.jpg").write_text("no image")
+    for call, message in [
+        (lambda: dist_la.Classifier.load(tmp_path), "is not a classifier"),
+        (lambda: sorter.predict([np.zeros((3, 3))]), "Pillow images or paths, not ndarray"),
+        (lambda: sorter.predict([image, tmp_path / "text.jpg"]), "cannot read the image .*text.jpg"),
+        (lambda: sorter.predict([image], data=data), "not both"),
+        (lambda: sorter.predict([image], top=0), "top: "),
+        (lambda: sorter.add([image, image], ["red"]), "a label for each"),
+        (lambda: sorter.add([tmp_path / "missing.jpg"], ["red"]), "no image file .*missing.jpg"),
+        (lambda: sorter.add(data / "val", ["red"]), "A source has its own labels"),
+    ]:
+        with pytest.raises(UsageError, match=message):
+            call()
