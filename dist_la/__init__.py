@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.2.0"
 
-_VERBS = ["pack", "train", "evaluate", "embed", "export", "online", "report", "neighbours", "clusters"]
+_VERBS = ["pack", "train", "evaluate", "compare", "embed", "export", "online", "report", "neighbours", "clusters"]
 _MODULES = {
     **dict.fromkeys(_VERBS, "api.verbs"),
     **dict.fromkeys(["LMNN", "NCM", "NCMC", "NCMML"], "classifiers"),

@@ -41,6 +41,12 @@ def evaluate(kind: str, encoder: StrPath, **settings: Unpack[keywords.Eval]) -> 
     return call(f"eval {kind}", encoder=encoder, **settings)
 
 
+@with_settings_of("compare")
+def compare(*encoders: StrPath, **settings: Unpack[keywords.Compare]) -> Rows:
+    """Measure several encoders on the same labelled images. Returns a row for each, and the rows print as a table."""
+    return call("compare", encoder=encoders, **settings)
+
+
 @with_settings_of("embed")
 def embed(encoder: StrPath, **settings: Unpack[keywords.Embed]) -> Any:
     """Write each image's features to the folder `out`. The result has `vectors` and `keys`, and stands for `data`."""

@@ -63,7 +63,9 @@ class _Pool:
     def __init__(self, gallery: Points, queries: Points, shots: int, draws: int, seed: int, world: World) -> None:
         self._seed, self._world, self._vectors = seed, world, gallery.vectors
         self._may_overlap = gallery.contents is not None and queries.contents is not None
-        own_keys, self.query_keys = (each.ids if each.contents is None else each.contents for each in (gallery, queries))
+        own_keys, self.query_keys = (
+            each.ids if each.contents is None else each.contents for each in (gallery, queries)
+        )
         all_keys, self._own = world.concatenate(own_keys)
         self._keys, labels = all_keys.cpu().numpy(), world.concatenate(gallery.labels)[0].cpu().numpy()
         classes = np.unique(labels[labels >= 0])
@@ -71,7 +73,9 @@ class _Pool:
         self._codes = np.searchsorted(classes, labels)
 
         # A class whose test images could all be drawn keeps one of them back.
-        query_keys, query_labels = (world.concatenate(each)[0].cpu().numpy() for each in (self.query_keys, queries.labels))
+        query_keys, query_labels = (
+            world.concatenate(each)[0].cpu().numpy() for each in (self.query_keys, queries.labels)
+        )
         apart = ~np.isin(query_keys, self._keys) | (not self._may_overlap)
         keeps_one = np.isin(classes, query_labels) & ~np.isin(classes, query_labels[apart])
         self._shots = (np.bincount(self._codes[labels >= 0]) - keeps_one).clip(1, shots)

@@ -47,7 +47,9 @@ def clustering_accuracy(points: Points, world: World, repeats: int = DEFAULT_REP
     bank, seeder, mine = MemoryBank(rows, len(rows), World(device=world.device)), _Seeder(rows, num_clusters, seed), {}
     for repeat in range(world.rank, repeats, world.size):
         start = (rows @ seeder.centres(repeat).T).argmax(dim=1)
-        mine[repeat] = cluster(bank, num_clusters, 1, _ITERATIONS, seed + repeat, "faiss", [start]).labels[0].cpu().numpy()
+        mine[repeat] = (
+            cluster(bank, num_clusters, 1, _ITERATIONS, seed + repeat, "faiss", [start]).labels[0].cpu().numpy()
+        )
     by_repeat = {repeat: labels for part in world.gather_objects(mine) for repeat, labels in part.items()}
     clusterings = [by_repeat[repeat] for repeat in range(repeats)]
     hits = np.array([_matched(labels, truth) for labels in clusterings])

@@ -64,7 +64,9 @@ def intervals_of(results: Mapping[str, Any]) -> dict[str, Interval]:
 
 def in_words(results: Mapping[str, Any]) -> str:
     intervals = intervals_of(results)
-    return ", ".join(f"{name} {with_interval(value, intervals.get(name), 2)}" for name, value in metrics_of(results).items())
+    return ", ".join(
+        f"{name} {with_interval(value, intervals.get(name), 2)}" for name, value in metrics_of(results).items()
+    )
 
 
 def with_interval(value: float, interval: Interval | None, decimals: int = 1) -> str:

@@ -18,7 +18,7 @@ from dist_la.config import JobSettings, Settings, build, read_yaml
 from dist_la.encoders.loading import locate
 from dist_la.errors import UsageError
 from dist_la.jobs.catalogue import Job
-from dist_la.jobs.evaluate.results import EvalSettings, run_of
+from dist_la.jobs.evaluate.settings import EvalSettings, run_of
 from dist_la.jobs.train.settings import TrainSettings
 from dist_la.runtime.context import job_context
 from dist_la.storage.locks import is_locked, locked

@@ -45,7 +45,7 @@ class CompareSettings(JobSettings):
 
 
 class Comparison(list[dict[str, Any]]):
-    """A row for each encoder: its name under `encoder`, and under each evaluation's name what its results.json holds."""
+    """A row for each encoder, with its name under `encoder`, and each evaluation's result under that one's kind."""
 
     def describe(self) -> str:
         columns = [["encoder", *(row["encoder"] for row in self)]]

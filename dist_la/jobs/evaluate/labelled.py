@@ -58,7 +58,12 @@ class Task:
 
     @classmethod
     def open(
-        cls, settings: LabelledSettings, layers: Sequence[str], world: World, bank: bool = False, test_only: bool = False
+        cls,
+        settings: LabelledSettings,
+        layers: Sequence[str],
+        world: World,
+        bank: bool = False,
+        test_only: bool = False,
     ) -> "Task":
         """Check all that can be checked before the long work. `bank` and `test_only` are those of `open_sets`."""
         origin = locate(settings.encoder)
@@ -94,6 +99,8 @@ class Task:
         """Return the result of this very evaluation. Unless it is stored, `measure(scratch_folder)` finds it."""
 
         def measured(scratch: Path) -> Findings:
+            if self.val is self.train:
+                log.info("%s is the only labelled set in use", self.val.source)
             for data in [self.train] if self.val is self.train else [self.train, self.val]:
                 if len(ids := np.flatnonzero(data.labels == UNLABELLED)):
                     names = some([data.key(id) for id in ids[:4].tolist()], 3)
@@ -153,7 +160,9 @@ class Task:
         return own.to(world.device), vectors
 
     def _contents(self, data: Data) -> np.ndarray:
-        return contents_of(data, self.world) if isinstance(data, Index) else from_digests(data.digests, data.fingerprint)
+        return (
+            contents_of(data, self.world) if isinstance(data, Index) else from_digests(data.digests, data.fingerprint)
+        )
 
     def _contents_by_features(self) -> list[np.ndarray]:
         """A folder of features of format 1 does not say what its files held, but copies have the same features."""
@@ -167,7 +176,9 @@ class Task:
         contents = -1 - np.arange(len(train) + len(val))
         contents[np.concatenate(places)] = same_features(np.concatenate(sketches))
         of_train, of_val = np.split(contents, [len(train)])
-        if _images_behind(train) == _images_behind(val):  # features in bf16 differ by more than rounding, but keys do not
+        if _images_behind(train) == _images_behind(
+            val
+        ):  # features in bf16 differ by more than rounding, but keys do not
             by_key = {train.key(id): content for id, content in enumerate(of_train.tolist())}
             of_val = np.array([by_key.get(val.key(id), content) for id, content in enumerate(of_val.tolist())])
         return [of_train, of_val]

@@ -118,7 +118,9 @@ def _quick_probe(task: Task, settings: LinearSettings, folds: list[Fold]) -> tup
     return figures, int(hits[2])
 
 
-def _sgd_probe(task: Task, settings: LinearSettings, fold: Fold, scratch: Path, context: Context) -> tuple[Figures, int]:
+def _sgd_probe(
+    task: Task, settings: LinearSettings, fold: Fold, scratch: Path, context: Context
+) -> tuple[Figures, int]:
     """Also returns how many images were tested."""
     train, val, encoder, world = task.train, task.val, task.subject.encoder, context.world
     assert isinstance(train, Index) and isinstance(val, Index)

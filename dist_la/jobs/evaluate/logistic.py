@@ -24,7 +24,7 @@ class LinearModel:
     bias: Tensor  # [classes]
 
     def hits(self, points: Points, world: World) -> Tensor:
-        """[3] the points of all ranks that it gets right, that it has among its first five, and all. Every rank calls this."""
+        """[3] the numbers of top-1 hits, top-5 hits and points, over all ranks. Every rank calls this."""
         hits = torch.tensor([0, 0, len(points.ids)], device=world.device)
         for vectors, labels in _chunks(points):
             hits[:2] += count_hits(torch.addmm(self.bias, vectors, self.weight), labels)

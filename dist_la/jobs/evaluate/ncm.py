@@ -2,7 +2,6 @@
 
 import logging
 import time
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,10 +11,9 @@ from pydantic import Field, PositiveInt
 from dist_la.classifiers.protocols import accuracy, new_class_protocol
 from dist_la.classifiers.settings import EstimatorSettings, Method
 from dist_la.config import Many
-from dist_la.encoders.stored_features import StoredFeatures, store_features
 from dist_la.errors import UsageError
-from dist_la.jobs.evaluate.labelled import Data, LabelledSettings, Task
-from dist_la.jobs.evaluate.results import SCRATCH, result_folder
+from dist_la.jobs.evaluate.labelled import LabelledSettings, Task
+from dist_la.jobs.evaluate.results import Findings
 from dist_la.runtime.context import Context
 from dist_la.runtime.watchdog import enter_phase
 
@@ -40,32 +38,18 @@ def check(settings: NcmSettings, context: Context) -> Task:
 
 def run(settings: NcmSettings, context: Context) -> dict[str, Any]:
     """All ranks extract features; the main rank fits on them, memory-mapped."""
-    task, world = check(settings, context), context.world
-    with result_folder("ncm", settings, task.subject, world) as folder:
-        if earlier := folder.earlier_result():
-            return earlier
-        scratch = folder.path / SCRATCH
-        train = _store(task, task.train, settings.layer, scratch / "train")
-        val = _store(task, task.val, settings.layer, scratch / "val")
-        enter_phase("fitting class means", unbounded=True)
-        if not world.is_main:
-            return folder.write({}, {})
-        arrays = (*_labelled(train), *_labelled(val))
-        by_method = {method: _measure(method, arrays, settings, world.device) for method in settings.methods}
-        last = by_method[settings.methods[-1]]
-        return folder.write({"top1": last["top1"], "top5": last["top5"]}, {"by_method": by_method})
+    task = check(settings, context)
+    return task.evaluate("ncm", lambda scratch: _measure_all(task, settings))
 
 
-def _store(task: Task, data: Data, layer: str, folder: Path) -> str:
-    if isinstance(data, StoredFeatures):
-        return data.source
-    store_features(task.extractor, data, layer, folder)
-    return str(folder)
-
-
-def _labelled(source: str) -> tuple[np.ndarray, np.ndarray]:
-    stored = StoredFeatures.open(source)
-    return stored.vectors, stored.class_names()
+def _measure_all(task: Task, settings: NcmSettings) -> Findings:
+    train, val = task.split_features()
+    enter_phase("fitting class means", unbounded=True)
+    if not task.world.is_main:
+        return Findings({}, {}, {})
+    arrays = train.vectors, train.class_names(), val.vectors, val.class_names()
+    by_method = {method: _measure(method, arrays, settings, task.world.device) for method in settings.methods}
+    return Findings.of_accuracies(by_method[settings.methods[-1]], len(val), by_method=by_method)
 
 
 def _measure(

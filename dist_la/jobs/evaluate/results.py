@@ -66,7 +66,12 @@ def evaluate_once(
                 "intervals": findings.intervals,
                 **findings.details,
                 "protocol": {"kind": kind, **settings.protocol(), "image": encoder.image.identity()},
-                "encoder": {"name": settings.encoder, "backbone": encoder.model.backbone, "step": encoder.step, "weights": weights},
+                "encoder": {
+                    "name": settings.encoder,
+                    "backbone": encoder.model.backbone,
+                    "step": encoder.step,
+                    "weights": weights,
+                },
                 "data": subject.data,
             }
             if world.is_main:
@@ -85,7 +90,9 @@ def _find_folder(kind: str, settings: EvalSettings, subject: Subject, identity: 
     before = _stored_identity(path) or identity
     same_task, same_weights = before["task"] == identity["task"], before["weights"] == identity["weights"]
     if same_task and not same_weights and run == subject.origin.run:
-        _set_aside(path, f"step-{before['step']}")  # the run has trained on, and the plain name is for its newest weights
+        _set_aside(
+            path, f"step-{before['step']}"
+        )  # the run has trained on, and the plain name is for its newest weights
     elif not (same_task and same_weights):
         return path.with_name(f"{path.name}-{digest(identity)}")
     return path

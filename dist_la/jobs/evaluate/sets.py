@@ -14,13 +14,13 @@ from dist_la.data.locations import Source, for_storage, from_storage
 from dist_la.data.run_list import open_run_list
 from dist_la.encoders.features import Data, open_data
 from dist_la.encoders.loading import Origin
+from dist_la.encoders.stored_run import reading_of_run
 from dist_la.errors import UsageError
 from dist_la.runtime.world import World
 from dist_la.storage import files
 from dist_la.storage.checkpoints import STATE
 
 _SOURCES = {"source", "train", "val"}
-_HOW_A_RUN_READS = ("member", "label_field", "image_column", "label_column", "trust_labels")
 
 
 class LabelledData(StreamSettings):
@@ -56,7 +56,7 @@ def open_sets(given: LabelledData, origin: Origin, world: World, bank: bool = Fa
     """
     stored = read_yaml(origin.run.config).get("data", {}) if origin.run else {}
     wanted = {"gallery": given.source or given.train, "val": given.source or given.val}
-    as_the_run = {name: stored[name] for name in _HOW_A_RUN_READS if stored.get(name)}
+    as_the_run = reading_of_run(stored).model_dump(exclude_unset=True)
     changes = given.model_dump(exclude_unset=True, exclude=_SOURCES)
     opened: dict[str, Data] = {}
 
@@ -66,7 +66,9 @@ def open_sets(given: LabelledData, origin: Origin, world: World, bank: bool = Fa
         if not (source := source or (stored.get(key) and from_storage(str(stored[key]), setting))):
             return None
         if source not in opened:
-            opened[source] = _as_trained(source, origin, world, reading) if as_trained else open_data(source, world, reading)
+            opened[source] = (
+                _as_trained(source, origin, world, reading) if as_trained else open_data(source, world, reading)
+            )
         return opened[source]
 
     gallery = open_set(wanted["gallery"], "train", as_trained=True) if bank else None
@@ -81,6 +83,8 @@ def open_sets(given: LabelledData, origin: Origin, world: World, bank: bool = Fa
     for each in (train, val):
         if not each.classes:
             require_labels(each)
+    if len(train.classes) < 2:
+        raise UsageError(f"{train.source} has only the class {train.classes[0]!r}, so there is nothing to tell apart")
     train_source, val_source = (next(name for name in opened if opened[name] is each) for each in (train, val))
     sources = {"source": None, "train": train_source, "val": val_source}
     data = build(LabelledData, {} if all(wanted.values()) else as_the_run, changes).model_copy(update=sources)
@@ -100,5 +104,7 @@ def _as_trained(source: str, origin: Origin, world: World, reading: LabelledData
 def _name(wanted: dict[str, str | None], stored: dict[str, Any]) -> str | None:
     """The end of the last source that takes the place of one of the run's."""
     own = {"gallery": stored.get("gallery") or stored.get("train"), "val": stored.get("val")}
-    others = [for_storage(source) for key, source in wanted.items() if source and own[key] not in (None, for_storage(source))]
+    others = [
+        for_storage(source) for key, source in wanted.items() if source and own[key] not in (None, for_storage(source))
+    ]
     return "-".join(PurePosixPath(others[-1]).parts[-2:])[-40:] if others else None

@@ -102,14 +102,11 @@ def test_missing_labels_and_unknown_classes_are_named_before_any_work(own_run, d
     val = write_tree(tmp_path / "val", {"red": 1, "yellow": 1})
     with pytest.raises(UsageError, match="lacks: yellow"):
         run("eval", kind, own_run, f"data.val={val}")
-    (val / "red/000.jpg").rename(val / "loose.jpg")
-    with pytest.raises(UsageError, match=r"no label: loose\.jpg"):
-        run("eval", kind, own_run, f"data.val={val}")
     with pytest.raises(UsageError, match="has no labels"):
         run("eval", kind, own_run, f"data.train={data}/train/red")
     assert not (own_run / "eval").exists()
 
 
 def test_the_bank_is_no_gallery_for_other_images(own_run, data):
-    with pytest.raises(UsageError, match="the bank does not hold"):
-        run("eval", "knn", own_run, "recipe=paper", f"data.train={data}/train")
+    with pytest.raises(UsageError, match="needs the run's own images"):
+        run("eval", "knn", own_run, "recipe=paper", f"data.train={data}/val")

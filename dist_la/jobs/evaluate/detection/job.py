@@ -3,6 +3,8 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cache
 from itertools import chain, pairwise
 from pathlib import Path
 from statistics import fmean
@@ -14,18 +16,22 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, model_validat
 from torch import Tensor
 
 from dist_la.config import Location, Many, Settings
-from dist_la.data.images import Unreadable, decode
-from dist_la.data.index import fingerprint_of
+from dist_la.data.depth import with_range
+from dist_la.data.images import SHALLOW_SUFFIXES, PixelSettings
+from dist_la.data.index import fingerprint_of, open_index
 from dist_la.data.labels import some
 from dist_la.data.randomness import uniform
 from dist_la.data.views import pixels
 from dist_la.encoders.encoder import Encoder
 from dist_la.encoders.loading import load_shared
+from dist_la.encoders.untrained import untrained_like
 from dist_la.errors import UsageError
 from dist_la.jobs.evaluate.detection.model import Detector, DetectorSettings
 from dist_la.jobs.evaluate.detection.precision import Detection, average_precision
+from dist_la.jobs.evaluate.detection.survey import read_image, survey
 from dist_la.jobs.evaluate.detection.voc import Scene, read_split
-from dist_la.jobs.evaluate.results import SCRATCH, EvalSettings, Subject, result_folder
+from dist_la.jobs.evaluate.results import Findings, evaluate_once
+from dist_la.jobs.evaluate.settings import EvalSettings, Subject, run_of
 from dist_la.optim.optimizer import OptimizerSettings, ScheduleSettings, build_optimizer, set_rate
 from dist_la.optim.state import OptimizerState
 from dist_la.runtime.context import Context
@@ -41,11 +47,11 @@ _MAX_GRADIENT_NORM = 10.0  # self-supervised features come at any scale, and the
 
 class VocData(Settings):
     source: Location
-    """The folder that holds Annotations, ImageSets and JPEGImages. `data=` is short for this."""
+    """The folder that holds Annotations, ImageSets and JPEGImages. `data=` is short for this setting."""
     train_split: str = "trainval"
     """The list in ImageSets/Main to train on."""
     val_split: str = "test"
-    """The one to test on."""
+    """The list in ImageSets/Main to test on."""
 
 
 class DetectionOptimizer(OptimizerSettings):
@@ -55,20 +61,20 @@ class DetectionOptimizer(OptimizerSettings):
 
 class DetectionSchedule(ScheduleSettings):
     milestones: Many[PositiveFloat] = (19, 25)
-    """The epochs after which `step` multiplies the rate by `factor`."""
+    """With kind=step, the epochs after which the learning rate is multiplied by `factor`."""
     ramp_epochs: NonNegativeFloat = 1
-    """The rate rises linearly over this many epochs."""
+    """The learning rate rises linearly over this many epochs."""
 
 
 class DetectionSettings(EvalSettings):
     epochs: PositiveInt = 28
-    """Of fine-tuning."""
+    """Passes over the training images while fine-tuning."""
     batch_size: PositiveInt = 16
-    """Over all ranks."""
+    """Images in each step of fine-tuning, over all ranks."""
     random_start: bool = False
-    """Keep only the encoder's architecture, and train all of it, BatchNorm too: the baseline."""
+    """The baseline: keep only the encoder's architecture, and train all of it from random weights."""
     checkpoint_steps: PositiveInt = 500
-    """Save this often, and on a stop signal."""
+    """Steps between checkpoints. The job also saves on a stop signal."""
     data: VocData
     detector: DetectorSettings
     optimizer: DetectionOptimizer
@@ -76,7 +82,7 @@ class DetectionSettings(EvalSettings):
 
     @model_validator(mode="after")
     def _sees_whole_images(self) -> Self:
-        if self.image.model_dump(exclude_none=True):
+        if self.image.model_dump(exclude_none=True, include={"size", "crop_fraction", "interpolation"}):
             raise ValueError("a detector takes no centre crop; set detector.min_side instead of image.*")
         return self
 
@@ -85,7 +91,11 @@ def check(settings: DetectionSettings, context: Context) -> tuple[list[Scene], l
     train, val, classes = read_scenes(settings.data)
     if settings.batch_size < context.planned_world.size:
         raise UsageError(f"batch_size={settings.batch_size} is less than the {context.planned_world.size} ranks")
-    encoder, origin = load_shared(settings.encoder, {}, context.world)
+    encoder, origin = load_shared(settings.encoder, settings.image.model_dump(exclude_none=True), context.world)
+    run_of(settings, origin)
+    if not all(scene.image.name.lower().endswith(SHALLOW_SUFFIXES) for scene in [*train, *val]):
+        images = open_index(str(settings.data.source / "JPEGImages"), context.world)
+        encoder.image = with_range(encoder.image, [images], context.world)
     about = {"train": _describe(train, settings.data.source), "val": _describe(val, settings.data.source)}
     return train, val, classes, Subject(encoder, origin, about, None)
 
@@ -93,14 +103,22 @@ def check(settings: DetectionSettings, context: Context) -> tuple[list[Scene], l
 def run(settings: DetectionSettings, context: Context) -> dict[str, Any]:
     torch.backends.cudnn.benchmark = False  # it would tune anew for each size of image
     (train, val, classes, subject), world = check(settings, context), context.world
-    with result_folder("detect", settings, subject, world) as folder:
-        if earlier := folder.earlier_result():
-            return earlier
+    surveyed = cache(lambda: survey(train, val, subject.encoder.image, settings.seed, world))
+
+    def measure(scratch: Path) -> Findings:
+        scenes, pixel_settings = surveyed(), subject.encoder.image
         detector = _build_detector(subject.encoder, len(classes), settings).to(world.device)
+        examples = _Examples(classes, pixel_settings, world.device)
         with context.stop.catching_signals():
-            _fine_tune(detector, train, classes, settings, folder.path, context)
-        by_class = _test(detector, val, classes, world)
-        return folder.write({"ap50": round(fmean(by_class.values()), 3)}, {"by_class": by_class})
+            _fine_tune(detector, scenes.train, examples, settings, scratch, context)
+        by_class = _test(detector, scenes.val, examples, world)
+        details = {"by_class": by_class, "queries": len(scenes.val), "copies": scenes.copies.counts}
+        return Findings({"ap50": round(fmean(by_class.values()), 3)}, {}, details | {"rescaled": scenes.num_rescaled})
+
+    def misled_format_1() -> bool:
+        return surveyed().copies.exist or surveyed().num_rescaled > 0
+
+    return evaluate_once("detect", settings, subject, world, measure, misled_format_1)
 
 
 def read_scenes(data: VocData) -> tuple[list[Scene], list[Scene], list[str]]:
@@ -121,28 +139,44 @@ def _build_detector(encoder: Encoder, num_classes: int, settings: DetectionSetti
     torch.manual_seed(settings.seed)
     if not settings.random_start:
         return Detector(encoder, num_classes, settings.detector, settings.precision)
-    fresh = Encoder(encoder.model, encoder.image).place(encoder.mean.device)
-    if fresh.backbone.starts_from_data:
-        fresh.backbone.stages()[0].load_state_dict(encoder.backbone.stages()[0].state_dict())  # fixed, not learned
     return Detector(
-        fresh,
+        untrained_like(encoder),
         num_classes,
         DetectorSettings(**{**dict(settings.detector), "frozen_stages": 0, "batchnorm": "train"}),
         settings.precision,
     )
 
 
+@dataclass(frozen=True)
+class _Examples:
+    """Turns scenes into what the detector takes."""
+
+    classes: list[str]
+    pixel_settings: PixelSettings
+    device: torch.device
+
+    def load(self, scene: Scene, flip: bool = False) -> tuple[Tensor, dict[str, Tensor]]:
+        """The image [3, H, W] in [0, 1], and the boxes and labels of its objects that are not difficult."""
+        image = torch.tensor(pixels(read_image(scene, self.pixel_settings)[0])).permute(2, 0, 1)
+        things = [thing for thing in scene.things if not thing.difficult]
+        boxes = torch.tensor([thing.box for thing in things]).view(-1, 4)
+        if flip:
+            image, boxes[:, [0, 2]] = image.flip(2), image.shape[2] - boxes[:, [2, 0]]
+        labels = torch.tensor([self.classes.index(thing.name) + 1 for thing in things], dtype=torch.long)
+        return image.to(self.device) / 255, {"boxes": boxes.to(self.device), "labels": labels.to(self.device)}
+
+
 def _fine_tune(
     detector: Detector,
     scenes: Sequence[Scene],
-    classes: list[str],
+    examples: _Examples,
     settings: DetectionSettings,
-    folder: Path,
+    scratch: Path,
     context: Context,
 ) -> None:
     optimizer, world = build_optimizer(detector, settings.optimizer), context.world
     states: dict[str, Stateful] = {"weights": Weights(detector), "optimizer": OptimizerState(optimizer)}
-    checkpointer = Checkpointer(folder / SCRATCH, "detection", states, context)
+    checkpointer = Checkpointer(scratch, "detection", states, context)
     first_step = checkpointer.resume()
     network = data_parallel(detector.train(), world)
     steps_per_epoch = -(-len(scenes) // settings.batch_size)
@@ -153,8 +187,8 @@ def _fine_tune(
         epoch, place = divmod(step, steps_per_epoch)
         order, flip = uniform((settings.seed, epoch), np.arange(len(scenes)), 2).T
         batch = order.argsort()[(place * settings.batch_size + np.arange(settings.batch_size)) % len(scenes)]
-        examples = [_example(scenes[id], classes, flip[id] < 0.5, world) for id in batch[world.rank :: world.size]]
-        return [image for image, _ in examples], [target for _, target in examples]
+        mine = [examples.load(scenes[id], flip[id] < 0.5) for id in batch[world.rank :: world.size]]
+        return [image for image, _ in mine], [target for _, target in mine]
 
     with Progress("fine-tuning", last_step, first_step) as progress:
         for step, (images, targets) in enumerate(_ahead(load, range(first_step, last_step)), first_step):
@@ -185,30 +219,14 @@ def _ahead(load: Callable[[int], T], numbers: range) -> Iterator[T]:
             yield current.result()
 
 
-def _example(scene: Scene, classes: list[str], flip: bool, world: World) -> tuple[Tensor, dict[str, Tensor]]:
-    """The image in [0, 1], and its objects that are not difficult."""
-    try:
-        image = torch.tensor(pixels(decode(scene.image.read_bytes()))).permute(2, 0, 1)
-    except (OSError, Unreadable) as error:
-        raise UsageError(f"cannot read {scene.image}: {error}. Mend it, or take it out of its split") from None
-    things = [thing for thing in scene.things if not thing.difficult]
-    boxes = torch.tensor([thing.box for thing in things]).view(-1, 4)
-    if flip:
-        image, boxes[:, [0, 2]] = image.flip(2), image.shape[2] - boxes[:, [2, 0]]
-    labels = torch.tensor([classes.index(thing.name) + 1 for thing in things], dtype=torch.long)
-    return image.to(world.device) / 255, {"boxes": boxes.to(world.device), "labels": labels.to(world.device)}
-
-
 @torch.no_grad()
-def _test(detector: Detector, scenes: Sequence[Scene], classes: list[str], world: World) -> dict[str, float]:
+def _test(detector: Detector, scenes: Sequence[Scene], examples: _Examples, world: World) -> dict[str, float]:
     """AP50 of each class that has an object to find."""
     world.synchronise(detector.buffers())
     detector.eval()
-    mine, found = range(world.rank, len(scenes), world.size), defaultdict(list)
+    classes, mine, found = examples.classes, range(world.rank, len(scenes), world.size), defaultdict(list)
     with Progress("detecting", len(mine), unit="image") as progress:
-        for id, (image, _) in zip(
-            mine, _ahead(lambda id: _example(scenes[id], classes, False, world), mine), strict=True
-        ):
+        for id, (image, _) in zip(mine, _ahead(lambda id: examples.load(scenes[id]), mine), strict=True):
             enter_phase("detecting")
             (output,) = detector([image])
             for label, score, box in zip(*(output[key].tolist() for key in ("labels", "scores", "boxes")), strict=True):

@@ -26,6 +26,11 @@ class Thing:
 class Scene:
     image: Path
     things: list[Thing]
+    size: tuple[int, int] | None = None  # the width and height to which the boxes refer, if the XML gives them
+
+    @property
+    def has_objects(self) -> bool:
+        return any(not thing.difficult for thing in self.things)
 
 
 def read_split(root: Path, split: str) -> list[Scene]:
@@ -43,21 +48,22 @@ def read_split(root: Path, split: str) -> list[Scene]:
         stem = Path(name).stem if name not in images and is_image_name(name) else name
         if stem not in images:
             raise UsageError(f"{listing} lists {name!r}, which has no image in {root / 'JPEGImages'}")
-        things = _read_things(annotations.get(stem, root / "Annotations" / f"{stem}.xml"))
-        scenes.append(Scene(images[stem], [thing for thing in things if thing]))
+        things, size = _read_annotation(annotations.get(stem, root / "Annotations" / f"{stem}.xml"))
+        scenes.append(Scene(images[stem], [thing for thing in things if thing], size))
         empty_boxes += things.count(None)
-    if not any(not thing.difficult for scene in scenes for thing in scene.things):
+    if not any(scene.has_objects for scene in scenes):
         raise UsageError(f"the images of {listing} hold no objects")
     if empty_boxes:
         log.info("left out %d boxes of zero size in %s", empty_boxes, split)
     return scenes
 
 
-def _read_things(path: Path) -> list[Thing | None]:
-    """None stands for a box of zero size."""
+def _read_annotation(path: Path) -> tuple[list[Thing | None], tuple[int, int] | None]:
+    """The objects, with None for a box of zero size, and the image's size if it is given."""
     things: list[Thing | None] = []
     try:
-        for element in ElementTree.fromstring(path.read_bytes().lstrip()).findall("object"):
+        root = ElementTree.fromstring(path.read_bytes().lstrip())
+        for element in root.findall("object"):
             name = unicodedata.normalize("NFC", element.findtext("name", "").strip())
             corners = [float(element.findtext(f"bndbox/{tag}") or "nan") for tag in ("xmin", "ymin", "xmax", "ymax")]
             if not name or not all(map(math.isfinite, corners)):
@@ -69,4 +75,6 @@ def _read_things(path: Path) -> list[Thing | None]:
             things.append(thing if right > left and bottom > top else None)
     except (OSError, ElementTree.ParseError, ValueError) as error:
         raise UsageError(f"cannot read {path}: {error}") from None
-    return things
+    width, height = (root.findtext(f"size/{tag}", "").strip().partition(".")[0] for tag in ("width", "height"))
+    known = all(side.isdecimal() and int(side) for side in (width, height))  # some tools write 0, or nothing
+    return things, (int(width), int(height)) if known else None
