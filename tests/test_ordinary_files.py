@@ -50,10 +50,13 @@ def variants(seed, colour):
 
 @pytest.fixture(scope="module")
 def trees(tmp_path_factory):
-    """The same pictures in the same order: as plain PNGs in `clean`, and as they come in `odd`."""
+    """The same pictures in the same order: as plain PNGs in `clean`, and as they come in `odd`. `val` has others."""
     folder = tmp_path_factory.mktemp("trees")
     for seed, (colour, name) in enumerate(CLASSES.items()):
         (folder / "clean" / name).mkdir(parents=True)
+        (folder / "val" / name).mkdir(parents=True)
+        for number in range(4):
+            picture([seed, number], COLOURS[colour], noise=40 * number).save(folder / "val" / name / f"{number}.png")
         odd = folder / ("elsewhere" if name == "dog" else f"odd/{unicodedata.normalize('NFD', name)}")
         (odd / "z é").mkdir(parents=True)
         for number, (suffix, content, shown) in enumerate(variants(seed, COLOURS[colour])):
@@ -108,7 +111,7 @@ def predictions(classifier, source, out):
 
 @pytest.fixture(scope="module")
 def expected(trees, finished_run):
-    run("eval", "knn", finished_run, f"data.train={trees}/clean", f"data.val={trees}/clean", f"out={trees}/run")
+    run("eval", "knn", finished_run, f"data.train={trees}/clean", f"data.val={trees}/val", f"out={trees}/run")
     run("classifier", "fit", finished_run, f"data={trees}/clean", f"out={trees}/sorter", "folds=0")
     (name,) = (path.name for path in trees.glob("run/eval/*"))
     return results(trees / "run", name)["by_k"], predictions(trees / "sorter", trees / "clean", trees / "clean.csv")
@@ -118,7 +121,7 @@ def expected(trees, finished_run):
 def test_evaluation_and_prediction(trees, finished_run, expected, tmp_path, form):
     (tmp_path / "source").mkdir()
     source = form(trees, tmp_path / "source") or tmp_path / "source"
-    run("eval", "knn", finished_run, f"data.train={source}", f"data.val={source}", f"out={tmp_path}/run")
+    run("eval", "knn", finished_run, f"data.train={source}", f"data.val={trees}/val", f"out={tmp_path}/run")
     run("classifier", "fit", finished_run, f"data={source}", f"out={tmp_path}/sorter", "folds=0")
     (name,) = (path.name for path in tmp_path.glob("run/eval/*"))
     assert results(tmp_path / "run", name)["by_k"] == expected[0]

@@ -1,24 +1,92 @@
-"""Recognise an image by its content."""
+"""Recognise an image by its content, in any kind of source."""
+
+from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
-import xxhash
 
 from dist_la.data.index import Index
+from dist_la.data.index_cache import cache_path
+from dist_la.data.kinds.shard import NO_DIGEST, digest_of
+from dist_la.data.lists import ABSENT
 from dist_la.data.plan import Route
 from dist_la.data.reader import read
+from dist_la.data.transport.file import split
+from dist_la.errors import UsageError
+from dist_la.runtime.progress import Progress
+from dist_la.runtime.watchdog import enter_phase
 from dist_la.runtime.world import World
+from dist_la.storage import files
 
-NO_DIGEST = 0  # of a file that is missing
-
-
-def digest_of(content: bytes) -> int:
-    return xxhash.xxh3_64_intdigest(content)
+__all__ = ["NO_DIGEST", "content_digests", "digest_of"]
+_SPARE_ENTRIES = 2_000_000  # that a source's cache keeps beside those just asked for
 
 
 def content_digests(index: Index, world: World | None = None, ids: np.ndarray | None = None) -> np.ndarray:
-    """uint64 [N], or [len(ids)]: equal for copies of a file. With a `world`, every rank calls this."""
-    ids = np.arange(len(index)) if ids is None else np.asarray(ids, np.int64)
-    found = dict(read(index, Route.straight(index, np.unique(ids))))
-    return np.array(
-        [digest_of(c) if isinstance(c := found[id], bytes) else NO_DIGEST for id in ids.tolist()], np.uint64
-    )
+    """uint64 [N], or [len(ids)]: equal for copies of a file, also one that `pack` has shrunk. NO_DIGEST if missing.
+
+    The index of tar shards has them already. Other images are read once, and again when their files change.
+    With a `world`, every rank calls this, reads its share, and gets the whole result.
+    """
+    world = world or World()
+    asked = np.arange(len(index)) if ids is None else np.asarray(ids, np.int64)
+    digests = index.places["digest"][asked]
+    if (unknown := (digests == NO_DIGEST) & (index.places["shard"][asked] != ABSENT)).any():
+        wanted, inverse = np.unique(asked[unknown], return_inverse=True)
+        digests[unknown] = _recall_or_read(index, wanted, world)[inverse]
+    return digests
+
+
+def _recall_or_read(index: Index, ids: np.ndarray, world: World) -> np.ndarray:
+    """The cache holds pairs of a stamp, which changes whenever an image's file does, and the image's digest."""
+    enter_phase("recognising images", unbounded=True)
+    file = index.shards[0].file
+    folder = split(file.name)[0] if index.shards[0].SUFFIXES else file.name
+    path = cache_path("digests", folder).with_suffix(".npy")
+    if world.is_main:
+        stamps, pairs = _stamps(index, ids), _load(path)
+        digests = _look_up(stamps, pairs)
+    digests = world.share(digests if world.is_main else None)
+    if len(lacking := np.flatnonzero(digests == NO_DIGEST)):
+        mine = _read_digests(index, np.array_split(ids[lacking], world.size)[world.rank])
+        digests[lacking] = np.concatenate(world.gather_objects(mine))
+        if world.is_main and (lasting := (stamps != 0) & (digests != NO_DIGEST))[lacking].any():
+            others = pairs[~np.isin(pairs[:, 0], stamps)][-max(_SPARE_ENTRIES, len(index)) :]
+            with suppress(UsageError), files.written_aside(path) as aside, aside.open("wb") as cache:
+                np.save(cache, np.concatenate([others, np.stack([stamps, digests], axis=1)[lasting]]))
+    return digests
+
+
+def _stamps(index: Index, ids: np.ndarray) -> np.ndarray:
+    places, stamps = index.places[ids], np.zeros(len(ids), np.uint64)
+    for part in np.split(np.arange(len(ids)), np.flatnonzero(np.diff(places["shard"])) + 1):
+        shard = index.shards[places["shard"][part[0]]]
+        stamps[part] = shard.stamps(places[part], map(index.key, ids[part].tolist()))
+    return stamps
+
+
+def _load(path: Path) -> np.ndarray:
+    with suppress(OSError, ValueError, EOFError):
+        if (pairs := np.load(path)).dtype == np.uint64 and pairs.shape[1:] == (2,):
+            return pairs
+    return np.zeros((0, 2), np.uint64)
+
+
+def _look_up(stamps: np.ndarray, pairs: np.ndarray) -> np.ndarray:
+    if not len(pairs):
+        return np.full(len(stamps), NO_DIGEST, np.uint64)
+    pairs = pairs[np.argsort(pairs[:, 0])]
+    nearest = pairs[np.searchsorted(pairs[:, 0], stamps).clip(max=len(pairs) - 1)]
+    return np.where(nearest[:, 0] == stamps, nearest[:, 1], np.uint64(NO_DIGEST))
+
+
+def _read_digests(index: Index, ids: np.ndarray) -> np.ndarray:
+    digests = np.full(len(ids), NO_DIGEST, np.uint64)
+    with Progress("recognising images", len(ids), unit="image") as progress:
+        for position, (_, content) in enumerate(read(index, Route.straight(index, ids))):
+            if isinstance(content, bytes):
+                digests[position] = digest_of(content)
+            enter_phase("recognising images")
+            progress.advance()
+    enter_phase("recognising images", unbounded=True)
+    return digests

@@ -1,42 +1,37 @@
 """The index of a source. An image's id is its position here."""
 
-import hashlib
-import json
 import logging
 import os
-import unicodedata
-import zlib
+from collections import Counter
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
-from pathlib import Path
-from typing import Any
+from itertools import accumulate, pairwise
 
 import numpy as np
 
-from dist_la.data import tars
+from dist_la.data.class_names import UNLABELLED, doubt_about, number_classes, some
+from dist_la.data.index_cache import Tables, cache_folder  # noqa: F401 (until its users import it from there)
+from dist_la.data.indexing import fingerprint_of, folder_tables, key_arrays, shard_tables
+from dist_la.data.kinds.folder import Folder
+from dist_la.data.kinds.shard import WHOLE_GROUPS, Shard
+from dist_la.data.lists import ABSENT, LabelList
 from dist_la.data.locations import redact
+from dist_la.data.manifest import MANIFEST
 from dist_la.data.reading import ReadingSettings
-from dist_la.data.sources import MANIFEST, Files, Shards, resolve
-from dist_la.data.transport import Shard
+from dist_la.data.sources import Resolved, resolve
 from dist_la.errors import UsageError
-from dist_la.runtime.progress import Progress
 from dist_la.runtime.watchdog import enter_phase
 from dist_la.runtime.world import World
-from dist_la.storage import files
 
 log = logging.getLogger(__name__)
 
-UNLABELLED = -1
-_THREADS = 8  # they hide the latency of network storage
-Arrays = dict[str, np.ndarray]
+LOCAL_BLOCK, OPEN_BLOCKS = 32, 16
+_MEGABYTE = 1 << 20
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Index:
-    """Flat arrays only, so that loader workers share them. Those of shards are memory-mapped from a cache."""
+    """Flat arrays, so that loader workers share them. Those of shards are memory-mapped from a cache."""
 
     source: str  # without secrets
     classes: list[str]
@@ -44,167 +39,159 @@ class Index:
     labels: np.ndarray  # [N] positions in `classes`, or UNLABELLED
     key_bytes: np.ndarray
     key_bounds: np.ndarray  # [N + 1]
-    root: Path | None = None  # of image files. The rest describes shards.
+    places: np.ndarray  # [N] where each image lies (see `kinds.shard.PLACE`). Its shard is ABSENT if it is missing.
+    group_bounds: np.ndarray  # the first id of each shard or Parquet row group, and then N
     shards: Sequence[Shard] = ()
-    shard_bounds: np.ndarray = field(default_factory=lambda: np.zeros(1, np.int64))  # [shards + 1] first ids
-    offsets: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))  # [N]
-    sizes: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))  # [N]
-    cache: Path | None = None
+    block: int = 1  # how many neighbours to read together, or WHOLE_GROUPS
+    open_blocks: int = OPEN_BLOCKS  # how many blocks a reader mixes
     label_problem: str | None = None  # why the labels that the source seems to have were not taken
-    reported: set[str] = field(default_factory=set, compare=False, repr=False)  # what the loader has said about it
+    by_format_1_rules: bool = False  # listed as for a run of format 1, which no saved list could reproduce
+    reported: set[str] = field(default_factory=set, repr=False)  # what the loader has said about this source
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def key(self, id: int) -> str:
-        """The image's path in its folder, list or tar, or where it was before `pack`."""
+        """The image's path in its folder, list or shard, or where it was before `pack`. No two are the same."""
         return os.fsdecode(self.key_bytes[self.key_bounds[id] : self.key_bounds[id + 1]].tobytes())
+
+    def keys(self) -> list[str]:
+        return split_keys(self.key_bytes, self.key_bounds)
 
     def class_name(self, id: int) -> str | None:
         return None if self.labels[id] == UNLABELLED else self.classes[self.labels[id]]
 
-    def shard_of(self, ids: np.ndarray) -> np.ndarray:
-        return np.searchsorted(self.shard_bounds, ids, side="right") - 1
+    def group_of(self, ids: np.ndarray) -> np.ndarray:
+        return np.searchsorted(self.group_bounds, ids, side="right") - 1
+
+    @property
+    def is_stream(self) -> bool:
+        """Whether some shard can be read only from its start."""
+        return any(shard.is_stream for shard in self.shards)
+
+    def describe(self, id: int) -> str:
+        """The image's name and place, for a message."""
+        number = self.places["shard"][id]
+        return f"{self.key(id)} in {self.source}" if number == ABSENT else self.shards[number].describe(self.key(id))
 
     def take(self, ids: np.ndarray) -> "Index":
         """An index of the images with these rising ids. It has only the classes that occur among them."""
-        arrays, classes = _tabulate([self.key(id) for id in ids], [self.class_name(id) for id in ids])
-        if not self.root:
-            arrays |= {"offsets": self.offsets[ids], "sizes": self.sizes[ids]}
-            arrays["shard_bounds"] = np.searchsorted(ids, self.shard_bounds)
-        return replace(self, classes=classes, fingerprint=fingerprint_of([self.fingerprint], ids), **arrays)  # type: ignore[arg-type]
+        names = [self.class_name(id) for id in ids.tolist()]
+        taken = self.rearranged(ids, [self.key(id) for id in ids.tolist()], names)
+        return replace(taken, group_bounds=np.unique(np.searchsorted(ids, self.group_bounds)))
 
-    def describe(self, id: int) -> str:
-        if self.root:
-            return str(self.root / self.key(id))
-        return f"{self.key(id)} in {self.shards[int(self.shard_of(np.array(id)))].name}"
+    def rearranged(self, ids: np.ndarray, keys: Sequence[str], names: Sequence[str | None]) -> "Index":
+        """An index of these images, with these keys and class names. An id of ABSENT stands for a missing image."""
+        labels, classes = number_classes(names)
+        places = self.places[ids]
+        places[ids == ABSENT] = 0
+        places["shard"][ids == ABSENT] = ABSENT
+        starts = np.flatnonzero(np.diff(self.group_of(ids))) + 1
+        return replace(
+            self,
+            classes=classes,
+            fingerprint=fingerprint_of([self.fingerprint, classes], ids, labels),
+            labels=labels,
+            places=places,
+            group_bounds=np.concatenate([[0], starts, [len(ids)]]),
+            **key_arrays(keys),  # type: ignore[arg-type]
+        )
+
+
+def split_keys(key_bytes: np.ndarray, key_bounds: np.ndarray) -> list[str]:
+    joined = key_bytes.tobytes()
+    return [os.fsdecode(joined[start:stop]) for start, stop in pairwise(key_bounds.tolist())]
 
 
 def open_index(source: str, world: World | None = None, reading: ReadingSettings | None = None) -> Index:
-    """Index a source, or load its index from the cache. Every rank calls this, and they share the work."""
-    world = world or World()
+    """Index a source, or load its index from the cache. Every rank calls this, and they share the work.
+
+    Labels that are in doubt are left out, and `label_problem` says why. So training goes on without them.
+    """
+    world, reading = world or World(), reading or ReadingSettings()
     enter_phase("indexing", unbounded=True)
     # One rank lists the source, so that all agree on the ids even while it changes.
-    found = world.share(_survey(source) if world.is_main else None)
-    if isinstance(found, Index):
-        return found
-    shards, counts = found
-    signature = json.dumps([files.FORMAT, [(shard.url, shard.version) for shard in shards]])
-    path = cache_folder() / hashlib.sha256(signature.encode()).hexdigest()[:32]
-    if world.any(_load(path) is None):
-        arrays, about = _index_shards(source, shards, world)
-        _store(path, arrays, about)
-    if (loaded := _load(path)) is None:
-        raise UsageError(f"cannot write an index in {path.parent}. Set DIST_LA_CACHE to a folder that you can write")
-    arrays, about = loaded
-    index = Index(redact(source), about["classes"], about["fingerprint"], shards=shards, cache=path, **arrays)  # type: ignore[arg-type]
-    for shard, count in zip(shards, np.diff(index.shard_bounds), strict=True):
-        if counts.get(shard.url, count) != count:
-            raise UsageError(f"{shard.name} holds {count} images, and {MANIFEST} says {counts[shard.url]}")
+    found, tables = world.share(_survey(source, reading) if world.is_main else None)
+    tables = tables or shard_tables(redact(source), found.shards, reading, world)
+    index = index_from(source, found, tables, reading)
+    _report_passed_over(index.source, found.passed_over + Counter(tables.about.get("passed_over", {})))
+    is_declared = tables.about.get("is_declared", False)
+    if found.inner_folder:
+        index = _inner_folder(index, found.inner_folder)
+    if found.listed:
+        index, is_declared = _apply_list(index, found.listed), False
+    if not index.label_problem and not reading.trust_labels and not is_declared:
+        doubt = tables.about.get("doubt") or doubt_about(index.classes)
+        index = replace(index, label_problem=doubt and f"{doubt}, or set trust_labels=true if the names are right")
+    if index.label_problem:
+        return replace(index, classes=[], labels=np.full(len(index), UNLABELLED, np.int32))
     return index
 
 
-def cache_folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "dist_la"
-    return Path(os.environ.get("DIST_LA_CACHE") or default).expanduser()
+def _survey(source: str, reading: ReadingSettings) -> tuple[Resolved, Tables | None]:
+    """What the source names, and its tables if it is a folder."""
+    found = resolve(source, reading)
+    if not isinstance(folder := found.shards[0], Folder):
+        return found, None
+    return replace(found, shards=[Folder(folder.file)], listed=None), folder_tables(folder, found.listed, reading)
 
 
-def _survey(source: str) -> Index | tuple[list[Shard], dict[str, int]]:
-    found = resolve(source)
-    if isinstance(found, Shards):
-        with ThreadPoolExecutor(_THREADS) as pool:
-            return list(pool.map(Shard.at, found.urls, range(len(found.urls)))), found.counts
-    return _index_files(source, found)
+def index_from(source: str, found: Resolved, tables: Tables, reading: ReadingSettings) -> Index:
+    arrays, about, shards = dict(tables.arrays), tables.about, found.shards
+    if (headers := arrays.pop("headers", None)) is not None:
+        bounds = pairwise(accumulate(about["header_lengths"], initial=0))
+        shards = [replace(shard, header=headers[a:b].tobytes()) for shard, (a, b) in zip(shards, bounds, strict=True)]
+        for shard, length in zip(shards, about["lengths"], strict=True):
+            if (stated := found.counts.get(shard.file.location, length)) != length:
+                raise UsageError(f"{shard.file.name} holds {length} images, and {MANIFEST} says {stated}")
+    index = Index(redact(source), about["classes"], about["fingerprint"], **arrays)  # type: ignore[arg-type]
+    index = replace(index, shards=shards, label_problem=about["label_problem"])
+    block, open_blocks = _choose_blocks(index, about.get("is_shuffled", False), reading.block_size)
+    return replace(index, block=block, open_blocks=reading.open_blocks or open_blocks)
 
 
-def _index_files(source: str, found: Files) -> Index:
-    """Looking at each file is all the work there is, so a cache could not be checked faster than this is built."""
-    checksums = []
-    for key in found.keys[:: max(1, len(found.keys) // 32)]:
-        with suppress(OSError):
-            checksums.append(zlib.crc32((found.root / key).read_bytes()))
-    with ThreadPoolExecutor(_THREADS) as pool:
-        parts = (found.keys[start : start + 1000] for start in range(0, len(found.keys), 1000))
-        sizes = np.concatenate(list(pool.map(partial(_file_sizes, found.root), parts)))
-    arrays, classes = _tabulate(found.keys, found.names)
-    # Absolute paths in a list change when the data moves, so only their last part counts.
-    names = "\0".join(key.rpartition("/")[2] for key in found.keys)
-    fingerprint = fingerprint_of([classes, checksums, names], arrays["labels"], sizes)
-    return Index(source, classes, fingerprint, root=found.root, **arrays)  # type: ignore[arg-type]
+def _choose_blocks(index: Index, is_shuffled: bool, block_size: int | None) -> tuple[int, int]:
+    """How many neighbours to read together, and how many such blocks to mix.
+
+    Small blocks mix best, and large ones need the fewest requests. Remote blocks that are open lie in memory.
+    """
+    shard = index.shards[0]
+    if index.is_stream:  # each open one is a process or a connection
+        return WHOLE_GROUPS, 2 if shard.file.is_remote else OPEN_BLOCKS
+    image_bytes = int(index.places["size"][:: max(1, len(index) // 1000)].mean()) + 1
+    group = max(1, int(np.quantile(np.diff(index.group_bounds), 0.75, method="higher")))
+    if shard.block == WHOLE_GROUPS:
+        return WHOLE_GROUPS, int(np.clip(256 * _MEGABYTE // (group * image_bytes), 2, OPEN_BLOCKS))
+    if shard.block or block_size or not shard.file.is_remote:
+        return shard.block or block_size or LOCAL_BLOCK, OPEN_BLOCKS
+    first_labels = index.labels[:10_000]
+    if is_shuffled or np.count_nonzero(np.diff(first_labels)) > len(first_labels) / 3:
+        even_part = -(-group // max(1, group // 600))  # of a shard, with 600 to 1,200 images
+        return max(1, min(even_part, 120 * _MEGABYTE // image_bytes)), 2
+    return max(1, min(128, 32 * _MEGABYTE // image_bytes)), OPEN_BLOCKS // 2
 
 
-def _file_sizes(root: Path, keys: Sequence[str]) -> np.ndarray:
-    sizes = np.zeros(len(keys), np.int64)
-    for place, key in enumerate(keys):
-        with suppress(OSError):  # a missing file is named when it is read
-            sizes[place] = (root / key).stat().st_size
-    return sizes
+def _inner_folder(index: Index, folder: str) -> Index:
+    """The images in one folder of an archive, whose classes are the folders in that."""
+    keys = index.keys()
+    if not (ids := [id for id, key in enumerate(keys) if key.startswith(f"{folder}/")]):
+        raise UsageError(f"{index.source} holds no images. The archive has paths such as {keys[0]}")
+    keys = [keys[id][len(folder) + 1 :] for id in ids]
+    return index.rearranged(np.array(ids), keys, [key.partition("/")[0] if "/" in key else None for key in keys])
 
 
-def _index_shards(source: str, shards: list[Shard], world: World) -> tuple[Arrays, dict[str, Any]]:
-    mine, scanned = shards[world.rank :: world.size], []
-    pool = ThreadPoolExecutor(_THREADS)
-    try:
-        with Progress("indexing", len(mine), unit="shard") as progress:
-            for each in pool.map(tars.scan, mine):
-                scanned.append(each)
-                progress.advance()
-    finally:
-        pool.shutdown(cancel_futures=True)
-    by_rank = world.gather_objects(scanned)
-    contents = [by_rank[number % world.size][number // world.size] for number in range(len(shards))]
-    if not (keys := [key for each in contents for key in each.keys]):
-        raise UsageError(f"the shards of {redact(source)} hold no images")
-    arrays, classes = _tabulate(keys, tars.name_classes(shards, contents))
-    arrays["shard_bounds"] = np.cumsum([0] + [len(each.keys) for each in contents])
-    arrays["offsets"] = np.concatenate([np.array(each.offsets, np.int64) for each in contents])
-    arrays["sizes"] = np.concatenate([np.array(each.sizes, np.int64) for each in contents])
-    identity = [arrays[name] for name in ("labels", "key_bytes", "shard_bounds", "sizes")]
-    fingerprint = fingerprint_of([classes, [each.checksum for each in contents]], *identity)
-    return arrays, {"classes": classes, "fingerprint": fingerprint}
+def _apply_list(index: Index, listed: LabelList) -> Index:
+    """The listed images with the list's labels, in the order of storage. Those that the source lacks come last."""
+    listed, ids = listed.find_in(index.keys(), index.source.rpartition("::")[2])
+    order = np.argsort(np.where(ids == ABSENT, len(index), ids), kind="stable").tolist()
+    keys, names = list(listed.labels), list(listed.labels.values())
+    chosen = index.rearranged(ids[order], [keys[row] for row in order], [names[row] for row in order])
+    return replace(chosen, label_problem=listed.problem)
 
 
-def number_classes(names: Sequence[str | None]) -> tuple[np.ndarray, list[str]]:
-    """Each image's label, and the sorted class names that the labels count through."""
-    # macOS spells accents another way, and the class must be the same.
-    spelling = {name: unicodedata.normalize("NFC", name) for name in set(names) if name}
-    classes = sorted(set(spelling.values()))
-    if all(name.isdecimal() for name in classes):
-        classes.sort(key=int)
-    position = {name: number for number, name in enumerate(classes)}
-    return np.array([position[spelling[name]] if name else UNLABELLED for name in names], np.int32), classes
-
-
-def _tabulate(keys: Sequence[str], names: Sequence[str | None]) -> tuple[Arrays, list[str]]:
-    labels, classes = number_classes(names)
-    encoded = [os.fsencode(key) for key in keys]
-    key_bytes, key_bounds = np.frombuffer(b"".join(encoded), np.uint8), np.cumsum([0, *map(len, encoded)])
-    return {"labels": labels, "key_bytes": key_bytes, "key_bounds": key_bounds}, classes
-
-
-def fingerprint_of(facts: list[Any], *arrays: np.ndarray) -> str:
-    digest = hashlib.sha256(json.dumps(facts).encode())
-    for array in arrays:
-        digest.update(array.tobytes())
-    return digest.hexdigest()[:16]
-
-
-def _store(path: Path, arrays: Arrays, about: dict[str, Any]) -> None:
-    """Ranks on one machine race to do this. Whoever loses, or cannot write, finds out on loading."""
-    if _load(path):
-        return
-    if path.exists() and not _load(path):
-        files.remove(path)  # damaged, since a rename only ever puts a whole one there
-    with suppress(UsageError), files.written_aside(path) as aside:
-        aside.mkdir()
-        for name, array in arrays.items():
-            np.save(aside / f"{name}.npy", array, allow_pickle=False)
-        files.write_json(aside / "index.json", {**about, "arrays": list(arrays)})
-
-
-def _load(path: Path) -> tuple[Arrays, dict[str, Any]] | None:
-    try:
-        about = files.read_json(path / "index.json")
-        return {name: np.asarray(np.load(path / f"{name}.npy", mmap_mode="r")) for name in about["arrays"]}, about
-    except (ValueError, OSError, EOFError):
-        return None
+def _report_passed_over(source: str, counts: Counter[str]) -> None:
+    if counts:
+        kinds = [f"{count} {suffix}" for suffix, count in counts.most_common()]
+        log.warning(
+            "%s: passing over %d files that are not used as images: %s", source, counts.total(), some(kinds, 12)
+        )

@@ -1,11 +1,12 @@
-"""Match the labels of two sets by class name."""
+"""Ask for a set's labels, and match the labels of two sets by class name."""
 
 from collections.abc import Sequence
 from typing import Protocol
 
 import numpy as np
 
-from dist_la.data.index import UNLABELLED, Index
+from dist_la.data.class_names import UNLABELLED, plain_spelling, some
+from dist_la.data.index import Index
 from dist_la.errors import UsageError
 
 
@@ -20,8 +21,14 @@ class Labelled(Protocol):
 
 
 def require_labels(data: Labelled) -> None:
+    """Refuse a set in which any image lacks a label, and say why if its labels were in doubt."""
+    if problem := getattr(data, "label_problem", None):
+        raise UsageError(f"the labels of {data.source} cannot be used: {problem}")
     if not data.classes:
-        raise UsageError(f"{data.source} has no labels. Use a folder per class, a list of `path label`, or .cls files")
+        raise UsageError(
+            f"{data.source} has no labels. Use a folder per class, a list of `path label`, or .cls files. "
+            "For labels in a shard's .json files, set label_field"
+        )
     if len(missing := np.flatnonzero(data.labels == UNLABELLED)):
         raise UsageError(
             f"{len(missing)} images of {data.source} have no label: {some(list(map(data.key, missing[:9])))}"
@@ -39,16 +46,19 @@ def labelled_part(index: Index) -> Index:
 def require_same_naming(data: Labelled, known: Sequence[str], owner: str) -> None:
     """Refuse classes that look new only because `data` names them in another way than `owner`, which has `known`."""
     new = sorted(set(data.classes) - set(known))
-    spellings = {name.casefold(): name for name in known}
+    spellings = {plain_spelling(name): name for name in known}
     for name in new:
-        if other := spellings.get(name.casefold()):
+        if other := spellings.get(plain_spelling(name)):
             raise UsageError(f"{data.source} has the class {name!r}, and {owner} has {other!r}. Spell them alike")
-    if new and known and all(map(str.isdecimal, data.classes)) and not any(map(str.isdecimal, known)):
-        raise UsageError(f"{data.source} numbers its classes ({some(new)}), and {owner} names them ({some(known)})")
+    if new and known:
+        if all(map(str.isdecimal, data.classes)) and not any(map(str.isdecimal, known)):
+            raise UsageError(f"{data.source} numbers its classes ({some(new)}), and {owner} names them ({some(known)})")
+        if all(map(str.isdecimal, known)) and not any(map(str.isdecimal, data.classes)) and len(new) == len(known):
+            raise UsageError(f"{data.source} names its classes ({some(new)}), and {owner} numbers them ({some(known)})")
 
 
 def share_classes(one: Labelled, other: Labelled) -> bool:
-    """Folders such as 2019/ and 2020/ make classes that are none of the user's, and that no labelled set shares."""
+    """Whether two sets have a class in common. Folders such as 2019/ and 2020/ make classes that no other set has."""
     return not set(one.classes).isdisjoint(other.classes)
 
 
@@ -68,7 +78,3 @@ def match_labels(train: Labelled, val: Labelled) -> np.ndarray:
     require_labels(train)
     require_labels(val)
     return labels_like(val, train)
-
-
-def some(names: Sequence[str], most: int = 8) -> str:
-    return ", ".join([*names[:most], "..."] if len(names) > most else names)

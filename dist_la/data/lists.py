@@ -1,106 +1,153 @@
-"""Lists of `path label`, as data sets ship them and as spreadsheets save them."""
+"""Lists of `key label`, as data sets ship them and as spreadsheets save them. A row with no label is unlabelled."""
 
-import csv
 import os
-import re
-from pathlib import Path
+import posixpath
+import unicodedata
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 
-from dist_la.data.images import IMAGE_SUFFIXES, is_image_name
-from dist_la.data.locations import LIST_ROOT
+import numpy as np
+
+from dist_la.data.class_names import LABEL_COLUMNS, SPLITS, column_name, doubt_about
+from dist_la.data.list_layout import Table, is_image_key, read_table
 from dist_la.data.reading import ReadingSettings
 from dist_la.errors import UsageError
 from dist_la.storage.tables import unescaped
 
-_PATH_COLUMNS = ("path", "filepath", "filename", "file", "image", "imagepath", "key", "imageid")
-_LABEL_COLUMNS = ("label", "class", "classname", "category", "target", "predictionstring")
-_SEPARATORS = "\t,;|"
-_MAX_TITLE_LINES = 20
-# A path may hold spaces, so it ends at the image suffix.
-_SPACED = re.compile(rf'"?(.+?(?:{"|".join(map(re.escape, IMAGE_SUFFIXES))}))"?(?:\s+"?(.*?)"?)?', re.IGNORECASE)
+ABSENT = -1
+_NOT_LABELS = {"", "unnamed", "index", "id", "row", "split", "set", "fold", "size", "width", "height", "caption", "url"}
+
+
+@dataclass(frozen=True)
+class LabelList:
+    name: str  # of the file, for messages
+    labels: dict[str, str | None]  # each key's class name, in the list's order
+    odd_lines: dict[str, int]  # the line of each key that is not the name of an image file
+    problem: str | None = None  # why the labels cannot be used
+
+    def without_comments(self, exists: Callable[[str], bool]) -> "LabelList":
+        """A row that starts with # has been commented out, unless there is an image of just that name."""
+        labels = {key: name for key, name in self.labels.items() if key[:1] != "#" or exists(key)}
+        return replace(self, labels=labels)
+
+    def with_suffixes(self, keys: Iterable[str]) -> "LabelList":
+        """Complete the keys that lack their suffix, as ImageNet's and Kaggle's lists do, from a source's `keys`."""
+        if not self.odd_lines:
+            return self
+        whole: dict[str, str] = {}
+        for key in keys:
+            whole.setdefault(posixpath.splitext(key)[0], key)
+            whole[key] = key
+        labels = {whole.get(key, key) if key in self.odd_lines else key: name for key, name in self.labels.items()}
+        return replace(self, labels=labels, odd_lines={key: n for key, n in self.odd_lines.items() if key not in whole})
+
+    def find_in(self, keys: Sequence[str], source: str) -> tuple["LabelList", np.ndarray]:
+        """The list with its keys completed, and each one's position among the `keys` of `source`, or ABSENT."""
+        position = {unicodedata.normalize("NFC", key): id for id, key in enumerate(keys)}
+        found = self.with_suffixes(keys).without_comments(position.__contains__)
+        spelt = (unicodedata.normalize("NFC", key) for key in found.labels)
+        ids = np.array([position.get(key, position.get(key.removeprefix("./").lstrip("/"), ABSENT)) for key in spelt])
+        if not (ids != ABSENT).any():
+            first = next(iter(self.labels))
+            raise UsageError(f"{self.name} lists {first}, which is not in {source}. The keys there look like {keys[0]}")
+        return found, ids
+
+    def in_folder(self, exists: Callable[[str], bool]) -> "LabelList | None":
+        """The list with its keys as paths in a folder, or None if the folder has none of a few that are tried."""
+        listed = self.without_comments(exists)
+        keys = [os.path.expanduser(key) for key in listed.labels]  # noqa: PTH111 (far quicker on millions of lines)
+        for paths in (keys, [key.lstrip("/") for key in keys]):  # Places' lists start their relative paths with /
+            if any(map(exists, paths[:: max(1, len(paths) // 20)])):
+                return replace(listed, labels=dict(zip(paths, listed.labels.values(), strict=True)))
+        return None
 
 
 def read_labels(location: str, reading: ReadingSettings | None = None) -> dict[str, str | None]:
-    """A list's keys in its order, each with its class name or None."""
-    _, keys, names = read_list(Path(location), None, locate=False)
-    return dict(zip(keys, names, strict=True))
+    """A list's keys in its order, each with its class name or None. Labels that are in doubt are refused."""
+    listed = read_list(location, reading := reading or ReadingSettings())
+    labels = listed.without_comments(lambda key: not key.startswith("# ")).labels
+    doubt = None if reading.trust_labels else doubt_about(sorted(set(filter(None, labels.values()))))
+    if problem := listed.problem or doubt:
+        raise UsageError(f"the labels of {listed.name} cannot be used: {problem}")
+    return labels
 
 
-def read_list(path: Path, root: Path | None, locate: bool = True) -> tuple[Path, list[str], list[str | None]]:
-    """The folder in which the paths start (by default the list's own), the paths, and their class names."""
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise UsageError(f"cannot read the list {path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise UsageError(f"{path} is not a list in UTF-8. In a spreadsheet, save it as 'CSV UTF-8'") from None
-    root = root or path.parent
-    lines = {number: line.strip(" ") for number, line in enumerate(text.split("\n"), 1)}
-    lines = {number: line for number, line in lines.items() if line.strip(_SEPARATORS + ' "') and line[0] != "#"}
-    first, separator, header = _find_layout(path, lines)
-    rows = {number: _split(line, separator) for number, line in lines.items() if number >= first}
-    path_column, label_column = _find_columns(path, header, list(rows.values()))
-    by_stem = _images_by_stem(root) if "imageid" in header else {}
+def read_list(location: str, reading: ReadingSettings) -> LabelList:
+    table = read_table(location)
+    column, problem = _label_column(table, reading.label_column)
+    listed = labelled_by(table, column)
+    if table.header and column is not None and column_name(table.header[column]) == "predictionstring":
+        # ImageNet's LOC_val_solution.csv has the synset, and then its boxes.
+        listed = replace(listed, labels={key: name and name.split()[0] for key, name in listed.labels.items()})
+    elif table.is_spaced and not reading.trust_labels:
+        listed = _without_split_words(listed)
+    return replace(listed, problem=problem or listed.problem)
 
+
+def labelled_by(table: Table, column: int | None) -> LabelList:
+    """The table's keys, with the labels in one of its columns."""
     labels: dict[str, str | None] = {}
-    for number, cells in rows.items():
-        cell = dict(enumerate(cells))
-        key = unescaped(cell.get(path_column, "")).replace("\\", "/")
-        if not is_image_name(key := by_stem.get(key, key)):
-            raise UsageError(f"{path}, line {number}: {key!r} does not name an image in {root}")
-        if header and any(cells[len(header) :]):
-            raise UsageError(f"{path}, line {number} has more columns than the header")
-        label = unescaped(cell.get(label_column, "")) or None
-        if label and "predictionstring" in header:
-            label = label.split()[0]  # ImageNet's LOC_val_solution.csv: the synset, then its boxes
-        if labels.setdefault(key, label) != label:
-            raise UsageError(f"{path}, line {number}: {key} is listed as both {labels[key]!r} and {label!r}")
+    odd_lines, problem = {}, None
+    for number, cells in table.rows.items():
+        key = unescaped(_cell(cells, table.path_column)).replace("\\", "/")
+        label = unescaped(_cell(cells, column)) or None
+        if not is_image_key(key):
+            odd_lines[key] = number
+        if table.header and any(cells[len(table.header) :]):
+            problem = problem or f"line {number} has more columns than the header"
+        if label and labels.get(key) not in (None, label):
+            problem = problem or f"line {number}: {key} is listed as both {labels[key]!r} and {label!r}"
+        labels[key] = labels.get(key) or label
     if not labels:
-        raise UsageError(f"{path} lists no images")
-    return root, _locate(path, root, list(labels)) if locate else list(labels), list(labels.values())
+        raise UsageError(f"{table.name} lists no images")
+    return LabelList(table.name, labels, odd_lines, problem)
 
 
-def _split(line: str, separator: str) -> list[str]:
-    if separator != " ":
-        return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
-    match = _SPACED.fullmatch(line.strip())
-    return [match[1], match[2] or ""] if match else line.split()
+def _cell(cells: list[str], column: int | None) -> str:
+    return cells[column] if column is not None and column < len(cells) else ""
 
 
-def _find_layout(path: Path, lines: dict[int, str]) -> tuple[int, str, list[str]]:
-    """The number of the first line of data, the separator, and the header's column names if there is one."""
-    for number in list(lines)[:_MAX_TITLE_LINES]:
-        for separator in [each for each in _SEPARATORS if each in lines[number]] + [" "]:
-            cells = _split(lines[number], separator)
-            if any(map(is_image_name, cells)):
-                # This row's label may be missing, and its separator with it.
-                later = [line for line in list(lines.values())[:1000] if not is_image_name(line.strip('"'))]
-                used = [s for s in _SEPARATORS for line in later if any(map(is_image_name, _split(line, s)[:1]))]
-                return number, used[0] if separator == " " and not cells[-1] and used else separator, []
-            header = [re.sub("[^a-z]", "", cell.lower()) for cell in cells]
-            if set(header) & set(_PATH_COLUMNS) and set(header) & set(_LABEL_COLUMNS):
-                return number + 1, separator, header
-    raise UsageError(f"{path} is not a list of images: expected lines such as `cats/1.jpg cat`")
+def _label_column(table: Table, wanted: str | None) -> tuple[int | None, str | None]:
+    """The column of the labels, if there is one, or else why none could be chosen."""
+    headings = list(map(column_name, table.header))
+    if wanted and table.header:
+        if wanted not in table.header:
+            return None, f"there is no label_column={wanted}. The columns are {', '.join(table.header)}"
+        return table.header.index(wanted), None
+    if named := [headings.index(heading) for heading in LABEL_COLUMNS if heading in headings]:
+        return named[0], None
+    used = {column for cells in table.rows.values() for column, cell in enumerate(cells) if cell} - {table.path_column}
+    columns = [
+        column
+        for column in sorted(used)
+        if not (column < len(headings) and headings[column] in _NOT_LABELS) and not _is_row_number(table, column)
+    ]
+    if len(columns) > 1:
+        columns = [column for column in columns if not _values(table, column) <= SPLITS | {""}]
+    if len(columns) > 1:
+        return None, "several columns could be the label. Add a header with `path` and `label`, or set label_column"
+    return next(iter(columns), None), None
 
 
-def _find_columns(path: Path, header: list[str], rows: list[list[str]]) -> tuple[int, int]:
-    if header:
-        path_name = next(name for name in _PATH_COLUMNS if name in header)
-        return header.index(path_name), header.index(next(name for name in _LABEL_COLUMNS if name in header))
-    path_column = next(column for column, cell in enumerate(rows[0]) if is_image_name(cell))
-    others = {column for cells in rows for column, cell in enumerate(cells) if cell and column != path_column}
-    if len(others) > 1:
-        raise UsageError(f"{path} has several columns that could be the label. Add a header with `path` and `label`")
-    return path_column, min(others, default=-1)
+def _values(table: Table, column: int) -> set[str]:
+    return {_cell(cells, column).lower() for cells in table.rows.values()}
 
 
-def _images_by_stem(root: Path) -> dict[str, str]:
-    return {path.stem: path.name for path in root.glob("*") if is_image_name(path.name)}
+def _is_row_number(table: Table, column: int) -> bool:
+    """Whether it is what pandas and R write before the other columns: another number in each row."""
+    if column > 0 or len(table.rows) < 2:
+        return False
+    values = _values(table, column)
+    return len(values) == len(table.rows) and all(map(str.isdecimal, values))
 
 
-def _locate(path: Path, root: Path, keys: list[str]) -> list[str]:
-    """Check a few of the paths, to tell a wrong folder from the odd missing image."""
-    keys = [os.path.expanduser(key) for key in keys]  # noqa: PTH111 (far quicker on millions of lines)
-    for candidates in (keys, [key.lstrip("/") for key in keys]):  # Places' lists start their relative paths with /
-        if any((root / key).exists() for key in candidates[:: max(1, len(keys) // 20)]):
-            return candidates
-    raise UsageError(f"{path} lists {keys[0]}, which is not in {root}. Name the folder: {path.name}{LIST_ROOT}FOLDER")
+def _without_split_words(listed: LabelList) -> LabelList:
+    """Read `a.jpg 3 train` as a label and a split. With words for labels it could be one name: `freight train`."""
+    parts = {name: name.split() for name in set(listed.labels.values()) if name}
+    if not parts or not all(len(words) > 1 and words[-1].lower() in SPLITS for words in parts.values()):
+        return listed
+    numbered = all(len(words) == 2 and words[0].isdecimal() for words in parts.values())
+    if not numbered and len({words[-1] for words in parts.values()}) == 1:
+        problem = f"{min(parts)!r} could be a class and a split. Put commas between the columns, or set trust_labels"
+        return replace(listed, problem=problem)
+    return replace(listed, labels={key: name and " ".join(parts[name][:-1]) for key, name in listed.labels.items()})

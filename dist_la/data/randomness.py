@@ -22,4 +22,6 @@ def _scramble(x: np.ndarray) -> np.ndarray:
 
 def sample(ids: np.ndarray, most: int, seed: int = 0) -> np.ndarray:
     """A fixed random choice of at most `most` of the ids, in rising order."""
-    return np.sort(ids[np.argsort(uniform((seed,), ids)[:, 0])[:most]])
+    if len(ids) > most:
+        ids = ids[np.argpartition(uniform((seed,), ids)[:, 0], most)[:most]]
+    return np.sort(ids)

@@ -1,61 +1,110 @@
 """Follow a route: the bytes of each image, in the order that the plan hands them on."""
 
-import tarfile
 from collections.abc import Generator, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
+from itertools import chain
 
 import numpy as np
 
 from dist_la.data.images import Unreadable
 from dist_la.data.index import Index
+from dist_la.data.kinds.shard import Content
+from dist_la.data.lists import ABSENT
 from dist_la.data.plan import Route
-from dist_la.data.transport import ShardStream
-from dist_la.errors import UsageError
 
-Content = bytes | Unreadable
-_SIZE_FIELD = slice(124, 136)  # of a tar header
+Item = tuple[int, Content]
+_FILES_AT_ONCE = 64
+_AHEAD_BYTES, _AHEAD_READS = 128 << 20, 16  # how far remote reads run ahead of their use
 
 
-def read(index: Index, route: Route) -> Generator[tuple[int, Content], None, None]:
+def read(index: Index, route: Route) -> Generator[Item, None, None]:
     """Yield ids and contents. A missing file is one unreadable image; a shard that fails ends the job."""
-    if index.root:
-        for id in route.ids[route.handed].tolist():
-            try:
-                yield id, (index.root / index.key(id)).read_bytes()
-            except OSError as error:
-                yield id, Unreadable(error.strerror)
-        return
-    waiting: dict[int, bytes] = {}
-    with closing(_read_shards(index, route)) as contents:
-        arriving: Iterator[tuple[int, bytes]] = enumerate(contents)
-        for position in route.handed.tolist():
+    ids, blocks = route.ids, route.blocks
+    if index.block == 1:  # any order of reading is as good as another, so nothing need wait in memory
+        ids, blocks = ids[route.handed], np.arange(len(ids)) // _FILES_AT_ONCE
+        route = Route(ids, blocks, np.arange(len(ids)))
+    waiting: dict[int, Content] = {}
+    with closing(_read_blocks(index, ids, blocks)) as arriving:
+        for position in _each(route.handed):
             while position not in waiting:
                 waiting.update([next(arriving)])
-            yield int(route.ids[position]), waiting.pop(position)
+            yield int(ids[position]), waiting.pop(position)
 
 
-def _read_shards(index: Index, route: Route) -> Generator[bytes, None, None]:
-    columns = (route.blocks, index.shard_of(route.ids), index.offsets[route.ids], index.sizes[route.ids])
-    _, block_of = np.unique(route.blocks, return_inverse=True)
-    last = np.zeros(len(route.ids), np.int64)  # by block, the position of its last image
-    np.maximum.at(last, block_of, np.arange(len(route.ids)))
-    streams: dict[int, ShardStream] = {}
+def _read_blocks(index: Index, ids: np.ndarray, blocks: np.ndarray) -> Generator[Item, None, None]:
+    """Positions in `ids`, with their contents. Each block advances by one image whenever its turn comes."""
+    if not len(ids):
+        return
+    reads = _Reads(index, ids, blocks)
+    opened: dict[int, Iterator[Item]] = {}
+    left = np.diff(reads.bounds).tolist()
     try:
-        for position, (block, number, offset, size) in enumerate(zip(*(map(int, c) for c in columns), strict=True)):
-            end = last[block_of[position]]
-            if block not in streams:
-                stop = int(columns[2][end] + columns[3][end])
-                streams[block] = ShardStream(index.shards[number], stop, buffer=1 << 16)
-            streams[block].seek(offset - tarfile.BLOCKSIZE)
-            header, content = streams[block].read(tarfile.BLOCKSIZE), streams[block].read(size)
-            if len(content) < size or header[_SIZE_FIELD].strip(b" \0").lstrip(b"0") != (b"%o" % size).lstrip(b"0"):
-                raise UsageError(
-                    f"{index.shards[number].name} is cut short or has changed since it was indexed. "
-                    f"If you replaced it, delete {index.cache}"
-                )
-            if position == end:
-                streams.pop(block).close()
-            yield content
+        for number in _each(reads.of_position):
+            if number not in opened:
+                opened[number] = reads.open(number)
+            item = next(opened[number])
+            left[number] -= 1
+            if not left[number]:
+                del opened[number]
+                reads.finish(number)
+            yield item
     finally:
-        for stream in streams.values():
-            stream.close()
+        reads.close()
+
+
+class _Reads:
+    """A read is a block's images in one shard. They are numbered in the order in which they are first needed."""
+
+    def __init__(self, index: Index, ids: np.ndarray, blocks: np.ndarray) -> None:
+        self._index, self._ids = index, ids
+        names = blocks * (len(index.shards) + 1) + index.places["shard"][ids] + 1
+        _, first, inverse = np.unique(names, return_index=True, return_inverse=True)
+        self.of_position = np.argsort(np.argsort(first))[inverse]
+        self._positions = np.lexsort((index.places["offset"][ids], self.of_position))
+        self.bounds = np.concatenate([[0], np.cumsum(np.bincount(self.of_position))])
+        self._bytes_before = np.concatenate([[0], np.cumsum(np.bincount(self.of_position, index.places["size"][ids]))])
+        self._running: dict[int, Generator[Item, None, None]] = {}
+        self._first_items: dict[int, Future[Item]] = {}
+        self._started = 0
+        runs_ahead = index.shards[0].file.is_remote and not index.is_stream
+        self._most_ahead = 2 if index.block == 1 else _AHEAD_READS  # a folder has threads of its own
+        self._pool = ThreadPoolExecutor(self._most_ahead) if runs_ahead else None
+
+    def open(self, number: int) -> Iterator[Item]:
+        if not self._pool:
+            return self._running.setdefault(number, self._items(number))
+        # Asking for a read's first image makes it fetch its bytes, which other threads do for the coming reads.
+        within_budget = np.searchsorted(self._bytes_before, self._bytes_before[number + 1] + _AHEAD_BYTES, "right") - 1
+        stop = min(max(number + 2, within_budget), number + 1 + self._most_ahead, len(self.bounds) - 1)
+        for coming in range(self._started, stop):
+            self._running[coming] = self._items(coming)
+            self._first_items[coming] = self._pool.submit(next, self._running[coming])
+            self._started += 1
+        first = self._first_items[number].result()
+        del self._first_items[number]
+        return chain([first], self._running[number])
+
+    def finish(self, number: int) -> None:
+        self._running.pop(number).close()
+
+    def close(self) -> None:
+        if self._pool:
+            self._pool.shutdown(wait=False, cancel_futures=True)
+        for number in self._running.keys() - self._first_items.keys():  # another thread may be inside the others
+            self.finish(number)
+
+    def _items(self, number: int) -> Generator[Item, None, None]:
+        positions = self._positions[self.bounds[number] : self.bounds[number + 1]]
+        ids = self._ids[positions]
+        places = self._index.places[ids]
+        if (shard := places["shard"][0]) == ABSENT:
+            yield from ((position, Unreadable("it is missing, or has changed")) for position in positions.tolist())
+        else:
+            contents = self._index.shards[shard].read(places, map(self._index.key, ids.tolist()))
+            yield from zip(positions.tolist(), contents, strict=False)
+
+
+def _each(array: np.ndarray) -> Iterator[int]:
+    """The values as Python's integers, without a list of them all."""
+    return chain.from_iterable(array[start : start + 4096].tolist() for start in range(0, len(array), 4096))

@@ -1,141 +1,221 @@
-"""Find what a data source names: tar shards, or image files with their class names."""
+"""Find what a source names: its shards, and the list that chooses and labels images among them."""
 
-import glob
-import itertools
-import json
 import os
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from braceexpand import braceexpand
-
-from dist_la.data.images import is_clutter, is_image_name
-from dist_la.data.lists import read_list
-from dist_la.data.locations import LIST_ROOT, is_remote, redact
+from dist_la.data.class_names import SPLITS
+from dist_la.data.images import is_image_name
+from dist_la.data.kinds.folder import Folder
+from dist_la.data.kinds.parquet import Parquet
+from dist_la.data.kinds.shard import Shard, count_suffixes
+from dist_la.data.kinds.tar import Tar
+from dist_la.data.kinds.zip import Zip
+from dist_la.data.listing import Listing, expand_braces, list_files
+from dist_la.data.lists import LabelList, read_list
+from dist_la.data.locations import LIST_ROOT, is_http, is_remote, redact, split_list
+from dist_la.data.manifest import MANIFEST, PACK_INDEX, UNFINISHED, read_manifest
+from dist_la.data.reading import ReadingSettings
+from dist_la.data.transport.file import File, by_http, join, list_remote, listed_file, look_at, split
+from dist_la.data.transport.node_cache import NodeCache
+from dist_la.data.transport.retry import Refused
 from dist_la.errors import UsageError
 
-MANIFEST = "_info.json"  # timm's name and layout, which `pack` writes too
-UNFINISHED = "_packing.json"
-MAX_SHARDS = 1_000_000
-_TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz")
+KINDS: tuple[type[Shard], ...] = (Tar, Parquet, Zip)  # a folder that holds several kinds stands for the first
+_LIST_SUFFIXES = (".csv", ".tsv", ".txt")
+_OTHER_FORMATS = {
+    "an archive of a kind that cannot be read. Unpack it, or make it a .tar, .tar.gz or .zip": (
+        *(".xz", ".txz", ".bz2", ".tbz2", ".zst", ".lz4", ".gz", ".7z", ".rar", ".iso"),
+    ),
+    "a spreadsheet. Save it as 'CSV UTF-8'": (".xlsx", ".xls", ".ods", ".numbers"),
+    "in a format that cannot be read. Write its images as files, tar shards or Parquet": (
+        *(".h5", ".hdf5", ".npy", ".npz", ".pt", ".pkl", ".mat", ".arrow", ".tfrecord", ".rec", ".mdb", ".lmdb"),
+    ),
+}
+_THREADS = 16  # they hide the latency of network storage
 
 
 @dataclass(frozen=True)
-class Shards:
-    urls: list[str]
-    counts: dict[str, int] = field(default_factory=dict)  # of the shards that a manifest lists
+class Resolved:
+    shards: list[Shard]
+    listed: LabelList | None = None
+    inner_folder: str | None = None  # of a zip archive: only this is meant
+    counts: dict[str, int] = field(default_factory=dict)  # of images, by location, as a manifest has them
+    passed_over: Counter[str] = field(default_factory=Counter)
 
 
-@dataclass(frozen=True)
-class Files:
-    root: Path
-    keys: list[str]  # paths, from the root unless absolute
-    names: list[str | None]
+def resolve(source: str, reading: ReadingSettings) -> Resolved:
+    """List the source and look at each shard, without reading any."""
+    listed, images = split_list(source)
+    listed, images = listed and _absolute(listed), _absolute(images)
+    if listed is None and _is_list(images):
+        listed, images = images, join(folder, "") if is_remote(folder := split(images)[0]) else folder
+    found = _resolve_list(read_list(listed, reading), images) if listed else _resolve_images(images)
+    if reading.cache_dir and is_remote(images):
+        cache = NodeCache(reading.cache_dir, int(reading.cache_gb * 1e9))
+        return replace(found, shards=[replace(shard, file=replace(shard.file, cache=cache)) for shard in found.shards])
+    return found
 
 
-def resolve(source: str) -> Shards | Files:
-    if is_remote(source):
-        return Shards(_expand_braces(source))
-    first, has_root, root = source.partition(LIST_ROOT)
-    path = Path(first).expanduser().absolute()
-    if has_root or (os.path.isfile(path) and not _is_tar(path.name) and not is_image_name(path.name)):  # noqa: PTH113
-        return Files(*read_list(path, Path(root).expanduser().absolute() if has_root else None))
-    if os.path.isdir(path):  # noqa: PTH112 (pathlib raises on a pattern too long to be a name)
-        root_path, keys = path, sorted(_walk(path))
+def _absolute(location: str) -> str:
+    return location if is_remote(location) else str(Path(location).expanduser().absolute())
+
+
+def _kind_of(name: str) -> type[Shard] | None:
+    return next((kind for kind in KINDS if name.lower().endswith(kind.SUFFIXES)), None)
+
+
+def _is_list(location: str) -> bool:
+    """Whether it names one file that is neither a shard nor an image. Formats that we cannot read are refused."""
+    name = split(location)[1].lower()
+    if location.startswith("pipe:") or _kind_of(name) or is_image_name(name):
+        return False
+    if not is_remote(location) and not os.path.isfile(location):  # noqa: PTH113 (a pattern may be too long for pathlib)
+        return False
+    if not (is_http(location) and name.endswith(".gz")):  # a gzipped tar may have any name there
+        _refuse_other_formats(name, redact(location))
+    return not is_remote(location) or name.endswith(_LIST_SUFFIXES)
+
+
+def _refuse_other_formats(name: str, shown: str) -> None:
+    for advice, suffixes in _OTHER_FORMATS.items():
+        if name.lower().endswith(suffixes):
+            raise UsageError(f"{shown} is {advice}")
+
+
+def _resolve_list(listed: LabelList, images: str) -> Resolved:
+    """A list whose keys are paths in the folder `images`, or else the keys of that source."""
+    if not _is_folder(images):
+        return replace(_resolve_images(images), listed=listed)
+    entries = list_remote(images) if is_remote(images) and not is_http(images) else {}
+
+    def exists(key: str) -> bool:
+        if not is_http(images):
+            return key in entries if is_remote(images) else os.path.exists(join(images, key))  # noqa: PTH110
+        with suppress(Refused):
+            return bool(look_at(join(images, key)))
+        return False
+
+    if listed.odd_lines:
+        with suppress(Refused):  # a server need have no index page
+            listed = listed.with_suffixes(filter(is_image_name, entries or list_files(images).paths))
+    if paths := listed.in_folder(exists):
+        return _listed_files(paths, images, entries)
+    with suppress(Refused):
+        if not isinstance((found := _resolve_images(images)).shards[0], Folder):
+            return replace(found, listed=listed)
+    raise UsageError(
+        f"{listed.name} lists {redact(next(iter(listed.labels)))}, which is not in {redact(images)}. "
+        f"Name the folder: {split(listed.name)[1]}{LIST_ROOT}FOLDER"
+    )
+
+
+def _listed_files(listed: LabelList, folder: str, entries: dict[str, tuple[int, str]]) -> Resolved:
+    others = {key: line for key, line in listed.odd_lines.items() if not key.startswith("#")}
+    for key, line in others.items():
+        if not re.search(r"\.[A-Za-z]\w*$", key):
+            raise UsageError(f"{listed.name}, line {line}: {key!r} does not name an image in {redact(folder)}")
+    if not (labels := {key: name for key, name in listed.labels.items() if is_image_name(key)}):
+        raise UsageError(f"{listed.name} lists no images, but files such as {next(iter(listed.labels))}")
+    shard = Folder(File(folder, redact(folder)), keys=list(labels), listing=entries)
+    return Resolved([shard], replace(listed, labels=labels), passed_over=count_suffixes(list(others)))
+
+
+def _is_folder(location: str) -> bool:
+    if not is_remote(location):
+        return os.path.isdir(location)  # noqa: PTH112
+    name = split(location)[1]
+    if location.startswith("pipe:") or re.search(r"[{*]|\.zip/", location) or _kind_of(name) or is_image_name(name):
+        return False
+    if not is_http(location) or not name:
+        return True
+    try:  # on a server, a tar file may have any name
+        return "." not in name and look_at(location).is_page
+    except Refused:
+        return True
+
+
+def _resolve_images(location: str) -> Resolved:
+    inner = re.fullmatch(r"(.*?\.zip)/+(.*?)/*", location, re.IGNORECASE)
+    if inner and not location.startswith("pipe:") and (is_remote(location) or os.path.isfile(inner[1])):  # noqa: PTH113
+        return replace(_resolve_images(inner[1]), inner_folder=inner[2] or None)
+    if location.startswith("pipe:"):
+        return Resolved(_look_at_all(Tar, expand_braces(location)))
+    if is_remote(location):
+        if not _is_folder(location):
+            names = expand_braces(location)
+            place = names[0].partition("?")[0] if is_http(location) else names[0]
+            kind = _kind_of(place) or (
+                Tar if is_http(place) and not is_image_name(place) and place[-1] != "/" else None
+            )
+            if kind and not re.search(r"\*" if is_http(place) else r"[*?\[]", place):
+                return _with_counts(Resolved(_look_at_all(kind, names)), None)
+        elif is_http(location) and len(splits := read_manifest(location)) == 1:  # so no index page is needed
+            (counts,) = splits.values()
+            return Resolved(_look_at_all(Tar, list(counts)), counts=counts)
+    return _choose_files(list_files(location), redact(location))
+
+
+def _choose_files(listing: Listing, source: str) -> Resolved:
+    """Take a listing's images or its shards, and count the rest."""
+    root, images = listing.root, [path for path in listing.paths if is_image_name(path)]
+    others = [path for path in listing.paths if not is_image_name(path)] if len(images) < len(listing.paths) else []
+    kind = next((kind for kind in KINDS if any(_kind_of(path) is kind for path in others)), None)
+    shards = [path for path in others if kind and _kind_of(path) is kind]
+    if unfinished := [path for path in others if path.endswith(UNFINISHED)]:
+        _refuse_unfinished(split(join(root, unfinished[0]))[0])
+    if images and kind is Tar:
+        raise UsageError(f"{source} holds both shards ({shards[0]}) and images ({images[0]}). Name one by a pattern")
+    if images:
+        folder = Folder(File(root, redact(root)), keys=images, listing=listing.entries)
+        return Resolved([folder], passed_over=count_suffixes(others))
+    if not kind:
+        for path in others[:1000]:
+            _refuse_other_formats(path, f"{source} holds no images. Its {path}")
+        found = ", ".join(f"{count} {suffix}" for suffix, count in count_suffixes(others).most_common(8)) or "nothing"
+        raise Refused(f"{source} holds no images, and no tar, zip or Parquet files. It has {found}")
+    rest = [path for path in others if _kind_of(path) is not kind and not path.endswith((MANIFEST, PACK_INDEX))]
+    if is_remote(root) and not by_http(root):
+        opened = [kind(listed_file(join(root, path), *listing.entries[path])) for path in shards]
     else:
-        root_path, keys = _match(str(path))
-
-    tars, images = [key for key in keys if _is_tar(key)], [key for key in keys if is_image_name(key)]
-    _refuse_unfinished({root_path, *((root_path / tar).parent for tar in tars)})
-    if tars and images:
-        raise UsageError(f"{source} holds both shards ({tars[0]}) and images ({images[0]}). Name one kind by a pattern")
-    if tars:
-        return _local_shards([root_path / tar for tar in tars], whole_folder=path if root_path == path else None)
-    if not images:
-        raise UsageError(f"{source} holds no images and no .tar shards")
-    return Files(root_path, images, [key.split("/")[0] if "/" in key else None for key in images])
+        opened = _look_at_all(kind, [join(root, path) for path in shards])
+    return _with_counts(Resolved(opened, passed_over=count_suffixes(rest)), shards if listing.is_whole_folder else None)
 
 
-def _is_tar(name: str) -> bool:
-    return name.lower().endswith(_TAR_SUFFIXES)
-
-
-def _walk(folder: Path, prefix: str = "", above: frozenset[Path] = frozenset()) -> Iterator[str]:
-    """Relative paths of all files. Links are followed, except those that lead back up."""
-    if (real := folder.resolve()) in above:
-        return
+def _look_at_all(kind: type[Shard], locations: list[str]) -> list[Shard]:
+    pool = ThreadPoolExecutor(_THREADS)
     try:
-        entries = [entry for entry in os.scandir(folder) if not is_clutter(entry.name)]
-    except OSError as error:
-        raise UsageError(f"cannot list {folder}: {error.strerror}") from None
-    for entry in entries:
-        if entry.is_dir():
-            yield from _walk(Path(entry.path), f"{prefix}{entry.name}/", above | {real})
-        else:
-            yield prefix + entry.name
+        return [kind(file) for file in pool.map(look_at, locations, range(len(locations)))]
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
-def _expand_braces(pattern: str) -> list[str]:
-    try:
-        names = list(itertools.islice(braceexpand(pattern, escape=False), MAX_SHARDS + 1))
-    except ValueError:
-        raise UsageError(f"the braces in {redact(pattern)} do not pair up") from None
-    if len(names) > MAX_SHARDS:
-        raise UsageError(f"{redact(pattern)} names more than {MAX_SHARDS:,} shards")
-    return list(dict.fromkeys(names))
+def _refuse_unfinished(folder: str) -> None:
+    raise UsageError(f"{redact(folder)} is only partly packed. Run the same `dist-la pack` again to finish it")
 
 
-def _match(pattern: str) -> tuple[Path, list[str]]:
-    """The folder above a pattern's first wildcard, and the matching files' paths from there."""
-    if os.path.isfile(pattern):  # noqa: PTH113
-        return Path(pattern).parent, [Path(pattern).name]
-    root = Path(re.split(r"[{*?\[]", pattern)[0] + "x").parent
-    keys: list[str] = []
-    for name in _expand_braces(pattern):
-        if not (matches := sorted(glob.glob(name, recursive=True))):  # noqa: PTH207 (the pattern is absolute)
-            raise UsageError(f"found nothing at {name}")
-        for match in map(Path, matches):
-            key = match.relative_to(root).as_posix()
-            keys += sorted(_walk(match, f"{key}/")) if match.is_dir() else [key]
-    return root, [key for key in dict.fromkeys(keys) if not is_clutter(key)]
-
-
-def _refuse_unfinished(folders: set[Path]) -> None:
+def _with_counts(found: Resolved, whole_folder: list[str] | None) -> Resolved:
+    """Add the manifests' counts. If the shards are all of a folder, with these paths, they must be one whole split."""
+    locations = {shard.file.location for shard in found.shards}
+    folders = {folder for folder, name in map(split, locations) if name.lower().endswith(Tar.SUFFIXES)}
     for folder in folders:
-        if (folder / UNFINISHED).exists():
-            raise UsageError(f"{folder} is only partly packed. Run the same `dist-la pack` again to finish it")
-
-
-def _local_shards(paths: list[Path], whole_folder: Path | None) -> Shards:
-    urls = [str(path) for path in paths]
-    splits = {name: split for folder in {path.parent for path in paths} for name, split in _splits(folder).items()}
+        if not is_remote(folder) and (Path(folder) / UNFINISHED).exists():
+            _refuse_unfinished(folder)
+    splits = {
+        f"the split '{name}' of {redact(folder)}": counts
+        for folder in folders
+        for name, counts in read_manifest(folder).items()
+        if not locations.isdisjoint(counts)
+    }
     if whole_folder:
-        present = {name: split for name, split in splits.items() if not split.keys().isdisjoint(urls)}
-        if len(present) > 1:
-            raise UsageError(f"this source would mix {' and '.join(sorted(present))}. Name one by a folder or pattern")
-        words = {
-            word.lower() for path in paths for word in re.findall("[A-Za-z]+", str(path.relative_to(whole_folder)))
-        }
-        if len(named := sorted(words & {"train", "training", "val", "valid", "validation", "test"})) > 1:
-            raise UsageError(f"this source would mix {' and '.join(named)}. Name one by a folder or pattern")
-        if missing := sorted({url for split in present.values() for url in split} - set(urls)):
-            raise UsageError(f"{MANIFEST} lists {len(missing)} shards that are missing, such as {missing[0]}")
-    return Shards(urls, {url: count for split in splits.values() for url, count in split.items()})
-
-
-def _splits(folder: Path) -> dict[str, dict[str, int]]:
-    """The number of images in each shard of each split, as the folder's manifest has them."""
-    if not (path := folder / MANIFEST).exists():
-        return {}
-    try:
-        return {
-            f"the split '{name}' of {folder}": {
-                str(folder / file): int(count)
-                for file, count in zip(split["filenames"], split["shard_lengths"], strict=True)
-            }
-            for name, split in json.loads(path.read_bytes())["splits"].items()
-        }
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise UsageError(f"{path} does not list `filenames` and `shard_lengths` under `splits`: {error}") from None
+        words = {word.lower() for path in whole_folder for word in re.findall("[A-Za-z]+", path)}
+        for mixed in (sorted(splits), sorted(words & (SPLITS - {"testing", "trainval", "dev", "eval"}))):
+            if len(mixed) > 1:
+                raise UsageError(f"this source would mix {' and '.join(mixed)}. Name one by a folder or pattern")
+        if missing := sorted({location for counts in splits.values() for location in counts} - locations):
+            raise UsageError(f"{MANIFEST} lists {len(missing)} shards that are missing, such as {redact(missing[0])}")
+    return replace(found, counts={location: count for counts in splits.values() for location, count in counts.items()})

@@ -1,6 +1,5 @@
 """`dist-la pack`: write any source as shuffled webdataset shards."""
 
-import io
 import json
 import logging
 import multiprocessing
@@ -11,20 +10,21 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
 from pydantic import Field
 from webdataset import TarWriter
 
 from dist_la.config import Location
-from dist_la.data import tars
-from dist_la.data.images import Unreadable, decode, open_image
+from dist_la.data.images import Unreadable, for_shard
 from dist_la.data.index import Index, open_index
+from dist_la.data.kinds.shard import WHOLE_GROUPS, Content, Samples, digest_of
+from dist_la.data.kinds.tar import Tar
 from dist_la.data.loader import LoaderSettings
-from dist_la.data.locations import Source
-from dist_la.data.plan import WHOLE_SHARDS, Leg, Plan, Route, block_size
-from dist_la.data.reader import Content, read
-from dist_la.data.sources import MANIFEST, UNFINISHED
-from dist_la.data.transport import Shard
+from dist_la.data.locations import Source, is_remote, split_list
+from dist_la.data.manifest import MANIFEST, UNFINISHED, write_pack_index
+from dist_la.data.plan import Leg, Plan, Route
+from dist_la.data.reader import read
+from dist_la.data.reading import ReadingSettings
+from dist_la.data.transport.file import look_at
 from dist_la.errors import UsageError
 from dist_la.runtime.context import Context
 from dist_la.runtime.hardware import cores_per_rank
@@ -54,7 +54,8 @@ class PackSettings(LoaderSettings):
 
 
 def check(settings: PackSettings, context: Context) -> Index:
-    if settings.out.resolve().is_relative_to(Path(settings.source).resolve()):
+    images = split_list(settings.source)[1]
+    if not is_remote(images) and settings.out.resolve().is_relative_to(Path(images).resolve()):
         raise UsageError(f"{settings.out} lies inside the source. Put the shards elsewhere")
     return open_index(settings.source, reading=settings)
 
@@ -62,6 +63,8 @@ def check(settings: PackSettings, context: Context) -> Index:
 def run(settings: PackSettings, context: Context) -> Path:
     """Shards appear one by one, whole. Until the last has, a marker keeps other jobs from reading the folder."""
     out, index = settings.out, check(settings, context)
+    if index.label_problem:
+        log.warning("the shards will have no labels: %s", index.label_problem)
     recipe = {
         "fingerprint": index.fingerprint,
         **settings.model_dump(include={"shard_size", "max_side", "quality", "seed"}),
@@ -69,16 +72,19 @@ def run(settings: PackSettings, context: Context) -> Path:
     with locked(out):
         _claim(out, recipe)
         packer = _Packer(index, _shuffle(index, settings), settings)
-        names, counts = [packer.path(number).name for number in range(-(-len(index) // settings.shard_size))], []
+        names = [packer.path(number).name for number in range(-(-len(index) // settings.shard_size))]
+        shards, total = [], 0
         with Progress("packing", len(names), unit="shard") as progress:
-            for count in _write_all(packer, len(names), settings.workers or cores_per_rank()):
-                counts.append(count)
-                settings.check_unreadable(min(len(index), len(counts) * settings.shard_size) - sum(counts), index)
+            for samples in _write_all(packer, len(names), settings.workers or cores_per_rank()):
+                shards.append(samples)
+                total += len(samples.keys)
+                settings.check_unreadable(min(len(index), len(shards) * settings.shard_size) - total, index)
                 progress.advance()
-        split = {"num_samples": sum(counts), "filenames": names, "shard_lengths": counts}
+        write_pack_index(out, dict(zip(names, shards, strict=True)))
+        split = {"num_samples": total, "filenames": names, "shard_lengths": [len(each.keys) for each in shards]}
         files.write_json(out / MANIFEST, {"recipe": recipe, "classes": index.classes, "splits": {"all": split}})
         files.remove(out / UNFINISHED)
-    log.info("packed %d images of %d classes into %d shards in %s", sum(counts), len(index.classes), len(names), out)
+    log.info("packed %d images of %d classes into %d shards in %s", total, len(index.classes), len(names), out)
     return out
 
 
@@ -96,11 +102,11 @@ def _claim(out: Path, recipe: dict[str, object]) -> None:
 
 
 def _shuffle(index: Index, settings: PackSettings) -> np.ndarray:
-    """A full shuffle, unless the source cannot seek: then each new shard draws on a few of the old."""
-    leg = Leg(1, 1, WHOLE_SHARDS if block_size(index) == WHOLE_SHARDS else 1, buffer=settings.shard_size)
-    plan = Plan(index, np.arange(len(index)), len(index), leg, (settings.seed,))
-    if leg.block != WHOLE_SHARDS:
-        return plan.order
+    """A full shuffle, unless the source must be read in whole groups: then each new shard draws on a few of them."""
+    leg = Leg(1, 1, WHOLE_GROUPS if index.block == WHOLE_GROUPS else 1, buffer=settings.shard_size)
+    plan = Plan(index, None, len(index), leg, (settings.seed,))
+    if leg.block != WHOLE_GROUPS:
+        return plan.order(0, len(index))
     route = plan.route(0, 0)
     return route.ids[route.handed]
 
@@ -114,11 +120,14 @@ class _Packer:
     def path(self, number: int) -> Path:
         return self.settings.out / f"shard-{number:06d}.tar"
 
-    def write(self, number: int) -> int:
-        """Write a shard unless it is there, and count its images."""
-        if self.path(number).exists():
-            return len(tars.scan(Shard.at(str(self.path(number)))).keys)
-        first, count = number * self.settings.shard_size, 0
+    def write(self, number: int) -> Samples:
+        """Write a shard unless it is there, and list its images as indexing would."""
+        if not self.path(number).exists():
+            self._write_new(number)
+        return Tar(look_at(str(self.path(number)))).scan(ReadingSettings())
+
+    def _write_new(self, number: int) -> None:
+        first = number * self.settings.shard_size
         route = Route.straight(self.index, self.order[first : first + self.settings.shard_size])
         with (
             files.written_aside(self.path(number)) as aside,
@@ -128,40 +137,35 @@ class _Packer:
             for position, (id, content) in enumerate(read(self.index, route), first):
                 try:
                     writer.write({"__key__": f"{position:010d}", **self._sample(id, content)})
-                    count += 1
                 except Unreadable as error:
                     log.warning("leaving out an unreadable image, %s: %s", self.index.describe(id), error)
-        return count
 
     def _sample(self, id: int, content: Content) -> dict[str, bytes]:
         if isinstance(content, Unreadable):
             raise content
-        image, most = open_image(content), self.settings.max_side
-        suffix = {"JPEG": "jpg", "MPO": "jpg"}.get(str(image.format), str(image.format).lower())
-        if most and max(image.size) > most:
-            image, buffer = decode(content, min_side=most), io.BytesIO()
-            image.thumbnail((most, most), Image.Resampling.LANCZOS)
-            image.save(buffer, "JPEG", quality=self.settings.quality)
-            suffix, content = "jpg", buffer.getvalue()
+        suffix, stored = for_shard(content, self.settings.max_side, self.settings.quality)
         note = {"dist_la": files.FORMAT, "key": self.index.key(id), "class": self.index.class_name(id)}
+        # A shrunk image keeps the digest of its original, so that it is still recognised as a copy of that.
+        if (digest := int(self.index.places["digest"][id]) or digest_of(content)) != digest_of(stored):
+            note["digest"] = f"{digest:016x}"
         label = {"cls": b"%d" % self.index.labels[id]} if self.index.classes else {}
-        return {suffix: content, "json": json.dumps(note).encode(), **label}
+        return {suffix: stored, "json": json.dumps(note).encode(), **label}
 
 
 _packer: _Packer  # forked workers inherit it, instead of receiving the index with each task
 
 
-def _write(number: int) -> int:
+def _write(number: int) -> Samples:
     return _packer.write(number)
 
 
-def _write_all(packer: _Packer, num_shards: int, workers: int) -> Iterator[int]:
+def _write_all(packer: _Packer, num_shards: int, workers: int) -> Iterator[Samples]:
     global _packer
     _packer = packer
     pool = ProcessPoolExecutor(min(workers, num_shards), multiprocessing.get_context("fork"), die_with_parent)
     try:
         with hold_stop_signals():
-            counts = pool.map(_write, range(num_shards))
-        yield from counts
+            written = pool.map(_write, range(num_shards))
+        yield from written
     finally:
         pool.shutdown(cancel_futures=True)

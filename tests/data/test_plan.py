@@ -3,16 +3,19 @@
 from dataclasses import replace
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from dist_la.data.index import Index
-from dist_la.data.plan import WHOLE_SHARDS, Leg, Plan
+from dist_la.data.kinds.shard import WHOLE_GROUPS
+from dist_la.data.plan import Leg, Plan
+from dist_la.data.randomness import uniform
 
 
 def make_index(shard_sizes):
     bounds, empty = np.cumsum([0, *shard_sizes]), np.zeros(0)
-    return Index("", [], "", np.zeros(bounds[-1]), empty, empty, shard_bounds=bounds)
+    return Index("", [], "", np.zeros(bounds[-1]), empty, empty, empty, bounds)
 
 
 def steps_of(plan):
@@ -27,7 +30,7 @@ def steps_of(plan):
     return steps
 
 
-legs = st.builds(Leg, st.integers(1, 5), st.integers(1, 4), st.sampled_from([WHOLE_SHARDS, 1, 7]), st.integers(0, 40))
+legs = st.builds(Leg, st.integers(1, 5), st.integers(1, 4), st.sampled_from([WHOLE_GROUPS, 1, 7]), st.integers(0, 40))
 
 
 @given(
@@ -37,13 +40,12 @@ legs = st.builds(Leg, st.integers(1, 5), st.integers(1, 4), st.sampled_from([WHO
 )
 def test_each_image_comes_once_however_the_epoch_is_cut(shard_sizes, batch_size, cuts):
     index, done, seen = make_index(shard_sizes), [], []
-    ids = np.arange(len(index))
     for leg, taken in cuts:
-        steps = steps_of(Plan.of_epoch(index, ids, batch_size, [*done, leg], (1, 2)))
+        steps = steps_of(Plan.of_epoch(index, None, batch_size, [*done, leg], (1, 2)))
         assert all(len(step) == batch_size for step in steps[:-1])
-        assert sorted(seen + [id for step in steps for id in step]) == ids.tolist()
+        assert sorted(seen + [id for step in steps for id in step]) == list(range(len(index)))
         done.append(replace(leg, steps=(taken := min(taken, len(steps) - 1))))
-        assert steps_of(Plan.of_epoch(index, ids, batch_size, done, (1, 2))) == steps[taken:]
+        assert steps_of(Plan.of_epoch(index, None, batch_size, done, (1, 2))) == steps[taken:]
         seen += [id for step in steps[:taken] for id in step]
 
 
@@ -58,7 +60,22 @@ def test_blocks_are_read_forwards_a_few_at_a_time_within_the_buffer(leg):
 
 def test_shards_of_one_class_each_mix_and_epochs_differ():
     index = make_index([1300] * 100)
-    for block, least in [(32, 30), (WHOLE_SHARDS, 14)]:
+    for block, least in [(32, 30), (WHOLE_GROUPS, 14)]:
         plans = [Plan(index, np.arange(len(index)), 128, Leg(1, 1, block, 2048), (0, epoch)) for epoch in (0, 1)]
         first, second = (route.ids[route.handed][5000:5128] for route in (plan.route(0, 0) for plan in plans))
-        assert len(set(index.shard_of(first))) >= least and len(set(first) & set(second)) < 20
+        assert len(set(index.group_of(first))) >= least and len(set(first) & set(second)) < 20
+
+
+@pytest.mark.parametrize("block", [1, 32, WHOLE_GROUPS])
+@pytest.mark.parametrize("subset", [False, True])
+def test_a_rank_sorts_only_its_part_and_gets_what_sorting_all_ids_gives(block, subset, monkeypatch):
+    index = make_index([0, *range(1, 600)])
+    ids = np.arange(0, len(index), 1 + subset)
+    first = index.group_bounds[index.group_of(ids)]
+    order = ids[np.argsort(uniform((3, 4, 1), ids - (ids - first) % block if block else first)[:, 0], kind="stable")]
+    sorted_lengths, argsort = [], np.argsort
+    monkeypatch.setattr(np, "argsort", lambda array, **how: sorted_lengths.append(len(array)) or argsort(array, **how))
+    for start in (0, len(ids) // 2, len(ids) - 1000):
+        plan = Plan(index, ids if subset else None, 64, Leg(64, 1, block, 0), (3, 4))
+        assert plan.order(start, start + 1000).tolist() == order[start : start + 1000].tolist()
+    assert max(sorted_lengths) < len(ids) / (2 if subset else 30)

@@ -1,72 +1,22 @@
-"""Invariants 1 and 6: every kind of source, as people really make them."""
+"""Invariants 1, 6 and 9: folders and tars, as people really make them."""
 
-import gzip
 import json
+import os
 import shutil
 import subprocess
+from types import SimpleNamespace
 
-import numpy as np
 import pytest
 
-from dist_la.data import tars, transport
+from dist_la.data.digests import NO_DIGEST, content_digests, digest_of
 from dist_la.data.index import open_index
-from dist_la.data.labels import labels_like
-from dist_la.data.plan import Leg, Plan, Route, block_size, cheap_sample
-from dist_la.data.reader import read
+from dist_la.data.kinds.folder import Folder
+from dist_la.data.kinds.tar import Tar
+from dist_la.data.labels import labels_like, require_labels, require_same_naming
 from dist_la.errors import UsageError
-from tests.support import encoded, picture, write_tar, write_tree
-
-JPEG = encoded(picture(0))
-
-
-def items(source):
-    index = open_index(str(source))
-    return [(index.key(id), index.class_name(id)) for id in range(len(index))]
-
-
-def contents(source):
-    """Each image's bytes, by its key, through a shuffled route."""
-    index = open_index(str(source))
-    route = Plan(index, np.arange(len(index)), 10, Leg(1, 1, block_size(index), 16), (0, 0)).route(0, 0)
-    found = [(index.key(id), content) for id, content in read(index, route)]
-    assert len(found) == len(index)
-    return dict(found)
-
-
-@pytest.fixture
-def quick_retries(monkeypatch):
-    monkeypatch.setattr(transport, "RETRY_SECONDS", (0.001,) * 6)
-
-
-def test_every_kind_of_source_gives_the_same_images(data, server, tmp_path):
-    expected = {f"{path.parent.name}/{path.name}": path.read_bytes() for path in data.glob("train/*/*")}
-    for path in data.glob("shards/*.tar"):
-        (tmp_path / f"{path.name}.gz").write_bytes(gzip.compress(path.read_bytes()))
-    pattern = "shards/shard-{000000..000002}.tar"
-    shards = [data / "shards", data / pattern, data / "shards/*.tar", tmp_path, f"{server.url}/{pattern}"]
-    shards += [f"pipe:cat {data}/{pattern}", f"pipe:cat {tmp_path}/shard-00000{{0,1,2}}.tar.gz"]
-    for source in [*shards, data / "train", data / "train/*/*.jpg"]:
-        assert contents(source) == expected, source
-    assert len({open_index(str(source)).fingerprint for source in shards}) == 1
-
-
-@pytest.mark.parametrize("ranges", [True, False])
-def test_a_server_that_drops_connections_and_is_busy_loses_nothing(data, server, ranges, quick_retries, caplog):
-    server.ranges, server.fault = ranges, lambda number: [None, "drop", "busy"][number % 3]
-    assert contents(f"{server.url}/shards/shard-00000{{0..2}}.tar?token=hunter2") == contents(data / "shards")
-    assert "503" in caplog.text and "ProtocolError" in caplog.text and "hunter2" not in caplog.text
-
-
-@pytest.mark.parametrize(
-    ("source", "words"),
-    [("{url}/absent.tar?token=hunter2", "404"), ("pipe:echo hunter2 >/dev/null; exit 3", "status 3"),
-     ("{login}/shards/shard-000000.tar", "503")],
-)  # fmt: skip
-def test_a_remote_failure_is_named_without_its_secret(server, source, words, quick_retries):
-    server.fault = lambda number: "busy" if words == "503" else None
-    with pytest.raises(UsageError, match=words) as caught:
-        open_index(source.format(url=server.url, login=server.url.replace("//", "//me:hunter2@")))
-    assert "hunter2" not in str(caught.value)
+from dist_la.storage import outputs
+from tests.data.support import JPEG, contents, items, names, opened, write_files, write_members
+from tests.support import write_tar, write_tree
 
 
 @pytest.mark.parametrize("kind", ["shards", "train"])
@@ -76,14 +26,6 @@ def test_the_fingerprint_survives_a_move_but_not_a_change(data, tmp_path, kind):
     first, second = sorted(path for path in copy.rglob("*") if path.suffix in (".tar", ".jpg"))[:2]
     first.write_bytes(second.read_bytes())
     assert open_index(str(copy)).fingerprint != open_index(str(data / kind)).fingerprint
-
-
-def test_the_index_is_cached_away_from_the_shards_and_mended_when_damaged(data, monkeypatch):
-    before, index = sorted(data.rglob("*")), open_index(str(data / "shards"))
-    (index.cache / "sizes.npy").unlink()
-    assert open_index(str(data / "shards")).fingerprint == index.fingerprint
-    monkeypatch.setattr(tars, "scan", None)
-    assert len(open_index(str(data / "shards"))) == 101 and sorted(data.rglob("*")) == before
 
 
 def test_public_layouts(tmp_path):
@@ -102,7 +44,7 @@ def test_public_layouts(tmp_path):
     for number in range(2):  # img2dataset's keys repeat, and it has no labels
         write_tar(tmp_path / f"web/0000{number}.tar", {"0.jpg": JPEG, "0.json": b"{}", "0.txt": b"a caption"})
     (tmp_path / "web/00000_stats.json").write_text("{}")
-    assert items(tmp_path / "web") == [("0.jpg", None)] * 2
+    assert items(tmp_path / "web") == [("0.jpg", None), ("0.jpg#2", None)]
 
     for synset in ("n01440764", "n01443537"):
         write_tar(tmp_path / f"ilsvrc/{synset}.tar", {f"{synset}_1.JPEG": JPEG})
@@ -145,16 +87,6 @@ def test_a_damaged_shard_is_refused_by_name(tmp_path, damage):
         open_index(str(tmp_path))
 
 
-def test_a_piped_shard_that_changes_under_its_cached_index_is_noticed(tmp_path):
-    source, members = f"pipe:cat {tmp_path}/0.tar", {"a.jpg": bytes(1 << 20), "b.jpg": JPEG}
-    for label in ("1", "2"):
-        write_tar(tmp_path / "0.tar", {"a.cls": label.encode(), **members})
-        assert items(source)[0] == ("a.jpg", label)
-    write_tar(tmp_path / "0.tar", {"a.cls": b"2", **members, "b.jpg": JPEG + b"more"})
-    with pytest.raises(UsageError, match="has changed since it was indexed"):
-        contents(source)
-
-
 def test_any_replaced_file_changes_the_fingerprint(data, tmp_path):
     copy = shutil.copytree(data / "train", tmp_path / "copy")
     (copy / "blue/001.jpg").write_bytes(JPEG + bytes(999))
@@ -169,20 +101,6 @@ def test_a_folder_whose_shards_name_two_splits_is_refused(tmp_path):
     assert len(open_index(str(tmp_path / "*-val-*"))) == 1
 
 
-def test_a_sparse_read_over_http_asks_again_rather_than_skip(server, tmp_path):
-    server.root = write_tar(tmp_path / "0.tar", {"a.jpg": JPEG, "b.jpg": bytes(3 << 20), "c.jpg": JPEG}).parent
-    index = open_index(f"{server.url}/0.tar")
-    server.requests.clear()
-    assert list(read(index, Route.straight(index, np.array([0, 2])))) == [(0, JPEG), (2, JPEG)]
-    assert len(server.requests) == 2
-
-
-def test_a_sample_of_shards_that_cannot_seek_needs_only_their_beginnings(data):
-    piped = open_index(f"pipe:cat {data}/shards/shard-00000{{0..2}}.tar")
-    assert cheap_sample(piped, 6).tolist() == [0, 1, 41, 42, 82, 83] and len(cheap_sample(piped, 999)) == 101
-    assert len(cheap_sample(open_index(str(data / "shards")), 50)) == 50
-
-
 def test_missing_shards_are_named(data, tmp_path):
     copy = shutil.copytree(data / "shards", tmp_path / "shards")
     (copy / "shard-000001.tar").unlink()
@@ -191,48 +109,145 @@ def test_missing_shards_are_named(data, tmp_path):
             open_index(str(source))
 
 
-LISTS = {
-    "spaces": "a/1 x.jpg big cat\nb/2.JPG dog\n",
-    "windows": "\ufeffPath,Label\r\na\\1 x.jpg,big cat\r\n\r\n,\r\nb\\2.JPG,dog\r\n",
-    "semicolons under a title": 'My photos, 2024\n\nlabel;size;file name\n"big cat";1;a/1 x.jpg\ndog; 2; b/2.JPG',
-    "tabs": "a/1 x.jpg\tbig cat\t\nb/2.JPG\tdog\t\n",
-    "unknown header": "photo,animal\na/1 x.jpg,big cat\nb/2.JPG,dog",
-    "places": "/a/1 x.jpg   big cat\n/b/2.JPG dog\n/b/2.JPG dog\n",
-}
-
-
-@pytest.fixture
-def listed(tmp_path):
-    for name in ("a/1 x.jpg", "b/2.JPG"):
-        (tmp_path / name).parent.mkdir()
-        (tmp_path / name).write_bytes(JPEG)
-    return tmp_path / "list.csv"
-
-
-@pytest.mark.parametrize("style", LISTS)
-def test_lists_as_people_save_them(listed, style):
-    listed.write_bytes(LISTS[style].encode())
-    assert items(listed) == [("a/1 x.jpg", "big cat"), ("b/2.JPG", "dog")]
-
-
-@pytest.mark.parametrize(
-    ("text", "words"),
-    [("b/2.JPG,dog\nb/2.JPG,cat", "line 2.*both"), ("b/2.JPG,dog,7", "several columns"), ("hello", "not a list"),
-     ("c/3.jpg dog", "::FOLDER"), ("b/2.JPG dog\nb/3 dog", "line 2"), ("path,label\nb/2.JPG,a,b", "more columns")],
-)  # fmt: skip
-def test_ambiguous_lists_are_refused(listed, text, words):
-    listed.write_text(text)
-    with pytest.raises(UsageError, match=words):
-        open_index(str(listed))
-
-
-def test_imagenets_flat_validation_folder(listed):
-    listed.write_text("ImageId,PredictionString\n2,n01440764 1 2 3 4 n01440764 5 6 7 8 \n")
-    assert items(f"{listed}::{listed.parent / 'b'}") == [("2.JPG", "n01440764")]
-
-
 def test_a_missing_class_shifts_nothing_and_an_extra_one_is_named(data, tmp_path):
     train, val = open_index(str(data / "shards")), open_index(str(write_tree(tmp_path, {"green": 1, "red": 1})))
     assert [train.classes[label] for label in labels_like(val, train)] == ["green", "red"]
     with pytest.raises(UsageError, match="lacks: blue"):
         labels_like(train, val)
+
+
+def test_the_index_is_cached_away_from_the_shards_and_mended_when_damaged(kinds, tmp_path, monkeypatch):
+    monkeypatch.setenv("DIST_LA_CACHE", str(tmp_path))
+    before, index = sorted(kinds.rglob("*")), opened(kinds / "gzipped")
+    next(tmp_path.glob("*/places.npy")).unlink()
+    assert opened(kinds / "gzipped").fingerprint == index.fingerprint
+    monkeypatch.setattr(Tar, "scan", None)
+    assert len(opened(kinds / "gzipped")) == 101 and sorted(kinds.rglob("*")) == before
+
+
+def samples(*roles, count=4):
+    """Members `n.role` for each sample n. A role may be (role, content), with {} for n."""
+    pairs = [role if isinstance(role, tuple) else (role, role) for role in roles]
+    return [(f"{n}.{role}", content.replace("{}", str(n))) for n in range(count) for role, content in pairs]
+
+
+NUMBERS = ["0", "1", "2", "3"]
+SHARDS = {  # members, settings, the images' contents, their labels
+    "repeated keys": (
+        [(f"{int(name[0]) % 2}{name[1:]}", text) for name, text in samples("jpg", ("cls", "{}"))],
+        {},
+        "jpg",
+        NUMBERS,
+    ),
+    "one key": ([("a" + name[1:], text) for name, text in samples(("cls", "{}"), "jpg")], {}, "jpg", NUMBERS),
+    "labels apart": (samples("jpg") + samples(("cls", "{}")), {}, "jpg", NUMBERS),
+    "masks": (samples("depth.png", "jpg", "seg.png", ("cls", "{}")), {}, "jpg", NUMBERS),
+    "masks with no tag": (samples("png", "jpg"), {}, "jpg", [None] * 4),
+    "masks wanted": (samples("jpg", "seg.png", ("cls", "{}")), {"member": ".seg.png"}, "seg.png", NUMBERS),
+    "stereo": (samples("left.jpg", "right.jpg"), {"member": "right.jpg"}, "right.jpg", [None] * 4),
+    "input and output": (samples("input.jpg", ("output.cls", "{}")), {}, "input.jpg", NUMBERS),
+    "two labels": (samples("jpg", ("a.cls", "9"), ("b.cls", "{}")), {"label_field": "b.cls"}, "jpg", NUMBERS),
+    "json": (samples("jpg", ("json", '{"meta": {"class": {}}}')), {"label_field": "meta.class"}, "jpg", NUMBERS),
+    "numbered photos": (
+        [(f"cat.{n}.jpg", "jpg") for n in range(2)] + [(f"dog.{n}.jpg", "jpg") for n in range(2)],
+        {},
+        "jpg",
+        [None] * 4,
+    ),
+    "stray json": (
+        [("about.json", "{}"), ("0/a.json", "{}"), *((f"{n}/a.jpg", "jpg") for n in range(4))],
+        {},
+        "jpg",
+        NUMBERS,
+    ),
+}
+
+
+@pytest.mark.parametrize("case", SHARDS)
+def test_each_sample_gives_one_image_with_its_own_label(tmp_path, case):
+    members, settings, content, labels = SHARDS[case]
+    write_members(tmp_path / "a.tar", members)
+    assert list(contents(tmp_path, **settings).values()) == [content.encode()] * 4
+    assert names(tmp_path, **settings) == labels
+
+
+@pytest.mark.parametrize(
+    ("stems", "are_classes"),
+    [("cat dog", True), ("ant bee", True), ("b747 cessna glider", True), ("part_1f part_a0", False),
+     ("set-aa set-ab", False), ("xaa xab", False), ("3fa85f64 c9bf9e57", False), ("cat", False)],
+)  # fmt: skip
+def test_the_names_of_shards_are_classes_only_if_they_look_it(tmp_path, stems, are_classes):
+    for stem in stems.split():
+        write_tar(tmp_path / f"{stem}.tar", {"0.jpg": JPEG})
+    assert opened(tmp_path).classes == stems.split() * are_classes
+
+
+@pytest.mark.parametrize(
+    ("files", "words"),
+    [("train/cat/0.jpg val/cat/0.jpg", "train/ and val/ would be classes"),
+     ("set/cat/0.jpg set/dog/0.jpg", "set/ would"), ("images/0.jpg masks/0.png", "images/ and masks/"),
+     ("River/0.jpg river/0.jpg", "'River' and 'river'")],
+)  # fmt: skip
+def test_doubtful_folders_are_fit_for_training_and_say_why_they_have_no_labels(tmp_path, files, words):
+    index = opened(write_files(tmp_path, dict.fromkeys(files.split(), JPEG)))
+    assert len(index) == 2 and not index.classes
+    with pytest.raises(UsageError, match=words):
+        require_labels(index)
+    assert names(tmp_path, trust_labels=True) == [file.partition("/")[0] for file in files.split()]
+
+
+@pytest.mark.parametrize("folders", ["bus train", "A a", "cat", "data maps"])
+def test_sound_class_names_are_not_doubted(tmp_path, folders):
+    assert names(write_files(tmp_path, {f"{name}/0.jpg": JPEG for name in folders.split()})) == folders.split()
+
+
+@pytest.mark.parametrize(
+    ("role", "settings", "words"),
+    [(("cls", "1 {}"), {}, "seems to be several"), (("a.cls", "1"), {}, "both a.cls and b.cls"),
+     (("json", '{"x": [1, 2]}'), {"label_field": "x"}, "several values"),
+     (("json", "[]"), {"label_field": "x"}, "no sample")],
+)  # fmt: skip
+def test_doubtful_labels_in_shards_are_left_out_with_the_reason(tmp_path, role, settings, words):
+    index = opened(write_members(tmp_path / "a.tar", samples("jpg", role, ("b.cls", "2"))), **settings)
+    assert len(index) == 4 and not index.classes and words in index.label_problem
+
+
+@pytest.mark.parametrize(("new", "words"), [(["river"], "Spell them alike"), (["0", "1"], "numbers its classes")])
+def test_a_known_class_under_another_name_is_no_new_class(new, words):
+    require_same_naming(SimpleNamespace(source="new", classes=["River", "sea"]), ["River", "lake"], "the sorter")
+    with pytest.raises(UsageError, match=words):
+        require_same_naming(SimpleNamespace(source="new", classes=new), ["River", "lake"], "the sorter")
+
+
+def test_files_that_are_passed_over_are_counted_by_suffix(tmp_path, caplog):
+    files = {"a.jpg": JPEG, "b.RAW": b"", "c.raw": b"", "d.zip": b"", ".DS_Store": b""}
+    assert len(opened(write_files(tmp_path / "photos", files))) == 1 and "3 files" in caplog.text
+    assert "2 .raw, 1 .zip" in caplog.text
+    write_members(tmp_path / "a.tar", samples("jpg", "seg.png", "npy"))
+    for _ in range(2):  # the second time from the cache
+        caplog.clear()
+        assert len(opened(tmp_path / "a.tar")) == 4
+        assert "4 .seg.png (choose with `member`), 4 .npy" in caplog.text
+
+
+@pytest.mark.parametrize("pattern", ["", "/**/*.png"])
+def test_our_own_outputs_are_not_data(tmp_path, pattern):
+    ours = ["a-figures/map.png", "a-figures/map.svg", "run/run.json", "run/config.yaml", "run/eval/x.png"]
+    theirs = ["action-figures/0.png", "cat/0.png"]
+    write_files(tmp_path, dict.fromkeys([*ours, *theirs, "cat/features.json", "cat/features.npy"], JPEG))
+    with outputs.writing(tmp_path / "cat/sheet.png", "duplicates") as aside:
+        aside.write_bytes(JPEG)
+    assert opened(f"{tmp_path}{pattern}").keys() == theirs
+
+
+def test_digests_are_read_once_and_again_when_a_file_is_replaced_with_its_size_and_time_kept(tmp_path, monkeypatch):
+    write_files(tmp_path, {"a.jpg": b"one", "b.jpg": b"two", "c.jpg": b"one", "d.jpg": b"six"})
+    index, read_keys, read_file = opened(tmp_path), [], Folder._read_file
+    monkeypatch.setattr(Folder, "_read_file", lambda self, key: read_keys.append(key) or read_file(self, key))
+    assert content_digests(index, ids=[2, 0]).tolist() == [digest_of(b"one")] * 2 and read_keys == ["a.jpg", "c.jpg"]
+    status = (tmp_path / "c.jpg").stat()
+    (tmp_path / "c.jpg").write_bytes(b"ten")
+    os.utime(tmp_path / "c.jpg", ns=(status.st_atime_ns, status.st_mtime_ns))
+    (tmp_path / "d.jpg").unlink()
+    assert content_digests(index).tolist() == [*map(digest_of, [b"one", b"two", b"ten"]), NO_DIGEST]
+    assert read_keys[2:] == ["b.jpg", "c.jpg", "d.jpg"]

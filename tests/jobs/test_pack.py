@@ -5,11 +5,12 @@ import pytest
 import webdataset
 from PIL import Image
 
+from dist_la.data.digests import content_digests
 from dist_la.data.images import decode
 from dist_la.data.index import open_index
 from dist_la.errors import UsageError
 from dist_la.jobs import pack
-from tests.data.test_sources import contents, items
+from tests.data.support import contents, items
 from tests.support import as_command_line, picture, run, wait_for, write_tree
 from tools.ranks import Ranks
 
@@ -55,6 +56,16 @@ def test_only_large_images_shrink_and_an_unreadable_one_is_left_out(tmp_path):
     packed = contents(tmp_path / "shards")
     assert decode(packed.pop("red/large.png")).size == (50, 25)
     assert packed == {f"red/00{number}.jpg": (tree / f"red/00{number}.jpg").read_bytes() for number in range(2)}
+
+
+def test_a_shrunk_image_is_still_a_copy_of_its_original_also_when_packed_again(data, tmp_path):
+    sources = [data / "val", tmp_path / "once", tmp_path / "twice"]
+    run("pack", *sources[:2], "max_side=16", "workers=1")
+    run("pack", *sources[1:], "max_side=8", "workers=1")
+    (tmp_path / "twice/_index.npz").unlink()  # the shards themselves know it too
+    indexes = [open_index(str(source)) for source in sources]
+    digests = [dict(zip(index.keys(), content_digests(index), strict=True)) for index in indexes]
+    assert digests[0] == digests[1] == digests[2] and contents(sources[0]) != contents(sources[1])
 
 
 def test_a_stream_can_be_repacked(data, tmp_path):

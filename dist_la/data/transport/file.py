@@ -1,0 +1,122 @@
+"""Look at a file or a folder, wherever it lies, without reading much of it."""
+
+import os
+import time
+import zlib
+from contextlib import closing
+from dataclasses import dataclass
+from urllib.parse import quote, unquote
+
+from dist_la.data.locations import is_http, is_remote, redact
+from dist_la.data.transport.node_cache import NodeCache
+from dist_la.data.transport.retry import Refused, retrying
+from dist_la.errors import UsageError
+
+_HEAD_BYTES = 4096
+
+
+@dataclass(frozen=True)
+class File:
+    location: str  # a path, a URL or a `pipe:` command
+    name: str  # for messages, without secrets
+    size: int = 0  # 0 if it is not known
+    version: str = ""  # changes when the content does; empty if only reading the file would tell
+    identity: str = ""  # of this version of this file, whatever token its URL has; empty without a version
+    has_ranges: bool = True  # whether a read can start anywhere
+    is_page: bool = False  # whether a server answered with HTML, as it does for a folder
+    cache: NodeCache | None = None
+
+    @property
+    def is_remote(self) -> bool:
+        return is_remote(self.location)
+
+    def changed(self) -> UsageError:
+        """The error for a file that no longer matches its index."""
+        if self.cache:
+            self.cache.forget(self.cache_key)
+        return UsageError(
+            f"{self.name} is cut short or has changed since it was indexed. Run the command again to index it anew"
+        )
+
+    @property
+    def cache_key(self) -> str:
+        """Bytes with no version are kept in the node's cache for one job only."""
+        return self.identity or f"{self.location} {self.cache and self.cache.opened}"
+
+
+def by_http(location: str) -> bool:
+    return is_http(location) or location.startswith("hf://")
+
+
+def look_at(location: str, number: int = 0) -> File:
+    """Find a file's size and version. `number` tells the commands of a `pipe:` apart in messages."""
+    name = redact(location)
+    if location.startswith("pipe:"):
+        return File(location, f"shard {number} of {name}", has_ranges=False)
+    if by_http(location):
+        return retrying(name, lambda: _ask_server(location, name))
+    if is_remote(location):
+        from dist_la.data.transport import stores  # the remote libraries take a while to import
+
+        return listed_file(location, *retrying(name, lambda: stores.look_up(location)))
+    try:
+        status = os.stat(location)  # noqa: PTH116
+    except OSError as error:
+        raise Refused(f"cannot read {name}: {error.strerror}") from None
+    wait_for_next_tick(status.st_ctime_ns)
+    return File(location, name, status.st_size, str(status.st_mtime_ns), local_identity(location, status))
+
+
+def listed_file(url: str, size: int, version: str) -> File:
+    """A file of a store, from what a listing says about it."""
+    return File(url, redact(url), size, version, version and f"{url} {size} {version}")
+
+
+def _ask_server(url: str, name: str) -> File:
+    from dist_la.data.transport import http
+
+    head: list[bytes] = []
+    with closing(http.Response(url, 0, _HEAD_BYTES)) as response:
+        response.read_into(head, _HEAD_BYTES)
+    # The path may hold a token, so the first bytes stand in for it. Some servers give one ETag to several files.
+    identity = response.version and f"{name} {response.size} {response.version} {zlib.crc32(b''.join(head))}"
+    has_ranges = response.is_partial and response.size > 0
+    return File(url, name, response.size, response.version, identity, has_ranges, response.is_page)
+
+
+def local_identity(path: str, status: os.stat_result) -> str:
+    """A copy can keep a file's size and modification time, but not the time at which its inode last changed."""
+    return f"{path} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}"
+
+
+def wait_for_next_tick(changed_ns: int) -> None:
+    """Wait, if a file has only just changed, until a further change would get another time stamp."""
+    tick = 0.02 if changed_ns % 10**9 else 2  # some file systems keep whole seconds
+    if 0 < (left := changed_ns / 1e9 + tick - time.time()) <= tick:
+        time.sleep(left)
+
+
+def list_remote(url: str, depth: int | None = None) -> dict[str, tuple[int, str]]:
+    """The size and version of each file in and below a remote folder, by its path from there."""
+    from dist_la.data.transport import http, stores
+
+    if is_http(url):  # an index page gives neither
+        return dict.fromkeys(retrying(redact(url), lambda: http.list_folder(url, depth)), (0, ""))
+    return dict(retrying(redact(url), lambda: stores.list_folder(url, depth)))
+
+
+def join(folder: str, path: str) -> str:
+    """The location of `path` in `folder`. A URL keeps its query string."""
+    if is_http(folder):
+        place, mark, query = folder.partition("?")
+        return f"{place.rstrip('/')}/{quote(path)}{mark}{query}"
+    return f"{folder.rstrip('/')}/{path}" if is_remote(folder) else os.path.join(folder, path)  # noqa: PTH118
+
+
+def split(location: str) -> tuple[str, str]:
+    """The folder and the file name, which `join` puts together again."""
+    place, mark, query = location.partition("?") if is_http(location) else (location, "", "")
+    if is_remote(place) and place.count("/") == 2:  # a host or a bucket
+        return location, ""
+    folder, _, name = place.rpartition("/")
+    return (folder or "/") + mark + query, unquote(name) if is_http(location) else name

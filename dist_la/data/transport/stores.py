@@ -1,0 +1,104 @@
+"""Object stores, through fsspec's drivers. Each driver finds its credentials in its store's usual places."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, NamedTuple
+
+import fsspec
+
+from dist_la.data.transport.retry import Busy, Refused, failure_of
+from dist_la.errors import UsageError
+
+_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure", "hf": "hf"}
+_VERSION_FIELDS = ("ETag", "etag", "blob_id")
+
+
+class Entry(NamedTuple):
+    """What a listing says about a file."""
+
+    size: int = 0
+    version: str = ""  # changes when the content does; empty if there is no such thing
+
+
+def filesystem(url: str) -> Any:
+    """The driver for the URL's scheme. A process keeps it, and with it the open connections."""
+    return _filesystem(url.partition("://")[0], os.getpid())
+
+
+@cache
+def _filesystem(scheme: str, process: int) -> Any:
+    """A forked worker must not use its parent's driver, so `process` is part of the cache's key."""
+    if scheme not in _EXTRAS:
+        known = "s3://, gs://, az://, hf:// and http(s)://"
+        raise UsageError(f"cannot read {scheme}:// sources, only {known}. Use `pipe:` with a command that can")
+    try:
+        return fsspec.filesystem(scheme, skip_instance_cache=True)
+    except ImportError:
+        raise UsageError(f"{scheme}:// needs a driver: pip install 'dist-la[{_EXTRAS[scheme]}]'") from None
+    except ValueError as error:  # Azure's driver, when no account is named
+        raise UsageError(f"cannot start the driver for {scheme}://: {error}") from None
+
+
+def look_up(url: str) -> Entry:
+    store = filesystem(url)
+    with safe_errors():
+        store.invalidate_cache()
+        info = store.info(url)
+    if info["type"] != "file":
+        raise Refused("it is a folder")
+    return _entry(info)
+
+
+def list_folder(url: str, depth: int | None = None) -> dict[str, Entry]:
+    """The files in and below a folder, by their paths from there."""
+    store = filesystem(url)
+    with safe_errors():
+        store.invalidate_cache()
+        found = store.find(url, maxdepth=depth, detail=True)
+        start = len(store.info(url)["name"].rstrip("/")) + 1 if found else 0
+    return {path[start:]: _entry(info) for path, info in found.items() if path[start:] and not path.endswith("/")}
+
+
+def fetch(url: str, start: int, stop: int) -> bytes:
+    store = filesystem(url)
+    with safe_errors():
+        content: bytes = store.cat_file(url, start=start, end=stop)
+    return content
+
+
+def _entry(info: Mapping[str, Any]) -> Entry:
+    return Entry(info["size"], next((str(info[field]) for field in _VERSION_FIELDS if info.get(field)), ""))
+
+
+@contextmanager
+def safe_errors() -> Iterator[None]:
+    """Turn whatever a driver raises into `Refused` or `Busy`."""
+    try:
+        yield
+    except (Refused, Busy):
+        raise
+    except FileNotFoundError:
+        raise Refused("it does not exist") from None
+    except PermissionError:
+        raise Refused("access is denied. Check your credentials for this store") from None
+    except Exception as error:
+        raise _failure(error) from None
+
+
+def _failure(error: Exception) -> Exception:
+    """Each driver has its own place for the HTTP status and headers. s3fs keeps botocore's error as the cause."""
+    response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
+    if isinstance(response, dict):
+        reply = response.get("ResponseMetadata", {})
+        status, headers = reply.get("HTTPStatusCode"), reply.get("HTTPHeaders")
+    else:
+        status = getattr(response, "status_code", None) or getattr(error, "status", None) or vars(error).get("code")
+        headers = getattr(response, "headers", None) or getattr(error, "headers", None)
+    if isinstance(status, int) and status >= 400:
+        return failure_of(status, headers or {})
+    name = type(error).__name__
+    if "Credential" in name or "Authentication" in name:
+        return Refused(f"no usable credentials were found ({name}). For a public S3 bucket, set FSSPEC_S3_ANON=true")
+    return Refused(name) if isinstance(error, ValueError) else Busy(name)
