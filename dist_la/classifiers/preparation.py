@@ -10,9 +10,12 @@ from torch import Tensor, nn
 
 from dist_la.classifiers.features import Features
 
+# With few labels the head then decides, and with many the learned metric draws on both parts.
+HEAD_WEIGHT = 2.0
+
 
 class Preparation(nn.Module):
-    """Features [B, D] -> unit vectors. Their length says little about the class, and would swamp a few examples.
+    """Scales features [B, D] to unit length: their length says little about the class, and swamps a few examples.
 
     Args:
         root: take each value's square root first. Features that come from a ReLU have a few large values, and their
@@ -26,7 +29,7 @@ class Preparation(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         unit = F.normalize(features.sign() * features.abs().sqrt() if self.root else features)
-        return unit if self.head is None else torch.cat([unit, F.normalize(self.head(features))], dim=1)
+        return unit if self.head is None else torch.cat([unit, HEAD_WEIGHT * F.normalize(self.head(features))], dim=1)
 
 
 def wants_root(vectors: np.ndarray) -> bool:

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from dist_la.storage.results import accuracy_interval
+
 MAX_CONFUSIONS = 100
 _SHOWN_CLASSES, _SHOWN_CONFUSIONS = 30, 8
-_Z = 1.96  # standard deviations that hold 95% of a Gaussian
 
 
 def score(labels: np.ndarray, predicted: np.ndarray, tested: np.ndarray | None = None) -> dict[str, Any]:
@@ -41,13 +42,11 @@ def score(labels: np.ndarray, predicted: np.ndarray, tested: np.ndarray | None =
 
 
 def share(hits: int, trials: int) -> dict[str, Any]:
-    """The accuracy `top1` with Wilson's `interval`, which also holds for a handful of trials that are all right."""
+    """The accuracy `top1` with its `interval`, and how many were `tested`."""
     if not trials:
         return {"top1": None, "interval": None, "tested": 0}
-    centre = hits + _Z**2 / 2
-    half = _Z * (hits * (trials - hits) / trials + _Z**2 / 4) ** 0.5
-    low, high = (min(100.0, max(0.0, 100 * end / (trials + _Z**2))) for end in (centre - half, centre + half))
-    return {"top1": 100 * hits / trials, "interval": [low, high], "tested": trials}
+    top1 = 100 * hits / trials
+    return {"top1": top1, "interval": [*accuracy_interval(top1, trials)], "tested": trials}
 
 
 def as_table(scores: Mapping[str, Any], title: str) -> str:

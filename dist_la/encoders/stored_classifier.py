@@ -24,7 +24,7 @@ from dist_la.classifiers import load_estimator, storage
 from dist_la.classifiers.base import MeanClassifier
 from dist_la.classifiers.features import Features
 from dist_la.classifiers.preparation import Preparation, Prepared
-from dist_la.data.index import fingerprint_of
+from dist_la.data.indexing import fingerprint_of
 from dist_la.encoders.encoder import Encoder
 from dist_la.encoders.known_examples import KnownExamples
 from dist_la.encoders.loading import load_encoder

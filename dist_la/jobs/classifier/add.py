@@ -7,7 +7,8 @@ from dataclasses import replace
 import numpy as np
 from pydantic import Field
 
-from dist_la.data.labels import require_labels, require_same_naming, some
+from dist_la.data.class_names import some
+from dist_la.data.labels import require_labels, require_same_naming
 from dist_la.encoders.features import Data, open_data
 from dist_la.encoders.stored_classifier import ENCODER, StoredClassifier
 from dist_la.jobs.classifier.inputs import Distinct, UseSettings, embed, require_all_classes

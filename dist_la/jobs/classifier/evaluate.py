@@ -7,7 +7,8 @@ import numpy as np
 
 from dist_la.classifiers.scores import as_table, in_words, score, share
 from dist_la.config import Share
-from dist_la.data.labels import require_labels, require_same_naming, some
+from dist_la.data.class_names import some
+from dist_la.data.labels import require_labels, require_same_naming
 from dist_la.encoders.features import Data, open_data
 from dist_la.encoders.known_examples import Batch
 from dist_la.encoders.stored_classifier import EVALUATION, MIN_PROBABILITY, StoredClassifier

@@ -7,8 +7,8 @@ import numpy as np
 from pydantic import PositiveInt
 
 from dist_la.config import JobSettings, Location
+from dist_la.data.class_names import some
 from dist_la.data.digests import NO_DIGEST, digest_of
-from dist_la.data.labels import some
 from dist_la.encoders import stored_features
 from dist_la.encoders.extractor import Extractor, SourceSettings
 from dist_la.encoders.features import Data, features_of

@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import Field
 
 from dist_la.config import Location, Settings
-from dist_la.data.labels import some
+from dist_la.data.class_names import some
 from dist_la.encoders.stored_classifier import StoredClassifier
 from dist_la.errors import UsageError
 from dist_la.jobs.classifier.learning import Outcome, changing, holdings, updated

@@ -12,7 +12,7 @@ from dist_la.classifiers.protocols import accuracy, new_class_protocol
 from dist_la.classifiers.settings import EstimatorSettings, Method
 from dist_la.config import Many
 from dist_la.errors import UsageError
-from dist_la.jobs.evaluate.labelled import LabelledSettings, Task
+from dist_la.jobs.evaluate.labelled import LayerSettings, Task
 from dist_la.jobs.evaluate.results import Findings
 from dist_la.runtime.context import Context
 from dist_la.runtime.watchdog import enter_phase
@@ -20,15 +20,13 @@ from dist_la.runtime.watchdog import enter_phase
 log = logging.getLogger(__name__)
 
 
-class NcmSettings(LabelledSettings):
+class NcmSettings(LayerSettings):
     methods: Many[Method] = Field(("ncm", "ncmml"), min_length=1)
-    """Of ncm, ncmml, ncmc and lmnn. The last gives `top1`."""
-    layer: str = "pooled"
-    """pooled, embedding, or a feature map (conv1, ...), which is averaged."""
+    """The estimators to measure, among ncm, ncmml, ncmc and lmnn. The last one's accuracy is the result's `top1`."""
     new_share: float = Field(0.2, ge=0, lt=1)
-    """The share of the classes that the new-class protocol adds by their means. 0 skips it."""
+    """The share of the classes to leave out of a second fit and add afterwards. 0 skips that measurement."""
     shots: Many[PositiveInt] = (1, 10, 100)
-    """The numbers of images to add each new class from, beside all of them."""
+    """How many images to add each such class from. It is also added from all its images."""
     estimator: EstimatorSettings
 
 

@@ -7,6 +7,8 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
+from dist_la.encoders.encoder import Encoder
+from dist_la.encoders.loading import load_encoder
 from dist_la.encoders.stored_classifier import StoredClassifier
 from dist_la.errors import UsageError
 from dist_la.jobs.classifier import learning
@@ -83,7 +85,8 @@ def test_rounds_of_partly_filled_lists_give_the_classifier_of_one_fit(data, fini
 def test_a_repeat_changes_nothing_under_any_name(birds, data, tmp_path):
     before = contents(birds)
     run("pack", data / "val", tmp_path / "shards")
-    shutil.copy(data / "val/red/000.jpg", (tmp_path / "renamed").mkdir() or tmp_path / "renamed/x.jpg")
+    (tmp_path / "renamed").mkdir()
+    shutil.copy(data / "val/red/000.jpg", tmp_path / "renamed/x.jpg")
     for words in ([f"data={data / 'val'}"], [f"data={tmp_path}/shards"], [f"data={tmp_path}/renamed", "label=red"]):
         assert "Added 0 images. Passed over" in classifier("add", birds, *words).summary
     assert contents(birds) == before
@@ -173,9 +176,6 @@ def test_stored_features_stand_in_for_their_images(birds, data, finished_run, tm
 
 
 def test_the_head_is_computed_from_the_whitened_features(data, finished_run, tmp_path):
-    from dist_la.encoders.encoder import Encoder
-    from dist_la.encoders.loading import load_encoder
-
     trained = load_encoder(finished_run)
     encoder = Encoder(trained.model.model_copy(update={"whiten": 0.4}), trained.image).eval()
     encoder.take_weights(trained, "run")
@@ -185,7 +185,7 @@ def test_the_head_is_computed_from_the_whitened_features(data, finished_run, tmp
         encoder.save(tmp_path / "whitened.safetensors")
         classifier("fit", tmp_path / "whitened.safetensors", f"data={data / 'val'}", f"out={tmp_path}/c", "folds=0")
         stored, pooled = StoredClassifier.open(tmp_path / "c"), encoder(images)
-        assert_allclose(stored.prepared(pooled.numpy()).read()[:, -16:], encoder.embed(images), atol=1e-4)
+        assert_allclose(stored.prepared(pooled.numpy()).read()[:, -16:] / 2, encoder.embed(images), atol=1e-4)
         assert_allclose(stored.as_module()(pooled), stored.judge(pooled.numpy()).probabilities, atol=1e-3)
 
 
