@@ -1,71 +1,68 @@
-"""Time the clustering against the paper's procedure: faiss, 20 iterations from random rows, H times.
+"""Time the sharded clustering against the paper's procedure: faiss, 20 iterations from random rows.
 
-python -m tools.benchmark_clustering --run RUN    # consecutive epochs of a run with evaluate.every_epochs=1
-python -m tools.benchmark_clustering              # one iteration at the paper's size
+python -m tools.benchmark_clustering                                   # a synthetic bank that drifts between epochs
+python -m tools.benchmark_clustering --rows 300000 --clusters 10000    # about three minutes on two cores
+python -m tools.benchmark_clustering --rows 1281167 --clusters 30000 --repeats 10 --epochs 2 --alone
+python -m tools.benchmark_clustering --run RUN --clusters 2500         # the banks of its last checkpoints
+
+Ours clusters each epoch's bank as training does: at first from random rows, then with one clustering in four starting
+afresh. On the last bank, ours from random rows and the paper's procedure make `--peer-repeats` clusterings each.
 """
 
-import faiss
+from functools import partial
+
 import torch
 from sklearn.metrics import adjusted_rand_score
 
-from dist_la import cluster
+from dist_la import MemoryBank, cluster
 from dist_la.bank.clustering import warm_starts
-from dist_la.bank.lloyd import Lloyd, means_of, random_rows
+from dist_la.bank.lloyd import means_of
 from dist_la.bank.storage import load_bank
-from dist_la.config import read_yaml
 from dist_la.runtime.world import World
 from dist_la.storage.checkpoints import list_checkpoints
-from tools.measuring import PAPER_ROWS, arguments, clustered_bank, race, spread, timed
+from tools.measuring import arguments, timed
 
 
-def judge(bank, labels, num_clusters):
-    """The mean objective, and how much each clustering agrees with the next (the adjusted Rand index)."""
-    objective = sum(means_of(bank, each, num_clusters, (0,)).objective for each in labels) / len(labels)
-    pairs = zip(labels[:-1].cpu(), labels[1:].cpu(), strict=True)
-    return objective, sum(adjusted_rand_score(*pair) for pair in pairs) / (len(labels) - 1)
+def drifting_banks(args):
+    """Rows on a curved surface of 24 dimensions, in 100 overlapping groups. Each epoch moves every row a little."""
+    size, device = args.rows, args.device
+    places = torch.randn(size, 24, device=device) + torch.randn(100, 24, device=device)[torch.randint(100, (size,))]
+    first, second = torch.randn(24, 256, device=device) / 5, torch.randn(256, 128, device=device)
+    for _ in range(args.epochs):
+        moved = (part + args.drift * torch.randn_like(part) for part in places.split(1 << 14))
+        yield MemoryBank.from_rows(torch.cat([(part @ first).tanh() @ second for part in moved]))
 
 
-def over_epochs(args):
-    """Ours clusters every epoch, each time from the one before. The paper's is run on every `--every`-th.
-
-    The first `--skip` checkpoints are left out: the bank is young then, and a run would not cluster it.
-    """
-    config, labels, ratios = read_yaml(args.run / "config.yaml"), None, []
-    sizes = int(config["clustering"]["num_clusters"]), max(2, int(config["clustering"]["repeats"]))
-    checkpoints = list_checkpoints(args.run / "checkpoints")[args.skip :]
-    if len(checkpoints) <= args.every:
-        raise SystemExit(f"{args.run} has too few checkpoints. Train with evaluate.every_epochs=1")
-    print(f"m, H = {sizes}. Each triple is seconds, objective, agreement between the clusterings")
-    for number, checkpoint in enumerate(checkpoints):
-        bank, _ = load_bank(checkpoint, World(device=args.device))
-        start = warm_starts(labels, args.skip + number) if number else None
-        methods = {"sharded": {"backend": "sharded", "start": start}} | ({} if number % args.every else {"paper": {}})
-        line, seconds = checkpoint.name + (", warm" if number else ", cold"), []
-        for name, options in methods.items():
-            spent, found = timed(lambda b=bank, n=number, o=options: cluster(b, *sizes, seed=n, **o), args.device)
-            labels = found.labels if name == "sharded" else labels
-            line += "   {}: {:.2f}, {:.4f}, {:.3f}".format(name, spent, *judge(bank, found.labels, sizes[0]))
-            seconds.append(spent)
-        ratios += [seconds[1] / seconds[0]] if number and len(seconds) > 1 else []
-        print(line, flush=True)
-    print(f"after its first epoch, ours is {spread(ratios, '.1f')} × as fast")
+def measure(title, bank, args, repeats, **options):
+    """Print the seconds per clustering, the objective, and the agreement between the first two clusterings."""
+    seconds, found = timed(partial(cluster, bank, args.clusters, repeats, **options), args.device)
+    objective = sum(means_of(bank, each, args.clusters, (0,)).objective for each in found.labels) / repeats
+    agreement = f"{adjusted_rand_score(*found.labels[:2].cpu()):10.3f}" if repeats > 1 else ""
+    print(f"{title:24} {seconds / repeats:8.2f} {objective:10.4f} {agreement}", flush=True)
+    return seconds / repeats, objective, found.labels
 
 
-def one_iteration(args):
-    bank, _ = clustered_bank(args.rows, 128, 1, args.device)
-    centroids, lloyd, rows = random_rows(bank, args.clusters, (0,)), Lloyd(bank), bank.rows.cpu().numpy()
-    index = faiss.IndexFlatL2(128)
-    if args.device.type == "cuda":
-        resources = faiss.StandardGpuResources()
-        index = faiss.index_cpu_to_gpu(resources, torch.cuda.current_device(), index)
-    index.add(centroids.cpu().numpy())
-    contenders = {
-        "sharded": lambda _: means_of(bank, lloyd.assign(centroids), args.clusters, (0,)),
-        "faiss, the assignment alone": lambda _: index.search(rows, 1),
-    }
-    race(contenders, args.rounds, args.device, warm_up=args.device.type == "cuda")
+def main():
+    sizes = {"rows": 100_000, "clusters": 3300, "repeats": 4, "peer_repeats": 1, "epochs": 3, "drift": 0.3}
+    args = arguments(__doc__, run=None, alone=False, **sizes)
+    if args.run:
+        checkpoints = list_checkpoints(args.run / "checkpoints")[-args.epochs :]
+        banks = (load_bank(checkpoint, World(device=args.device))[0] for checkpoint in checkpoints)
+    else:
+        banks = drifting_banks(args)
+    print(f"{'':24} {'s each':>8} {'objective':>10} {'agreement':>10}")
+    start = None
+    for epoch, bank in enumerate(banks):
+        title = f"epoch {epoch}, {'warm' if epoch else 'cold'}"
+        warm = measure(title, bank, args, args.repeats, seed=epoch, backend="sharded", start=start)
+        start = warm_starts(warm[2], epoch + 1)
+    if args.alone:
+        return
+    cold = measure("the last epoch, cold", bank, args, args.peer_repeats, seed=99, backend="sharded")
+    seconds, objective, _ = measure("the paper's procedure", bank, args, args.peer_repeats, seed=99)
+    for name, (own_seconds, own_objective, _) in {"warm": warm, "cold": cold}.items():
+        print(f"{name}: {seconds / own_seconds:.1f}× as fast, objective {own_objective / objective - 1:+.2%}")
 
 
 if __name__ == "__main__":
-    args = arguments(__doc__, run=None, skip=2, every=1, rows=PAPER_ROWS, clusters=30_000, rounds=1)
-    (over_epochs if args.run else one_iteration)(args)
+    main()

@@ -43,6 +43,7 @@ def measure(folder, batch, steps):
         del bank, labels
         before = held_memory()
         bank, labels = own_part(None)
+        bank.nearest(bank.fetch(torch.arange(1)), 1)  # the first search builds the screen
         held, working = held_memory() - before, working_memory(step, world.device)
         world.barrier()
         start = loopback_bytes()

@@ -7,9 +7,11 @@ import time
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
 
 from dist_la import MemoryBank
 from dist_la.runtime.hardware import describe, keep_freed_memory
+from dist_la.runtime.world import World
 
 PAPER_ROWS = 1_281_167
 
@@ -58,11 +60,15 @@ def spread(values, style):
 
 def clustered_bank(size, dim, repeats, device):
     """Rows in 1,000 broad groups of 30 tight ones, and labels that follow the tight groups loosely."""
-    fine = torch.randint(30_000, (size,))
+    world = World.current(device)
     centres = torch.randn(1000, dim).repeat_interleave(30, dim=0) + 0.7 * torch.randn(30_000, dim)
-    rows = torch.cat([centres[part] + 0.7 * torch.randn(len(part), dim) for part in fine.split(1 << 16)])
-    labels = (fine[:, None] + torch.randint(2, (size, repeats))).int() % 30_000
-    return MemoryBank.from_rows(rows, device), labels.to(device).T
+    torch.manual_seed(hash((size, world.rank)))
+    fine = torch.randint(30_000, (len(range(world.rank, size, world.size)),))
+    rows = torch.empty(len(fine), dim, device=device)
+    for groups, part in zip(fine.split(1 << 12), rows.split(1 << 12), strict=True):
+        part.copy_(F.normalize(centres[groups].add_(torch.randn(len(groups), dim), alpha=0.7)))
+    labels = (fine.int()[:, None] + torch.randint(2, (len(fine), repeats), dtype=torch.int32)) % 30_000
+    return MemoryBank(rows, size, world), labels.to(device).T
 
 
 def resident(field="VmRSS"):
