@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
@@ -72,12 +73,18 @@ def report(*runs: StrPath, **settings: Unpack[keywords.Report]) -> Path:
 
 
 @with_settings_of("neighbours")
-def neighbours(run: StrPath, *images: StrPath, **settings: Unpack[keywords.Neighbours]) -> Rows:
-    """Find the images that are most like each of the image files `images`. Returns a row for each match."""
-    return call("neighbours", run=run, image=images, **settings)
+def neighbours(encoder: StrPath, *images: StrPath, **settings: Unpack[keywords.Neighbours]) -> Rows:
+    """Find the images of `data` that are most like each of the image files `images`. Returns a row for each match."""
+    return call("neighbours", encoder=encoder, query=images, **settings)
 
 
 @with_settings_of("clusters")
-def clusters(run: StrPath, **settings: Unpack[keywords.Clusters]) -> Rows:
+def clusters(encoder: StrPath, **settings: Unpack[keywords.Clusters]) -> Sequence[dict[str, Any]]:
     """Group similar images, and write the groups to a CSV file. Returns that file's rows."""
-    return call("clusters", run=run, **settings)
+    return call("clusters", encoder=encoder, **settings)
+
+
+@with_settings_of("duplicates")
+def duplicates(encoder: StrPath, **settings: Unpack[keywords.Duplicates]) -> Rows:
+    """Find copies within `data`, or of `data` in `against`. Returns a row of `key`, `match` and `cosine` for each."""
+    return call("duplicates", encoder=encoder, **settings)

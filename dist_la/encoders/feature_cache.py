@@ -17,9 +17,11 @@ import PIL
 import torch
 
 from dist_la import __version__
+from dist_la.data.class_names import some
 from dist_la.data.digests import NO_DIGEST, content_digests
-from dist_la.data.index import Index, cache_folder, fingerprint_of
-from dist_la.data.labels import some
+from dist_la.data.index import Index
+from dist_la.data.index_cache import cache_folder
+from dist_la.data.indexing import fingerprint_of
 from dist_la.encoders.extractor import Extractor
 from dist_la.errors import UsageError
 from dist_la.runtime.watchdog import enter_phase

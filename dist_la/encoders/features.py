@@ -2,16 +2,19 @@
 
 import logging
 from dataclasses import replace
+from itertools import compress
 from tempfile import TemporaryFile
 
 import numpy as np
 
+from dist_la.data.class_names import UNLABELLED, doubt_about, number_classes, some
 from dist_la.data.digests import content_digests
-from dist_la.data.index import UNLABELLED, Index, cache_folder, number_classes, open_index
-from dist_la.data.labels import require_labels, some
-from dist_la.data.lists import read_labels
+from dist_la.data.index import Index, open_index
+from dist_la.data.index_cache import cache_folder
+from dist_la.data.labels import require_labels
+from dist_la.data.lists import ABSENT, read_list
 from dist_la.data.loader import LoaderSettings
-from dist_la.data.locations import redact, split_list
+from dist_la.data.locations import LIST_ROOT, redact, split_list
 from dist_la.encoders.extractor import Extractor
 from dist_la.encoders.feature_cache import feature_blocks
 from dist_la.encoders.stored_features import Features, StoredFeatures
@@ -29,21 +32,31 @@ def open_data(source: str, world: World | None = None, reading: LoaderSettings |
     listed, images = split_list(source)
     if not StoredFeatures.lie_in(images):
         return open_index(source, world, reading)
-    stored = StoredFeatures.open(images)
-    if listed is None:
+    stored, reading = StoredFeatures.open(images), reading or LoaderSettings()
+    if listed is not None:
+        stored = _apply_list(stored, listed, reading)
+    elif stored.about["format"] > 1:  # its labels were judged when it was embedded
         return stored
-    names, row_of = read_labels(listed, reading), {key: row for row, key in enumerate(stored.keys)}
-    if unknown := [key for key in names if key not in row_of and key not in stored.unreadable]:
+    doubt = None if reading.trust_labels else doubt_about(stored.classes)
+    if problem := stored.label_problem or (doubt and f"{doubt}, or set trust_labels=true if the names are right"):
+        return replace(stored, classes=[], labels=np.full(len(stored), UNLABELLED, np.int32), label_problem=problem)
+    return stored
+
+
+def _apply_list(stored: StoredFeatures, location: str, reading: LoaderSettings) -> StoredFeatures:
+    """The listed rows, in the list's order and with its labels."""
+    listed, ids = read_list(location, reading).find_in([*stored.keys, *stored.unreadable], stored.source)
+    source, found = f"{redact(location)}{LIST_ROOT}{stored.source}", (ids != ABSENT) & (ids < len(stored))
+    if lacking := dict(compress(listed.labels.items(), ~found)):
+        log.warning("skipping %d images that %s lacks: %s", len(lacking), stored.source, some([*lacking]))
+    names = list(compress(listed.labels.values(), found))
+    part = replace(stored.take(ids[found], names), ids=np.arange(len(names)))
+    if len(lacking) > max(1, reading.max_unreadable * len(ids)) or not names:
         raise UsageError(
-            f"{redact(listed)} names {len(unknown)} images that {images} lacks: {some(unknown, 3)}. "
-            f"The keys there are {some(stored.keys, 3)}"
+            f"{len(lacking)} of the {len(ids)} images in {listed.name} have no features in {stored.source}. "
+            f"Embed them, or raise max_unreadable from {reading.max_unreadable:g}"
         )
-    if unreadable := {key: name for key, name in names.items() if key not in row_of}:
-        log.warning("skipping %d images that `embed` could not read: %s", len(unreadable), some([*unreadable]))
-    if not (keys := [key for key in names if key in row_of]):
-        raise UsageError(f"`embed` could read none of the images in {redact(listed)}")
-    part = stored.take(np.array([row_of[key] for key in keys]), [names[key] for key in keys])
-    return replace(part, source=redact(source), ids=np.arange(len(keys)), unreadable=unreadable)
+    return replace(part, source=source, unreadable=lacking, label_problem=listed.problem)
 
 
 def features_of(
@@ -79,7 +92,7 @@ def _features_of_images(extractor: Extractor, index: Index, layer: str) -> Featu
     for row in np.flatnonzero(kept != np.arange(len(kept))).tolist():  # close the gaps, in place
         vectors[row] = vectors[kept[row]]
     labels, classes = number_classes([index.class_name(id) for id in kept.tolist()])
-    keys = [index.key(id) for id in kept.tolist()]
+    keys = list(compress(index.keys(), readable))
     lost = np.flatnonzero(~readable).tolist() if extractor.world.is_main else []
     unreadable = {index.key(id): index.class_name(id) for id in lost}
     return Features(index.source, vectors[: len(kept)], kept, keys, labels, classes, digests[kept], unreadable)

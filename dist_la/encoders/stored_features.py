@@ -10,8 +10,10 @@ from typing import Any, Self
 import numpy as np
 
 from dist_la.config import as_stored
+from dist_la.data.class_names import UNLABELLED, number_classes
 from dist_la.data.digests import NO_DIGEST, content_digests
-from dist_la.data.index import UNLABELLED, Index, fingerprint_of, number_classes
+from dist_la.data.index import Index
+from dist_la.data.indexing import fingerprint_of
 from dist_la.data.views import ImageSettings
 from dist_la.encoders.encoder import Encoder
 from dist_la.encoders.extractor import Extractor
@@ -66,6 +68,7 @@ class StoredFeatures(Features):
     """The folder that `embed` writes. Other commands take it in the place of its images."""
 
     about: dict[str, Any]
+    label_problem: str | None = None  # why the labels that the source seems to have were not taken
 
     @staticmethod
     def lie_in(source: str) -> bool:
@@ -90,8 +93,8 @@ class StoredFeatures(Features):
                 f"the keys in {folder / ITEMS} were sorted or changed, so its rows no longer match those of {VECTORS}. "
                 f"Move it elsewhere, embed again, and use it as a list: data=LIST.csv::{folder}"
             )
-        left_out = about.get("left_out", {})
-        return cls(source, vectors, np.arange(len(keys)), keys, labels, classes, digests, left_out, about)
+        left_out, problem = about.get("left_out", {}), None if classes else about.get("label_problem")
+        return cls(source, vectors, np.arange(len(keys)), keys, labels, classes, digests, left_out, about, problem)
 
     def __fspath__(self) -> str:
         return self.source
@@ -198,8 +201,8 @@ def _write(out: Path, blocks: Iterator[Block], index: Index, digests: np.ndarray
     with files.written_aside(out / DIGESTS) as aside, aside.open("wb") as file:
         np.save(file, digests[kept])
     left_out = {index.key(id): index.class_name(id) for id in np.setdiff1d(np.arange(len(index)), kept).tolist()}
-    counts = {"images": len(kept), "unreadable": len(left_out)}
-    files.write_json(out / ABOUT, {**about, "keys": fingerprint_of(keys), **counts, "left_out": left_out})
+    held = {"keys": fingerprint_of(keys), "images": len(kept), "unreadable": len(left_out), "left_out": left_out}
+    files.write_json(out / ABOUT, {**about, **held, "label_problem": index.label_problem})
     files.remove(out / _UNFINISHED)
 
 

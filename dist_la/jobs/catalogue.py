@@ -39,6 +39,10 @@ def _classifier(verb: str, arguments: str, module: str, summary: str) -> Job:
     return Job(f"classifier {verb}", arguments, f"jobs.classifier.{module}", summary)
 
 
+def _exploring(verb: str, arguments: str, summary: str) -> Job:
+    return Job(verb, arguments, f"jobs.explore.{verb}", summary)
+
+
 _JOBS = [
     Job("pack", "data out", "jobs.pack", "Write images as shuffled webdataset shards.", source="source"),
     Job("train", "recipe", "jobs.train.job", "Learn an encoder; run it again to resume.", True, "data.train"),
@@ -52,13 +56,15 @@ _JOBS = [
     Job("embed", "encoder", "jobs.embed", "Write each image's features to a folder.", distributed=True),
     Job("export", "encoder", "jobs.export", "Write an encoder as one file, also for other libraries."),
     _classifier("fit", "encoder", "fit", "Make a classifier from labelled images."),
-    _classifier("add", "folder", "add", "Add classes or examples to a classifier."),
+    _classifier("add", "folder", "add", "Give a classifier more images or classes, or correct its labels."),
     _classifier("remove", "folder", "remove", "Make a classifier forget classes."),
+    _classifier("eval", "folder", "evaluate", "Test a classifier on labelled images that are new to it."),
     _classifier("predict", "folder", "predict", "Write each image's likeliest classes to a CSV file."),
     Job("online", "recipe", "jobs.online.job", "Learn classes from a stream that is seen once."),
     Job("report", "run ...", "jobs.report.job", "Draw what runs have learned, as one HTML page."),
-    Job("neighbours", "run image ...", "jobs.explore.neighbours", "List the images that are most like the given ones."),
-    Job("clusters", "run", "jobs.explore.clusters", "Group similar images, and write the groups to a CSV file."),
+    _exploring("neighbours", "encoder query ...", "List the images that are most like the given ones."),
+    _exploring("clusters", "encoder", "Group similar images, and write the groups to a CSV file."),
+    _exploring("duplicates", "encoder", "Find exact and near copies, within a source or between two."),
 ]
 JOBS = {job.name: job for job in _JOBS}
 EVALUATIONS = [name.removeprefix("eval ") for name in JOBS if name.startswith("eval ")]

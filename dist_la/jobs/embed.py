@@ -7,7 +7,7 @@ from dist_la.config import Location
 from dist_la.data.index import Index, open_index
 from dist_la.data.locations import for_storage
 from dist_la.encoders.extractor import EncoderJobSettings, Extractor, SourceSettings
-from dist_la.encoders.loading import load_shared
+from dist_la.encoders.loading import absolute_name, load_shared
 from dist_la.encoders.stored_features import StoredFeatures, store_features
 from dist_la.runtime.context import Context
 from dist_la.storage.locks import locked
@@ -33,7 +33,7 @@ def check(settings: EmbedSettings, context: Context) -> tuple[Extractor, Index]:
 
 def run(settings: EmbedSettings, context: Context) -> StoredFeatures:
     extractor, index = check(settings, context)
-    named = {"encoder": settings.encoder, "source": for_storage(settings.data.source)}
+    named = {"encoder": absolute_name(settings.encoder), "source": for_storage(settings.data.source)}
     with locked(settings.out) if context.world.is_main else nullcontext():
         store_features(extractor, index, settings.layer, settings.out, named)
     log.info("the features of %s are in %s", index.source, settings.out)

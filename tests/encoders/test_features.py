@@ -126,8 +126,11 @@ def test_a_list_picks_and_labels_stored_features(finished_run, tree, tmp_path, e
     assert labelled.class_names().tolist() == ["b", "a"] and labelled.unreadable == {"blue/002.jpg": "c"}
     with pytest.raises(UsageError, match="embedded with other `layer`"):
         found(finished_run, source, "embedding")
+    (tmp_path / "list.csv").write_text("key,label\nred/003.jpg,River\nred/004.jpg,river\n")
+    with pytest.raises(UsageError, match="would be two classes"):
+        found(finished_run, source, labelled_only=True)
     (tmp_path / "list.csv").write_text("key,label\n003.jpg,b\n")
-    with pytest.raises(UsageError, match=r"names 1 images that .* lacks: 003\.jpg\. The keys there are blue/000"):
+    with pytest.raises(UsageError, match=r"lists 003\.jpg, which is not in .* look like blue/000"):
         open_data(source)
 
 

@@ -1,55 +1,132 @@
 import csv
 import shutil
 
+import numpy as np
 import pytest
+import torch
+import torch.nn.functional as F
+from PIL import Image
 
+import dist_la
 from dist_la.data.index import open_index
+from dist_la.data.run_list import save_run_list
+from dist_la.encoders.stored_run import StoredRun
 from dist_la.errors import UsageError
-from tests.support import run, train_words, write_tree
+from dist_la.jobs.explore import clusters, neighbours, search
+from tests.support import run, train_words
 
 
 def rows(path):
     return list(csv.DictReader(path.read_text().splitlines()))
 
 
-def test_an_image_is_its_own_nearest_neighbour_and_the_next_have_its_colour(data, finished_run, tmp_path, capsys):
-    odd = shutil.copy(data / "train/red/004.jpg", tmp_path / "a=b.jpg")
-    run("neighbours", finished_run, odd, data / "val/blue/000.jpg", "top=4", f"out={tmp_path / 'near.csv'}")
+@torch.no_grad()
+def plain(encoder, paths, layer):
+    encoder = dist_la.load_encoder(encoder)
+    images = torch.stack([encoder.transform(Image.open(path)) for path in paths])
+    return F.normalize(encoder.outputs(images, [layer])[layer]).double()
+
+
+def test_the_search_in_blocks_is_exact_and_gives_ties_to_the_earlier_row(monkeypatch):
+    monkeypatch.setattr(search, "_BLOCK_VALUES", 40)
+    monkeypatch.setattr(search, "_QUERIES_AT_ONCE", 2)
+    vectors = np.tile(np.random.default_rng(0).normal(size=(30, 4)).astype(np.float32), (3, 1))
+    unit = F.normalize(torch.from_numpy(vectors))
+    cosines, ids = search.nearest(unit[:5], search.UnitRows(vectors), 14)
+    expected = (unit[:5, None].double() * unit.double()).sum(dim=2).sort(descending=True, stable=True)
+    assert ids.tolist() == expected.indices[:, :14].tolist()
+    np.testing.assert_allclose(cosines, expected.values[:, :14], atol=1e-6)
+
+
+def test_neighbours_among_a_runs_training_images(data, finished_run, tmp_path, capsys):
+    odd, paths = shutil.copy(data / "train/red/004.jpg", tmp_path / "a=b.jpg"), sorted(data.glob("train/*/*"))
+    run("neighbours", finished_run, odd, other := data / "val/blue/000.jpg", "top=4", f"out={tmp_path / 'near.csv'}")
     found = rows(tmp_path / "near.csv")
-    assert (found[0]["key"], found[0]["cosine"]) == ("red/004.jpg", "1.0")
-    assert [row["label"] for row in found] == ["red"] * 4 + ["blue"] * 4
     assert capsys.readouterr().out.splitlines()[:2] == [str(odd), "   1.000  red/004.jpg"]
+    best = (plain(finished_run, paths, "embedding") @ plain(finished_run, [other], "embedding")[0]).topk(4)
+    assert [data / "train" / row["key"] for row in found[4:]] == [paths[id] for id in best.indices]
+    assert [float(row["cosine"]) for row in found[4:]] == pytest.approx(best.values.tolist(), abs=1e-4)
 
 
-def test_the_clusters_file_becomes_a_labelled_source_and_is_never_overwritten(tmp_path):
-    tree = write_tree(tmp_path / "photos", {"red": 20, "blue": 20})
-    (tree / "red/000.jpg").rename(tree / "=red.jpg")
-    easy = ["optimizer.lr=0.03", "augment.grey=0", "augment.jitter=0", "epochs=6", "ir_epochs=5"]
-    run(*train_words(tree, out := tmp_path / "run", *easy, recipe="cifar10"))
+def test_neighbours_in_any_images_or_their_features(data, finished_run, tmp_path):
+    query, export = data / "train/green/001.jpg", finished_run / "export"
+    found = dist_la.neighbours(export, query, data=data / "val", top=50)
+    cosines = (
+        plain(export, [data / "val" / row["key"] for row in found], "pooled") @ plain(export, [query], "pooled")[0]
+    )
+    assert len(found) == 23 and [row["cosine"] for row in found] == pytest.approx(
+        sorted(cosines.tolist())[::-1], abs=1e-4
+    )
+    vectors = dist_la.embed(export, data=data / "val", out=tmp_path / "vectors")
+    assert dist_la.neighbours(export, query, data=vectors, top=50) == found
+
+
+def test_through_a_useless_bank_copies_are_found_and_queries_do_not_meet(data, finished_run, monkeypatch):
+    monkeypatch.setattr(neighbours, "_MOST_EMBEDDED", 0)
+    monkeypatch.setattr(neighbours, "_CANDIDATES", 5)
+    noise = F.normalize(torch.randn(101, 16, generator=torch.Generator().manual_seed(0)))
+    monkeypatch.setattr(StoredRun, "rows", lambda self, ids: noise[ids])
+    paths = sorted(data.glob("train/*/*"))[::4]
+    together = dist_la.neighbours(finished_run, *paths, top=3)
+    assert [data / "train" / row["key"] for row in together[::3]] == paths
+    assert dist_la.neighbours(finished_run, paths[-1], top=3) == together[-3:]
+
+
+def test_a_runs_own_clusters_become_a_labelled_source_and_are_never_overwritten(data, own_run):
     for _ in range(2):
-        run("clusters", out)
-    found = rows(out / "clusters.csv")
-    assert len(found) == 40 and "'=red.jpg" in [row["key"] for row in found]
-    assert (order := [(int(row["cluster"]), -float(row["cosine"])) for row in found]) == sorted(order)
-    run("clusters", out, "num_clusters=2", f"out={tmp_path / 'two.csv'}")
-    assert len({(row["cluster"], "red" in row["key"]) for row in rows(tmp_path / "two.csv")}) == 2
+        result = run("clusters", own_run)
+    found, stored = rows(own_run / "clusters.csv"), StoredRun(own_run)
+    order = [(int(row["cluster"]), -float(row["cosine"])) for row in found]
+    assert order == sorted(order)
+    assert [row["key"] for row in found] == [row["key"] for row in result] and len(result) == 101
+    ids = [stored.train.keys().index(row["key"]) for row in found]
+    assert stored.clusters[ids].tolist() == [number for number, _ in order]
+    members = stored.rows(id for id, (number, _) in zip(ids, order, strict=True) if number == order[0][0])
+    assert -order[0][1] == pytest.approx(float(F.cosine_similarity(members[0], members.sum(0), dim=0)), abs=1e-4)
 
-    (out / "clusters.csv").write_text((out / "clusters.csv").read_text().replace(",\n", ",mine\n"))
-    index = open_index(f"{out}/clusters.csv::{tree}")
-    assert {index.key(id): index.class_name(id) for id in range(40)}["=red.jpg"] == "mine"
+    (own_run / "clusters.csv").write_text((own_run / "clusters.csv").read_text().replace(",red\n", ",mine\n"))
+    assert open_index(f"{own_run}/clusters.csv::{data}/shards").classes == ["blue", "green", "mine"]
     with pytest.raises(UsageError, match="not an unchanged output"):
-        run("clusters", out)
+        run("clusters", own_run)
+
+
+def test_clusters_of_any_images_from_any_encoder(data, finished_run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    found = dist_la.clusters(shutil.copy(finished_run / "export/model.safetensors", tmp_path), data=data / "val")
+    assert len(found) == len(rows(tmp_path / "clusters.csv")) == 23 and len({row["cluster"] for row in found}) == 5
+
+
+def test_k_means_on_a_sample_finds_every_group(monkeypatch):
+    monkeypatch.setattr(clusters, "_FITTED_ROWS", 0)
+    groups = np.arange(3000) % 12
+    vectors = (np.eye(12)[groups] + np.random.default_rng(0).normal(0, 0.03, (3000, 12))).astype(np.float32)
+    numbers = clusters._k_means(search.UnitRows(vectors), 12, seed=0).tolist()
+    assert len(set(numbers)) == len(set(zip(numbers, groups, strict=True))) == 12
+
+
+def test_a_run_whose_bank_is_still_random_or_whose_images_have_changed(data, tmp_path):
+    tree = shutil.copytree(data / "val", tmp_path / "tree")
+    for steps in (1, 2):
+        run(*train_words(tree, tmp_path / f"{steps}", f"max_steps={steps}", "batch_size=12"))
+    assert dist_la.neighbours(tmp_path / "1", tree / "red/000.jpg", top=1)[0]["key"] == "red/000.jpg"
+    save_run_list(open_index(str(tree)), tmp_path / "2")
+    for name in ("blue/000.jpg", "blue/001.jpg"):
+        (tree / name).unlink()
+    shutil.copy(data / "train/red/030.jpg", tree / "new.jpg")
+    tree = tree.rename(tmp_path / "moved")
+    assert len(dist_la.clusters(tmp_path / "2", num_clusters=2, data={"train": tree})) == 23
+    assert len(dist_la.neighbours(tmp_path / "2", tree / "new.jpg", top=30, data={"train": tree})) == 21
 
 
 def test_what_cannot_be_answered_is_refused(data, finished_run, tmp_path):
-    run(*train_words(data / "shards", tmp_path, "max_steps=2"))
-    image = data / "val/red/000.jpg"
+    image, export = data / "val/red/000.jpg", shutil.copy(finished_run / "export/model.safetensors", tmp_path)
     for words, message in [
-        (["neighbours", tmp_path, image], "still random"),
-        (["neighbours", finished_run, tmp_path / "config.yaml"], "not an image"),
+        (["neighbours", finished_run, finished_run / "config.yaml"], "not an image"),
         (["neighbours", finished_run, "top=3"], "usage"),
         (["neighbours", finished_run, image, "tpo=3"], "did you mean top"),
-        (["clusters", finished_run / "export"], "no bank"),
+        (["neighbours", finished_run, image, f"out={image}"], "own input"),
+        (["clusters", export], "Name some: data="),
+        (["clusters", finished_run, "num_clusters=102"], "more than the 101 images"),
         (["clusters", finished_run, f"data.train={data / 'val'}"], "does not hold the images"),
     ]:
         with pytest.raises(UsageError, match=message):

@@ -1,54 +1,130 @@
-"""`dist-la clusters`"""
+"""`dist-la clusters`: group similar images, and list each group with its most typical images first."""
 
 import logging
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from pydantic import PositiveInt
+from sklearn.cluster import kmeans_plusplus
+from torch import Tensor
 
 from dist_la.bank.clustering import cluster
 from dist_la.bank.lloyd import means_of
+from dist_la.bank.memory import MemoryBank
 from dist_la.config import Location
+from dist_la.data.index import Index
+from dist_la.data.randomness import sample
+from dist_la.encoders.features import Data
+from dist_la.encoders.loading import locate
+from dist_la.encoders.stored_features import Features
 from dist_la.encoders.stored_run import StoredRun
-from dist_la.jobs.explore.settings import RunSettings
+from dist_la.errors import UsageError
+from dist_la.jobs.explore.lens import GivenOrTrainingData, Lens, LensSettings, open_given_or_training
+from dist_la.jobs.explore.search import Rows, UnitRows, blocks
 from dist_la.runtime.context import Context
 from dist_la.runtime.watchdog import enter_phase
+from dist_la.storage import outputs
 from dist_la.storage.tables import write_table
 
 log = logging.getLogger(__name__)
 
+HEADER = ("key", "cluster", "cosine", "label")
+_FITTED_ROWS, _FITTED_PER_CLUSTER = 50_000, 40  # k-means sees a sample of the larger of these two sizes
+_SEEDING_ROWS, _MOST_SEEDED = 5000, 500
 
-class ClusterSettings(RunSettings):
+
+class ClusterSettings(LensSettings):
     out: Location | None = None
-    """The CSV file to write; by default clusters.csv in the run folder."""
+    """The CSV file to write; by default clusters.csv in the run folder, or in the working folder if there is no run."""
     num_clusters: PositiveInt | None = None
-    """Cluster the bank anew into this many. By default the run's latest clustering, if it has one."""
+    """How many groups to make. By default a run's training images keep the run's latest clusters, and other images
+    get as many as the square root of their number."""
+    data: GivenOrTrainingData
 
 
-def check(settings: ClusterSettings, context: Context) -> StoredRun:
-    return StoredRun(settings.run, settings.data, context.world)
+@dataclass(frozen=True)
+class Members(Sequence[dict[str, Any]]):
+    """The file's rows. Each is made when it is asked for, since there may be many millions."""
+
+    images: Index | Features
+    order: np.ndarray
+    numbers: np.ndarray
+    cosines: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.order)
+
+    def __getitem__(self, place: Any) -> Any:
+        if isinstance(place, slice):
+            return [self[each] for each in range(len(self))[place]]
+        id = int(self.order[place])
+        row = self.images.key(id), int(self.numbers[id]), round(float(self.cosines[id]), 4), self.images.class_name(id)
+        return dict(zip(HEADER, row, strict=True))
+
+    def __repr__(self) -> str:
+        return f"<{len(self):,} images in {len(np.unique(self.numbers)):,} clusters>"
 
 
-def run(settings: ClusterSettings, context: Context) -> list[dict[str, Any]]:
-    """Cluster by cluster, the most typical images first. With its `label` column filled in, the file is a source."""
-    run = check(settings, context)
-    bank, index, labels = run.bank, run.train, run.clusters
+def check(settings: ClusterSettings, context: Context) -> tuple[Lens, Data, StoredRun | None, Path]:
+    lens, data, bank = open_given_or_training(settings, settings.data, context.world)
+    if (settings.num_clusters or 0) > len(data):
+        raise UsageError(f"num_clusters={settings.num_clusters} is more than the {len(data)} images of {data.source}")
+    run = None if lens.classifier else locate(settings.encoder).run
+    outputs.check(out := settings.out or (run.path if run else Path.cwd()) / "clusters.csv", "clusters")
+    return lens, data, bank, out
+
+
+def run(settings: ClusterSettings, context: Context) -> Members:
+    """With its `label` column filled in, wholly or in part, the file is a labelled source."""
+    lens, data, bank, out = check(settings, context)
+    images: Index | Features
+    source: Rows
+    if bank:
+        images, source, numbers = data, bank, None if settings.num_clusters else bank.clusters
+    else:
+        images = lens.features(data)
+        source, numbers = UnitRows(images.vectors, context.world.device), None
+    if numbers is None:
+        count = min(source.size, settings.num_clusters or round(math.sqrt(source.size)))
+        numbers = _k_means(source, count, settings.seed)
+    cosines, numbers = _cosines_to_centres(source, numbers.long()).cpu().numpy(), numbers.cpu()
+    members = Members(images, np.lexsort((-cosines, numbers.numpy())), numbers.numpy(), cosines)
+    enter_phase("writing clusters", unbounded=True)
+    write_table(out, HEADER, (list(row.values()) for row in members), "clusters")
+    log.info("wrote %d images in %d clusters to %s", len(members), len(numbers.unique()), out)
+    return members
+
+
+def _k_means(source: Rows, count: int, seed: int) -> Tensor:
+    """[N] each row's cluster. The centroids come from a sample, so that only the sample is ever in memory."""
+    fitted = source.rows(sample(np.arange(source.size), max(_FITTED_ROWS, _FITTED_PER_CLUSTER * count), seed))
     enter_phase("clustering", unbounded=True)
-    count = settings.num_clusters or min(run.state["settings"]["clustering"]["num_clusters"], bank.size)
-    if settings.num_clusters or labels is None:
-        count = settings.num_clusters or min(count, max(1, bank.size // 10))
-        (labels,) = cluster(bank, count, seed=settings.seed, backend="sharded").labels
-    centres = F.normalize(means_of(bank, labels, count, (settings.seed,)).centroids)
-    parts = zip(bank.rows.split(1 << 16), labels.split(1 << 16), strict=True)
-    cosines = torch.cat([(rows * centres[own]).sum(dim=1) for rows, own in parts]).cpu().numpy()
-    numbers = labels.cpu().numpy()
-    rows = [
-        [index.key(id), numbers[id], round(float(cosines[id]), 4), index.class_name(id)]
-        for id in np.lexsort((-cosines, numbers)).tolist()
-    ]
-    out = settings.out or run.checkpoint.parents[1] / "clusters.csv"
-    write_table(out, header := ["key", "cluster", "cosine", "label"], rows, "clusters")
-    log.info("wrote %d images in %d clusters to %s", len(rows), len(np.unique(numbers)), out)
-    return [dict(zip(header, row, strict=True)) for row in rows]
+    bank, start = MemoryBank.from_rows(fitted), None
+    if count <= _MOST_SEEDED:  # few random rows would often put two centroids into one group, and none into another
+        some = fitted[sample(np.arange(len(fitted)), _SEEDING_ROWS, seed + 1)].cpu().numpy()
+        start = _assign(fitted, torch.from_numpy(kmeans_plusplus(some, count, random_state=seed)[0]).to(fitted))[None]
+    (numbers,) = cluster(bank, count, seed=seed, backend="sharded", start=start).labels
+    if len(fitted) == source.size:
+        return numbers
+    centroids = means_of(bank, numbers, count, (seed,)).centroids
+    return torch.cat([_assign(rows, centroids) for _, rows in blocks(source)])
+
+
+def _assign(rows: Tensor, centroids: Tensor) -> Tensor:
+    offsets = -centroids.square().sum(dim=1) / 2
+    return torch.cat([torch.addmm(offsets, part, centroids.T).argmax(dim=1) for part in rows.split(1024)])
+
+
+def _cosines_to_centres(source: Rows, numbers: Tensor) -> Tensor:
+    first = source.rows(np.zeros(1, np.int64))
+    sums = first.new_zeros(int(numbers.max()) + 1, first.shape[1])
+    for part, rows in blocks(source):
+        sums.index_add_(0, numbers[part], rows)
+    centres = F.normalize(sums)
+    return torch.cat([(rows * centres[numbers[part]]).sum(dim=1) for part, rows in blocks(source)])

@@ -1,72 +1,125 @@
-"""`dist-la neighbours`"""
+"""`dist-la neighbours`: list the images that are most like some given ones."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
 from dist_la.config import Location
+from dist_la.data.colour import to_float
+from dist_la.data.digests import content_digests, digest_of
 from dist_la.data.images import Unreadable, decode
-from dist_la.encoders.encoder import EMBEDDING
-from dist_la.encoders.extractor import Extractor
+from dist_la.data.views import CentreCrop
+from dist_la.encoders.extractor import pooled
+from dist_la.encoders.features import Data
+from dist_la.encoders.stored_features import Features
 from dist_la.encoders.stored_run import StoredRun
 from dist_la.errors import UsageError
-from dist_la.jobs.explore.settings import RunSettings
+from dist_la.jobs.explore.lens import GivenOrTrainingData, Lens, LensSettings, open_given_or_training
+from dist_la.jobs.explore.search import UnitRows, nearest
 from dist_la.runtime.context import Context
+from dist_la.runtime.watchdog import enter_phase
+from dist_la.storage import outputs
 from dist_la.storage.tables import write_table
 
-_CANDIDATES = 100
+log = logging.getLogger(__name__)
+
+HEADER = ("image", "rank", "cosine", "key", "label")
+_MOST_EMBEDDED = 20_000  # of a run's training images. With more, its bank says which are worth embedding.
+_CANDIDATES = 200
+
+Ranking = list[tuple[int, float]]  # rows of some features with their cosines, the nearest first
 
 
-class NeighbourSettings(RunSettings):
-    image: tuple[Location, ...]
-    """Image files."""
+class NeighbourSettings(LensSettings):
+    query: tuple[Location, ...] = Field(min_length=1)
+    """The image files to find neighbours for."""
     top: int = Field(10, ge=1, le=10_000)
-    """How many training images to list for each."""
+    """How many neighbours to list for each of them."""
     out: Location | None = None
     """A CSV file to write the list to as well."""
+    data: GivenOrTrainingData
 
 
 class Matches(list[dict[str, Any]]):
     def describe(self) -> str:
         lines = []
         for row in self:
-            lines += [_printable(row["image"])] * (row["rank"] == 1) + [
-                f"  {row['cosine']:6.3f}  {_printable(row['key'])}"
-            ]
+            if row["rank"] == 1:
+                lines.append(_printable(row["image"]))
+            lines.append(f"  {row['cosine']:6.3f}  {_printable(row['key'])}")
         return "\n".join(lines)
 
 
-def check(settings: NeighbourSettings, context: Context) -> StoredRun:
-    return StoredRun(settings.run, settings.data, context.world)
+def check(settings: NeighbourSettings, context: Context) -> tuple[Lens, Data, StoredRun | None]:
+    lens, data, bank = open_given_or_training(settings, settings.data, context.world)
+    if settings.out:
+        outputs.check(settings.out, "neighbours", settings.query)
+    for path in settings.query:
+        enter_phase("reading the given images")
+        try:
+            decode(path.read_bytes(), 1, lens.extractor.encoder.image)
+        except (OSError, Unreadable) as error:
+            raise UsageError(f"cannot read {path}: {error}") from None
+    return lens, data, bank
 
 
 def run(settings: NeighbourSettings, context: Context) -> Matches:
-    """The bank finds candidates. Its rows are averages of old views, so the candidates are embedded again to rank."""
-    run = check(settings, context)
-    queries = torch.cat([_embed_file(run, path) for path in settings.image])
-    _, candidates = run.nearest(queries, max(_CANDIDATES, 3 * settings.top))
-    ids, vectors = Extractor(run.encoder, context.world).extract(run.train, [EMBEDDING], np.unique(candidates))
-    header, rows = ["image", "rank", "cosine", "key", "label"], []
-    for path, query in zip(settings.image, queries, strict=True):
-        cosines, places = (vectors[EMBEDDING] @ query).topk(min(settings.top, len(ids)))
-        for rank, (cosine, id) in enumerate(zip(cosines.tolist(), ids[places].tolist(), strict=True), 1):
-            rows.append([str(path), rank, round(cosine, 4), run.train.key(id), run.train.class_name(id)])
+    lens, data, bank = check(settings, context)
+    if bank and bank.size > _MOST_EMBEDDED:
+        features, rankings = _search_through_bank(lens, bank, settings.query, settings.top)
+    else:
+        features = lens.features(data)
+        queries, digests = _embed_files(lens, settings.query)
+        _, found = nearest(queries, UnitRows(features.vectors, queries.device), settings.top)
+        rankings = [_rank(features, *each, settings.top) for each in zip(found, queries, digests, strict=True)]
+    rows = [
+        [str(path), rank, round(cosine, 4), features.key(row), features.class_name(row)]
+        for path, ranking in zip(settings.query, rankings, strict=True)
+        for rank, (row, cosine) in enumerate(ranking, 1)
+    ]
     if settings.out:
-        write_table(settings.out, header, rows, "neighbours")
-    return Matches(dict(zip(header, row, strict=True)) for row in rows)
+        write_table(settings.out, HEADER, rows, "neighbours")
+    return Matches(dict(zip(HEADER, row, strict=True)) for row in rows)
 
 
-@torch.no_grad()
-def _embed_file(run: StoredRun, path: Path) -> Tensor:
-    try:
-        image = decode(path.read_bytes())
-    except (OSError, Unreadable) as error:
-        raise UsageError(f"cannot read {path}: {error}") from None
-    return run.encoder.embed(run.encoder.transform(image)[None].to(run.world.device))
+def _search_through_bank(
+    lens: Lens, run: StoredRun, paths: tuple[Path, ...], top: int
+) -> tuple[Features, list[Ranking]]:
+    """The bank's rows are averages of old views, so they only name candidates, which are embedded to rank them."""
+    log.info("searching the run's bank for candidates. Give data= to compare with every image instead")
+    lens.extractor.settle_range(run.train)
+    queries, digests = _embed_files(lens, paths)
+    _, candidates = nearest(queries, run, max(_CANDIDATES, 3 * top))
+    copies = np.flatnonzero(np.isin(content_digests(run.train), digests))
+    features = lens.features(run.train, np.union1d(candidates, copies))
+    own_rows = (np.flatnonzero(np.isin(features.ids, ids)) for ids in candidates)
+    return features, [_rank(features, *each, top) for each in zip(own_rows, queries, digests, strict=True)]
+
+
+def _rank(features: Features, rows: np.ndarray, query: Tensor, digest: np.uint64, top: int) -> Ranking:
+    """The best of `rows` for one query, after all exact copies of its file."""
+    rows = np.union1d(rows, np.flatnonzero(features.digests == digest))
+    cosines = (F.normalize(UnitRows(features.vectors).rows(rows).double()) * query.double().cpu()).sum(dim=1).numpy()
+    best = np.lexsort((-cosines, features.digests[rows] != digest))[:top]
+    return list(zip(rows[best].tolist(), cosines[best].tolist(), strict=True))
+
+
+def _embed_files(lens: Lens, paths: tuple[Path, ...]) -> tuple[Tensor, np.ndarray]:
+    """Unit features [Q, D] and digests [Q]. Each file is a batch of its own, since a batch changes the last digits."""
+    extractor, vectors, digests = lens.extractor, [], []
+    for path in paths:
+        enter_phase("embedding the given images")
+        crop = torch.from_numpy(CentreCrop(extractor.encoder.image).of_file(content := path.read_bytes()))
+        images = extractor.encoder.normalise(to_float(crop[None], extractor.world.device))
+        vectors.append(pooled(extractor.outputs(images, [lens.layer])[lens.layer]))
+        digests.append(digest_of(content))
+    return F.normalize(torch.cat(vectors)), np.array(digests, np.uint64)
 
 
 def _printable(name: str) -> str:

@@ -1,0 +1,95 @@
+"""What the commands of this package start from: an encoder, the layer whose features count, and the images."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from dist_la.config import read_yaml
+from dist_la.data.loader import LoaderSettings
+from dist_la.data.locations import Source, from_storage
+from dist_la.encoders.encoder import EMBEDDING
+from dist_la.encoders.extractor import EncoderJobSettings, Extractor
+from dist_la.encoders.features import Data, features_of, open_data
+from dist_la.encoders.loading import load_shared, locate
+from dist_la.encoders.stored_classifier import StoredClassifier
+from dist_la.encoders.stored_features import Features, StoredFeatures
+from dist_la.encoders.stored_run import MovedData, StoredRun, reading_of_run
+from dist_la.errors import UsageError
+from dist_la.models.backbone import POOLED
+from dist_la.runtime.world import World
+
+
+class LensSettings(EncoderJobSettings):
+    encoder: str
+    """Any encoder (a run folder, a checkpoint, an export, timm:<name>), or a classifier's folder."""
+    layer: str | None = None
+    """The layer whose features are compared. By default the one that a classifier or `embed`'s folder was made with,
+    `embedding` when `data` is left out, and otherwise `pooled`."""
+
+
+class GivenData(LoaderSettings):
+    source: Source
+    """The images, or the folder in which `embed` has stored their features. `data=` is short for this setting."""
+
+
+class GivenOrTrainingData(MovedData, LoaderSettings):
+    source: Source | None = None
+    """The images, or the folder in which `embed` has stored their features; by default the run's training images.
+    `data=` is short for this setting."""
+
+
+@dataclass(frozen=True)
+class Lens:
+    """Turns images into the features that are compared."""
+
+    extractor: Extractor
+    layer: str
+    classifier: StoredClassifier | None
+
+    @classmethod
+    def open(
+        cls, settings: LensSettings, loader: LoaderSettings, sets: Sequence[Data], world: World, layer: str = POOLED
+    ) -> "Lens":
+        """Load the encoder as the stored features among `sets` need it. `layer` holds if nothing else names one."""
+        stored = [data for data in sets if isinstance(data, StoredFeatures)]
+        changes, classifier = settings.image.model_dump(exclude_none=True), None
+        if StoredClassifier.lies_in(settings.encoder):
+            if changes or settings.layer:
+                raise UsageError("a classifier has its own layer and preprocessing, so leave out `layer` and `image`")
+            classifier = StoredClassifier.open(Path(settings.encoder).expanduser(), world.device)
+            encoder, layer = classifier.encoder, classifier.layer
+        else:
+            encoder, _ = load_shared(settings.encoder, (stored[0].image if stored else {}) | changes, world)
+            usual = POOLED if encoder.model.head == "none" else layer
+            layer = settings.layer or (stored[0].layer if stored else usual)
+        encoder.check_layers([layer])
+        for data in stored:
+            data.check(encoder, layer)
+        return cls(Extractor(encoder, world, loader, settings.precision, settings.batch_size), layer, classifier)
+
+    def features(self, data: Data, ids: np.ndarray | None = None) -> Features:
+        return features_of(self.extractor, data, self.layer, ids=ids)
+
+
+def open_given_or_training(
+    settings: LensSettings, given: GivenOrTrainingData, world: World
+) -> tuple[Lens, Data, StoredRun | None]:
+    """The lens and the images. The run is returned too if the rows of its bank can stand for their features."""
+    if given.source:
+        data = open_data(given.source, world, given)
+        return Lens.open(settings, given, [data], world), data, None
+    origin = None if StoredClassifier.lies_in(settings.encoder) else locate(settings.encoder)
+    run = StoredRun(origin.checkpoint, given, world) if origin and origin.checkpoint else None
+    if run and run.has_bank:
+        data = run.train
+    elif origin and origin.run:
+        stored, run = read_yaml(origin.run.config)["data"], None
+        reading = given.model_copy(update=reading_of_run(stored).model_dump(exclude_defaults=True))
+        data = open_data(given.train or from_storage(stored["train"], "data.train"), world, reading)
+    else:
+        raise UsageError(f"{settings.encoder} is not a run, so it has no training images. Name some: data=FOLDER")
+    # Training has accepted these images, and those that have gone since are named and left out.
+    lens = Lens.open(settings, given.model_copy(update={"max_unreadable": 1}), [data], world, EMBEDDING)
+    return lens, data, run if lens.layer == EMBEDDING and not settings.image.model_dump(exclude_none=True) else None

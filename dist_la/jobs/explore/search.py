@@ -1,0 +1,64 @@
+"""Search features that need not fit in memory, a block of rows at a time."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dist_la.runtime.watchdog import enter_phase
+
+_BLOCK_VALUES, _QUERIES_AT_ONCE = 1 << 22, 256
+_TIE_BREAK = 2.0**-44  # for each row before it: above float64's rounding, and far below any difference that matters
+
+
+class Rows(Protocol):
+    """Unit vectors: a run's bank, or `UnitRows`."""
+
+    @property
+    def size(self) -> int: ...
+    def rows(self, ids: np.ndarray) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class UnitRows:
+    vectors: np.ndarray  # [N, D] of any length, maybe memory-mapped
+    device: torch.device = torch.device("cpu")  # noqa: RUF009 (a device is immutable)
+
+    @property
+    def size(self) -> int:
+        return len(self.vectors)
+
+    def rows(self, ids: np.ndarray) -> Tensor:
+        return F.normalize(torch.from_numpy(np.asarray(self.vectors[ids], np.float32)).to(self.device))
+
+
+def blocks(source: Rows, ids: np.ndarray | None = None) -> Iterator[tuple[slice, Tensor]]:
+    """All rows in order, or those with these ids, each block with its place among them."""
+    count = source.size if ids is None else len(ids)
+    height = max(1, _BLOCK_VALUES // source.rows(np.zeros(1, np.int64)).shape[1])
+    for start in range(0, count, height):
+        enter_phase("comparing features")
+        part = slice(start, min(start + height, count))
+        yield part, source.rows(np.arange(part.start, part.stop) if ids is None else ids[part])
+
+
+def nearest(queries: Tensor, source: Rows, k: int) -> tuple[np.ndarray, np.ndarray]:
+    """Cosines and ids [Q, min(k, N)] of the rows nearest to the unit `queries` [Q, D], the nearest first.
+
+    Of equal rows the earlier wins, so that no answer depends on the other queries.
+    """
+    groups = queries.double().split(_QUERIES_AT_ONCE)
+    best = [(group[:, :0], group[:, :0].long()) for group in groups]
+    for part, rows in blocks(source):
+        ids, rows = torch.arange(part.start, part.stop, device=rows.device), F.normalize(rows.double())
+        for number, group in enumerate(groups):
+            scores, places = (group @ rows.T).sub_(_TIE_BREAK * ids.double()).topk(min(k, len(ids)))
+            scores, found = torch.cat([best[number][0], scores], 1), torch.cat([best[number][1], ids[places]], 1)
+            scores, places = scores.topk(min(k, scores.shape[1]))
+            best[number] = scores, found.gather(1, places)
+    scores, found = (torch.cat(column).cpu() for column in zip(*best, strict=True))
+    return (scores + _TIE_BREAK * found.double()).numpy(), found.numpy()
