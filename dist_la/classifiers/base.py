@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -14,23 +14,13 @@ from torch import Tensor, nn
 
 from dist_la.classifiers import checks
 from dist_la.classifiers.calibration import calibrate, guess_precision, num_scored_rows
-from dist_la.classifiers.features import Features, sample_rows
+from dist_la.classifiers.features import Examples, Features, sample_rows
 from dist_la.classifiers.objectives import squared_distances
-from dist_la.classifiers.readouts import Readout, mean_readout
+from dist_la.classifiers.readouts import Probabilities, Readout, mean_readout, project
 from dist_la.errors import UsageError
 
 DEFAULT_REACH, MIN_ROWS_FOR_REACH = 1.5, 10
 MAX_LEFT_OUT = 2000
-
-
-class Examples(NamedTuple):
-    """Features [N, D] with each row's position in `classes_` [N]."""
-
-    x: Features
-    codes: np.ndarray
-
-    def select(self, rows: np.ndarray) -> "Examples":
-        return Examples(self.x[rows], self.codes[rows])
 
 
 class MeanClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixin, TransformerMixin, BaseEstimator):
@@ -132,7 +122,7 @@ class MeanClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixin, Transform
         """A torch module from float32 features [B, D] to the probabilities [B, C], on this estimator's device."""
         check_is_fitted(self)
         weight, center = self._tensor(self.components_).float(), self._tensor(self.center_).float()
-        return _Probabilities(center, weight, self._readout(self._points(np.float32)))
+        return Probabilities(center, weight, self._readout(self._points(np.float32)))
 
     def __getstate__(self) -> dict[str, Any]:
         state = dict(super().__getstate__())
@@ -158,8 +148,7 @@ class MeanClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixin, Transform
                 yield
             self._projected = {}
         except BaseException:
-            vars(self).clear()
-            vars(self).update(before)
+            self.__dict__ = before
             raise
 
     def _check_settings(self) -> None:
@@ -294,10 +283,10 @@ class MeanClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixin, Transform
 
     def _projections(self, x: Features, row_cost: int = 0) -> Iterator[Tensor]:
         weight = self._tensor(self.components_.astype(x.dtype))
-        return (_apply(weight, self._centered(values, x.dtype)) for _, values in x.chunks(row_cost))
+        return (project(weight, self._centered(values, x.dtype)) for _, values in x.chunks(row_cost))
 
     def _project(self, values: np.ndarray, dtype: type[np.floating] = np.float32) -> Tensor:
-        return _apply(self._tensor(self.components_.astype(dtype)), self._centered(values, dtype))
+        return project(self._tensor(self.components_.astype(dtype)), self._centered(values, dtype))
 
     def _centered(self, values: np.ndarray, dtype: type[np.floating] = np.float32) -> Tensor:
         return self._tensor(np.subtract(values, self.center_, out=np.empty(values.shape, dtype)))
@@ -305,16 +294,3 @@ class MeanClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixin, Transform
     def _tensor(self, values: np.ndarray) -> Tensor:
         # torch cannot share a read-only array, which is what joblib's memory-mapped loading gives.
         return torch.as_tensor(values if values.flags.writeable else values.copy(), device=self.device)
-
-
-class _Probabilities(nn.Module):
-    def __init__(self, center: Tensor, weight: Tensor, readout: Readout) -> None:
-        super().__init__()
-        self.center, self.weight, self.readout = nn.Buffer(center), nn.Buffer(weight), readout
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.readout(_apply(self.weight, x - self.center))(1.0).softmax(1)
-
-
-def _apply(weight: Tensor, x: Tensor) -> Tensor:
-    return x @ weight.T if weight.ndim else x * weight

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from dist_la.errors import UsageError
 
 CHUNK_VALUES = 1 << 21
+MIN_HELD_OUT, MAX_HELD_OUT = 12, 5000  # fewer cannot tell a better metric from luck, and more are not needed
 
 
 class Rows(Protocol):
@@ -81,6 +82,16 @@ class Features:
             yield span, self[span].read()
 
 
+class Examples(NamedTuple):
+    """Features [N, D] with each row's position in `classes_` [N]."""
+
+    x: Features
+    codes: np.ndarray
+
+    def select(self, rows: np.ndarray) -> "Examples":
+        return Examples(self.x[rows], self.codes[rows])
+
+
 def sample_rows(num_rows: int, limit: int, rng: np.random.Generator) -> np.ndarray:
     """At most `limit` distinct positions, sorted so that a file is read forwards."""
     return np.sort(rng.choice(num_rows, min(limit, num_rows), replace=False))
@@ -90,3 +101,17 @@ def rows_by_class(codes: np.ndarray) -> list[np.ndarray]:
     """The positions of each value that occurs in `codes` [N], in the order of the values."""
     order = np.argsort(codes, kind="stable")
     return np.split(order, np.flatnonzero(np.diff(codes[order])) + 1)
+
+
+def hold_out(codes: np.ndarray, fraction: float, rng: np.random.Generator) -> np.ndarray:
+    """A mask [N] of examples to validate on, or of none if they would be too few. Every class keeps half or more."""
+    order = rng.permutation(len(codes))
+    order = order[np.argsort(codes[order], kind="stable")]
+    counts = np.bincount(codes)
+    place_in_class = np.arange(len(codes)) - np.repeat(counts.cumsum() - counts, counts)
+    spare = order[place_in_class < np.repeat(counts // 2, counts)]
+    size = min(int(fraction * len(codes)), MAX_HELD_OUT, len(spare))
+    mask = np.zeros(len(codes), bool)
+    if size >= MIN_HELD_OUT and len(counts) > 1:
+        mask[rng.choice(spare, size, replace=False)] = True
+    return mask

@@ -9,17 +9,15 @@ import torch
 from torch import Tensor
 
 from dist_la.classifiers import checks
-from dist_la.classifiers.base import Examples, MeanClassifier
-from dist_la.classifiers.calibration import MAX_ROWS, calibrate, num_scored_rows
+from dist_la.classifiers.base import MeanClassifier
+from dist_la.classifiers.calibration import calibrate, num_scored_rows
 from dist_la.classifiers.descent import Objective, descend
-from dist_la.classifiers.features import Features, sample_rows
-from dist_la.classifiers.leave_one_out import LeaveOneOut, Trial, best_trial, untested
+from dist_la.classifiers.features import Examples, Features, hold_out, sample_rows
+from dist_la.classifiers.leave_one_out import LeaveOneOut, Trial, best_trial, gentle_trial, untested
 from dist_la.classifiers.whitening import WithinClass
 
-MIN_HELD_OUT = 12  # fewer cannot tell a better metric from luck
 MAX_COVARIANCE_ROWS = 100_000
-# Descent ends better from a gentler whitening than the best closed form's: the gentlest within these two limits.
-MAX_START_SHRINKAGE, MAX_START_LOSS = 0.5, 1.2
+LUCK = 0.3  # descent must save this share of the held-out loss, divided by the root of the held-out examples
 START_PRECISION = 0.5  # of the calibrated one, which is too sure of examples with noise added
 # Descent sharpens the metric only between the known classes, which would then draw the examples of added ones. So
 # squared distances in the other directions are multiplied by this, with which old and added classes lose alike.
@@ -34,6 +32,15 @@ class Problem(NamedTuple):
     held_x: Tensor  # [n, D], centred and whitened
     held_codes: Tensor  # [n]
     rng: np.random.Generator
+
+
+class _Start(NamedTuple):
+    """Where descent begins."""
+
+    within: WithinClass  # of the features times `unit`
+    unit: float  # a factor that brings the features near 1, whatever their scale
+    trial: Trial  # the whitening
+    weight: Tensor | None = None  # to go on from
 
 
 class LearnedMetricClassifier(MeanClassifier, ABC):
@@ -101,23 +108,39 @@ class LearnedMetricClassifier(MeanClassifier, ABC):
         self.scatter_ = scatter.cpu().numpy()
 
     def _fit(self, examples: Examples, rng: np.random.Generator) -> None:
-        unit = float(self.components_)
         # With fewer examples than features, descent only overfits.
         closed = self._reads_means and (not self.max_steps or len(examples.x) < examples.x.width)
         is_held = hold_out(examples.codes, 0 if closed else self.validation_fraction, rng)
-        train, held = examples.select(~is_held), examples.select(is_held)
+        train, held, unit = examples.select(~is_held), examples.select(is_held), float(self.components_)
         self._add(train)
-        within, trials = self._fit_closed_form(train, unit, rng)
-        if is_held.any():
-            self._fit_checked(examples, train, held, within, trials, unit, rng)
-        elif self.validation_fraction == 0 and self.max_steps and 1 < len(self.classes_) < len(train.x):
-            self._descend(train, held, within, unit, _gentle(trials), self.max_steps, rng)
-            self._calibrate_leaving_one_out(train, rng)
+        start = self._fit_closed_form(train, unit, rng)
+        if not is_held.any():
+            if self.validation_fraction == 0 and self.max_steps and 1 < len(self.classes_) < len(train.x):
+                self._descend(train, held, start, self.max_steps, rng)
+                self._calibrate_leaving_one_out(train, rng)
+            return
 
-    def _fit_closed_form(
-        self, examples: Examples, unit: float, rng: np.random.Generator
-    ) -> tuple[WithinClass, list[Trial]]:
-        """Set W to the best whitening for the `examples`, which have been added. `unit` brings features near 1."""
+        scored = held.select(sample_rows(len(held.x), num_scored_rows(len(self.classes_)), rng))
+        weight = self._descend(train, scored, start, self.max_steps, rng) if self.max_steps else None
+        if weight is None and self._reads_means:
+            self._add(held)
+            self._fit_closed_form(examples, unit, rng)
+            return
+        self._guess_radius(train, rng)
+        factor = self._calibrate(train, scored)
+        self._add(held)
+
+        # The held-out examples have done their checking, and are too many to waste.
+        steps = min(self.n_steps_ // 3, self.max_steps - self.n_steps_)
+        if weight is not None and steps and len(held.x) > 0.02 * len(train.x):
+            start = start._replace(within=self._within(unit), weight=weight)
+            self._descend(examples, held.select(np.arange(0)), start, steps, rng)
+            self.mixing_, self.components_ = self.mixing_ * factor, self.components_ * factor
+        else:
+            self._whiten_again()
+
+    def _fit_closed_form(self, examples: Examples, unit: float, rng: np.random.Generator) -> _Start:
+        """Set W to the best whitening for the `examples`, which have been added. Returns where descent should start."""
         within, means = self._within(unit), self._centered(self.means_, np.float64) * unit
         sample = self._sample_to_leave_out(examples, rng)
         if len(sample.x) and len(means) > 1:
@@ -128,61 +151,26 @@ class LearnedMetricClassifier(MeanClassifier, ABC):
         else:
             trials = [untested(self.shrinkage or 1.0, means)]
         best = best_trial(trials, len(sample.x))
+        self.prior_count_ = best.prior_count
         self._set_metric(within, best, self._directions(within, unit, best) * (unit * math.sqrt(best.precision)))
         self._guess_radius(examples, rng)
         if len(best.own_distances) and len(self.components_) == examples.x.width:
             self._set_radius(best.own_distances * best.precision)
         elif len(sample.x):
             self._measure_radius(sample)
-        return within, trials
-
-    def _fit_checked(
-        self,
-        examples: Examples,
-        train: Examples,
-        held: Examples,
-        within: WithinClass,
-        trials: list[Trial],
-        unit: float,
-        rng: np.random.Generator,
-    ) -> None:
-        """Improve on the closed form of `train` if `held` shows a gain, and end with a fit of all the `examples`."""
-        scored = held.select(sample_rows(len(held.x), num_scored_rows(len(self.classes_)), rng))
-        start = _gentle(trials)
-        weight = self._descend(train, scored, within, unit, start, self.max_steps, rng) if self.max_steps else None
-        if weight is None and self._reads_means:
-            self._add(held)
-            self._fit_closed_form(examples, unit, rng)
-            return
-        self._guess_radius(train, rng)
-        factor = self._calibrate(train, scored)
-        self._add(held)
-        # The held-out examples have done their checking. Learning from them too is worth up to a point.
-        steps = min(self.n_steps_ // 3, self.max_steps - self.n_steps_)
-        if weight is not None and steps and len(held.x) > 0.02 * len(train.x):
-            self._descend(examples, held.select(np.arange(0)), self._within(unit), unit, start, steps, rng, weight)
-            self.mixing_, self.components_ = self.mixing_ * factor, self.components_ * factor
-        else:
-            self._whiten_again()
+        return _Start(within, unit, gentle_trial(trials))
 
     def _descend(
-        self,
-        train: Examples,
-        held: Examples,
-        within: WithinClass,
-        unit: float,
-        start: Trial,
-        steps: int,
-        rng: np.random.Generator,
-        weight: Tensor | None = None,
+        self, train: Examples, held: Examples, start: _Start, steps: int, rng: np.random.Generator
     ) -> Tensor | None:
-        """Descend from the whitening `start`, or go on from an earlier `weight`. Sets W, and returns the new weight.
+        """Set W by descent, and return the weight that was learned in the whitened space.
 
         If the `held` examples do not clearly prefer the result, W stays as it is and None is returned.
         """
-        scale = unit * math.sqrt(START_PRECISION * start.precision)
-        whitening = scale * within.whitening(start.shrinkage)
-        directions, num_trained = self._split(self._directions(within, unit, start), whitening)
+        within, unit, trial, weight = start
+        scale = unit * math.sqrt(START_PRECISION * trial.precision)
+        whitening = scale * within.whitening(trial.shrinkage)
+        directions, num_trained = self._split(self._directions(within, unit, trial), whitening)
         weight = directions[:num_trained].float().contiguous() if weight is None else weight
         held_x = self._centered(held.x.read()) @ whitening.float().T
         objective = self._objective(Problem(train, whitening.float(), held_x, self._tensor(held.codes), rng), weight)
@@ -197,10 +185,10 @@ class LearnedMetricClassifier(MeanClassifier, ABC):
         self.n_steps_ += taken
         if len(held.x):
             present = torch.linalg.solve(whitening, self._tensor(self.components_), left=False)
-            if loss > (1 - 0.3 / math.sqrt(len(held.x))) * objective.held_out_loss(present.float()):
+            if loss > (1 - LUCK / math.sqrt(len(held.x))) * objective.held_out_loss(present.float()):
                 return None
         mixing = torch.cat([weight.double(), math.sqrt(ROOM) * directions[len(weight) :]])
-        self._set_metric(within, start._replace(prior_count=self.prior_count_), scale * mixing)
+        self._set_metric(within, trial, scale * mixing)
         return weight
 
     def _within(self, unit: float = 1.0) -> WithinClass:
@@ -213,7 +201,7 @@ class LearnedMetricClassifier(MeanClassifier, ABC):
         return within.leading_directions(trial.shrinkage, means, int(self.counts_.sum()), rank)
 
     def _set_metric(self, within: WithinClass, trial: Trial, mixing: Tensor) -> None:
-        self.shrinkage_, self.prior_count_, self.mixing_ = trial.shrinkage, trial.prior_count, mixing.cpu().numpy()
+        self.shrinkage_, self.mixing_ = trial.shrinkage, mixing.cpu().numpy()
         self.components_ = (mixing @ within.whitening(trial.shrinkage)).cpu().numpy()
 
     def _whiten_again(self) -> None:
@@ -239,26 +227,3 @@ class LearnedMetricClassifier(MeanClassifier, ABC):
         logits = self._readout(self._points(np.float32))(self._project(held.x.read()))
         self._rescale(factor := math.sqrt(calibrate(logits, self._tensor(held.codes)).precision))
         return factor
-
-
-def _gentle(trials: list[Trial]) -> Trial:
-    """The whitening that descent starts from."""
-    best = min(trials, key=lambda trial: trial.loss)
-    near = (
-        each for each in trials if each.shrinkage <= MAX_START_SHRINKAGE and each.loss <= MAX_START_LOSS * best.loss
-    )
-    return max([best, *near], key=lambda trial: trial.shrinkage)
-
-
-def hold_out(codes: np.ndarray, fraction: float, rng: np.random.Generator) -> np.ndarray:
-    """A mask [N] of examples to validate on, or of none if they would be too few. Every class keeps half or more."""
-    order = rng.permutation(len(codes))
-    order = order[np.argsort(codes[order], kind="stable")]
-    counts = np.bincount(codes)
-    place_in_class = np.arange(len(codes)) - np.repeat(counts.cumsum() - counts, counts)
-    spare = order[place_in_class < np.repeat(counts // 2, counts)]
-    size = min(int(fraction * len(codes)), MAX_ROWS, len(spare))
-    mask = np.zeros(len(codes), bool)
-    if size >= MIN_HELD_OUT and len(counts) > 1:
-        mask[rng.choice(spare, size, replace=False)] = True
-    return mask

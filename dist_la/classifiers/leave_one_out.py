@@ -17,6 +17,7 @@ from dist_la.classifiers.whitening import WithinClass
 SHRINKAGES = (1.0, 0.9, 0.75, 0.5, 0.2, 0.05, 1e-2, 1e-3, 1e-4, 1e-6, 1e-9, 1e-12)
 MIN_IF_SINGULAR = 0.5  # with fewer examples than features, less would blow up the directions that none has shown
 CLEARLY_WORSE = 1.03  # than the least loss so far, which ends the search
+MAX_GENTLE, MAX_GENTLE_LOSS = 0.5, 1.2  # the most shrinkage to start descent from, and its loss over the least
 MIN_SIGNAL = 0.1  # the least share of the means' spread that is taken for a real difference between classes
 
 
@@ -89,6 +90,13 @@ def best_trial(trials: list[Trial], num_examples: int) -> Trial:
         if trial.loss < (1 - 0.1 / num_examples**0.5) * best.loss:
             best = trial
     return best
+
+
+def gentle_trial(trials: list[Trial]) -> Trial:
+    """The whitening to descend from: descent ends better from more shrinkage than the closed form wants."""
+    best = min(trials, key=lambda trial: trial.loss)
+    near = [each for each in trials if each.shrinkage <= MAX_GENTLE and each.loss <= MAX_GENTLE_LOSS * best.loss]
+    return max([best, *near], key=lambda trial: trial.shrinkage)
 
 
 def untested(shrinkage: float, means: Tensor) -> Trial:

@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 from dist_la.classifiers import checks
-from dist_la.classifiers.base import Examples
 from dist_la.classifiers.calibration import calibrate
 from dist_la.classifiers.descent import Objective
-from dist_la.classifiers.features import Features, rows_by_class, sample_rows
+from dist_la.classifiers.features import Examples, Features, rows_by_class, sample_rows
 from dist_la.classifiers.learned import LearnedMetricClassifier, Problem
 from dist_la.classifiers.objectives import squared_distances, triplet_loss
 from dist_la.classifiers.readouts import GALLERY_TILE, Readout, neighbour_readout

@@ -10,10 +10,9 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from dist_la.classifiers import checks
-from dist_la.classifiers.base import Examples
 from dist_la.classifiers.calibration import calibrate
 from dist_la.classifiers.descent import Objective
-from dist_la.classifiers.features import Features, rows_by_class
+from dist_la.classifiers.features import Examples, Features, rows_by_class
 from dist_la.classifiers.learned import Problem
 from dist_la.classifiers.ncmml import NCMML
 from dist_la.classifiers.objectives import ncmc_logits

@@ -9,10 +9,9 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from dist_la.classifiers import checks
-from dist_la.classifiers.base import Examples
 from dist_la.classifiers.calibration import calibrate
 from dist_la.classifiers.descent import Objective
-from dist_la.classifiers.features import Features, Stacked, sample_rows
+from dist_la.classifiers.features import Examples, Features, Stacked, sample_rows
 from dist_la.classifiers.learned import LearnedMetricClassifier, Problem
 from dist_la.classifiers.objectives import ncmml_logits, small_batch_logits, tied_bias
 from dist_la.classifiers.readouts import mean_readout

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from dist_la.classifiers.objectives import squared_distances, sum_centroids
 
@@ -77,3 +77,19 @@ def nearest_rows(z: Tensor, gallery: Tensor, k: int) -> tuple[Tensor, Tensor]:
         distances, order = distances.topk(min(k, distances.shape[1]), largest=False)
         rows = rows.gather(1, order)
     return distances, rows
+
+
+class Probabilities(nn.Module):
+    """Features [B, D] -> probabilities [B, C], for export."""
+
+    def __init__(self, center: Tensor, weight: Tensor, readout: Readout) -> None:
+        super().__init__()
+        self.center, self.weight, self.readout = nn.Buffer(center), nn.Buffer(weight), readout
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.readout(project(self.weight, x - self.center))(1.0).softmax(1)
+
+
+def project(weight: Tensor, x: Tensor) -> Tensor:
+    """`weight` is W [d, D], or one number for the Euclidean metric."""
+    return x @ weight.T if weight.ndim else x * weight

@@ -30,8 +30,9 @@ def listed(images: Images) -> list[Picture] | None:
     """The single images, or None if `images` names a source."""
     if isinstance(images, str | os.PathLike):
         name = os.fspath(images)
-        return [name] if is_image_name(name) and os.path.isfile(os.path.expanduser(name)) else None  # noqa: PTH111, PTH113
-    pictures = [*images] if isinstance(images, Iterable) else [images]
+        is_file = os.path.isfile(os.path.expanduser(name))  # noqa: PTH111, PTH113 (pathlib raises on a long URL)
+        return [name] if is_file and is_image_name(name) else None
+    pictures: list[Picture] = [*images] if isinstance(images, Iterable) else [images]
     if odd := [each for each in pictures if not isinstance(each, Image.Image | str | os.PathLike)]:
         raise UsageError(f"images must be Pillow images or paths, not {type(odd[0]).__name__}")
     return pictures
@@ -46,7 +47,8 @@ def predict(classifier: StoredClassifier, pictures: Sequence[Picture], settings:
     extractor = Extractor(encoder, World(device=device), precision=settings.precision)
     size, parts = settings.batch_size or images_at_once(device, encoder.image.size), []
     for start in range(0, len(pictures), size):
-        crops = torch.from_numpy(np.stack([_crop(each, CentreCrop(encoder.image)) for each in pictures[start:][:size]]))
+        batch = pictures[start : start + size]
+        crops = torch.from_numpy(np.stack([_crop(each, CentreCrop(encoder.image)) for each in batch]))
         parts.append(pooled(extractor.outputs(encoder.normalise(to_float(crops, device)), [layer])[layer]).cpu())
     vectors, ids = torch.cat(parts).numpy() if parts else np.zeros((0, 1)), np.arange(len(pictures))
     predictions = Predictions.of(classifier, keys, vectors, ids, settings.top, settings.min_probability)
@@ -84,25 +86,24 @@ def _name(label: object) -> str:
 
 def _put(picture: Picture, folder: Path, stem: str) -> str:
     """Link to the image's file if it has one, so that the file is known again in any source. Returns the key."""
-    if not isinstance(picture, Image.Image):
-        if not (file := Path(picture).expanduser().absolute()).is_file():
+    file = _file_of(picture) if isinstance(picture, Image.Image) else Path(picture).expanduser().absolute()
+    if file is not None:
+        if not file.is_file():
             raise UsageError(f"there is no image file {picture}")
-    elif (file := _file_of(picture)) is None:
-        try:
-            ImageOps.exif_transpose(picture).save(folder / f"{stem}.tiff", "TIFF", compression="raw")
-        except (OSError, ValueError) as error:
-            raise UsageError(f"cannot use the image at position {int(stem)}: {error}") from None
-        return f"{stem}.tiff"
-    (link := folder / f"{stem}-{file.name[-100:]}").symlink_to(file)
-    return link.name
+        (link := folder / f"{stem}-{file.name[-60:]}").symlink_to(file)
+        return link.name
+    assert isinstance(picture, Image.Image)
+    try:
+        ImageOps.exif_transpose(picture).save(folder / f"{stem}.tiff", compression="raw")
+    except (OSError, ValueError) as error:
+        raise UsageError(f"cannot use the image at position {int(stem)}: {error}") from None
+    return f"{stem}.tiff"
 
 
 def _file_of(picture: Image.Image) -> Path | None:
     """The file that the picture was opened from, unless the picture has been changed since."""
-    with (
-        suppress(AttributeError, OSError, ValueError),
-        Image.open(path := Path(os.fsdecode(picture.filename))) as stored,
-    ):  # type: ignore[attr-defined]
+    path = Path(os.fsdecode(getattr(picture, "filename", ""))).absolute()
+    with suppress(OSError, ValueError), Image.open(path) as stored:
         if (stored.mode, stored.size, stored.tobytes()) == (picture.mode, picture.size, picture.tobytes()):
-            return path.absolute()
+            return path
     return None
