@@ -1,12 +1,11 @@
 """HTTP, on fsspec's pooled connections. Hugging Face's files come this way too, which spares its rate limit."""
 
 import base64
-import os
 import time
 import urllib.request
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
-from functools import cache
+from functools import cache, partial
 from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
@@ -28,7 +27,7 @@ class Response:
     """An open answer to a GET of bytes [start, stop). A server that ignores ranges sends the whole file."""
 
     def __init__(self, url: str, start: int = 0, stop: int | None = None) -> None:
-        self._client = _client(os.getpid())
+        self._client = _client()
         ranged = {"Range": f"bytes={start}-{stop - 1}"} if stop else {}
         with stores.safe_errors():
             self._answer = self._ask(url, {"Accept-Encoding": "identity", **ranged})
@@ -87,7 +86,7 @@ def list_folder(url: str, depth: int | None = None) -> list[str]:
     """The files that a server's index page links to, and those of the pages below it, by their paths from `url`."""
     address, login = _address(url.partition("?")[0].rstrip("/") + "/")
     with stores.safe_errors():
-        links = _client(os.getpid(), proxy=_proxy(address), **login).ls(address, detail=False)
+        links = _client(proxy=_proxy(address), **login).ls(address, detail=False)
     paths = []
     for link in (link.removeprefix(address).removeprefix("./") for link in links if link.startswith(address)):
         name = link.removesuffix("/")
@@ -100,12 +99,11 @@ def list_folder(url: str, depth: int | None = None) -> list[str]:
     return paths
 
 
-@cache
-def _client(process: int, proxy: str | None = None, **headers: str) -> Any:
-    """A forked worker must not use its parent's connections, so `process` is part of the cache's key."""
+def _client(proxy: str | None = None, **headers: str) -> Any:
     session = {"timeout": _TIMEOUT, "requote_redirect_url": False, "read_bufsize": 1 << 20}
     options = {"simple_links": False, "encoded": True, "proxy": proxy, "headers": headers}
-    return fsspec.filesystem("http", client_kwargs=session, skip_instance_cache=True, **options)
+    start = partial(fsspec.filesystem, "http", client_kwargs=session, skip_instance_cache=True, **options)
+    return stores.once_per_process(("http", proxy, *headers.items()), start)
 
 
 def _address(url: str) -> tuple[str, dict[str, str]]:

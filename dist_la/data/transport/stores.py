@@ -1,9 +1,9 @@
 """Object stores, through fsspec's drivers. Each driver finds its credentials in its store's usual places."""
 
 import os
-from collections.abc import Iterator, Mapping
+import threading
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache
 from typing import Any, NamedTuple
 
 import fsspec
@@ -13,6 +13,7 @@ from dist_la.errors import UsageError
 
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure", "hf": "hf"}
 _VERSION_FIELDS = ("ETag", "etag", "blob_id")
+_by_process: dict[int, tuple[threading.Lock, dict[Hashable, Any]]] = {}
 
 
 class Entry(NamedTuple):
@@ -23,13 +24,21 @@ class Entry(NamedTuple):
 
 
 def filesystem(url: str) -> Any:
-    """The driver for the URL's scheme. A process keeps it, and with it the open connections."""
-    return _filesystem(url.partition("://")[0], os.getpid())
+    """The driver for the URL's scheme."""
+    scheme = url.partition("://")[0]
+    return once_per_process(scheme, lambda: _start_driver(scheme))
 
 
-@cache
-def _filesystem(scheme: str, process: int) -> Any:
-    """A forked worker must not use its parent's driver, so `process` is part of the cache's key."""
+def once_per_process(key: Hashable, start: Callable[[], Any]) -> Any:
+    """All threads share a driver, and with it the open connections. A forked worker must not use its parent's."""
+    lock, drivers = _by_process.setdefault(os.getpid(), (threading.Lock(), {}))
+    with lock:
+        if key not in drivers:
+            drivers[key] = start()
+        return drivers[key]
+
+
+def _start_driver(scheme: str) -> Any:
     if scheme not in _EXTRAS:
         known = "s3://, gs://, az://, hf:// and http(s)://"
         raise UsageError(f"cannot read {scheme}:// sources, only {known}. Use `pipe:` with a command that can")
