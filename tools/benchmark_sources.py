@@ -1,13 +1,11 @@
 """Time an epoch over a remote source, against stock webdataset and `datasets`' streaming, and count its traffic.
 
 python -m tools.benchmark_sources [--images FOLDER]   # its JPEGs, repeated; else two photographs at ImageNet's size
-python -m tools.benchmark_sources --small             # shrunk to 64 pixels, so that reading outweighs decoding
 
 A server in another process adds `--latency` to each request and each new connection. An epoch ends in augmented batches,
 with the paper's augmentation and a worker for each core.
 """
 
-import io
 import logging
 import multiprocessing
 import os
@@ -20,17 +18,17 @@ import torch
 import webdataset
 from PIL import Image
 from sklearn.datasets import load_sample_images
-from torchvision import transforms
 
 import dist_la
 from dist_la.data.augment import augmented
 from dist_la.data.cursor import Cursor, StreamSettings
 from dist_la.data.index import open_index
-from dist_la.data.views import AugmentSettings, ImageSettings, RandomCrops
+from dist_la.data.views import RandomCrops
 from dist_la.encoders.encoder import Encoder
 from dist_la.models.build import ModelSettings
 from dist_la.runtime.hardware import cores_per_rank
 from dist_la.runtime.world import World
+from tools.benchmark_loader import AUGMENT, IMAGE, STOCK, jpeg
 from tools.loopback import FileServer, write_parquet
 from tools.measuring import arguments, spread, timed
 
@@ -39,22 +37,15 @@ def jpegs(args):
     if args.images:
         contents = [path.read_bytes() for path in sorted(args.images.iterdir())]
     else:
-        contents = [encode(Image.fromarray(each).resize((500, 375))) for each in load_sample_images().images]
-    if args.small:
-        contents = [encode(Image.open(io.BytesIO(each)).convert("RGB").resize((64, 64))) for each in contents]
+        contents = [jpeg(Image.fromarray(each).resize((500, 375))) for each in load_sample_images().images]
     return list(islice(cycle(contents), args.workers * args.shards * 1250))
-
-
-def encode(image):
-    image.save(content := io.BytesIO(), "JPEG", quality=90)
-    return content.getvalue()
 
 
 def write_sets(args, folder):
     """The same images as packed shards and as Parquet, with `--shards` files of each for every worker."""
     rows = [(content, f"{number}.jpg", f"class {number % 10}") for number, content in enumerate(jpegs(args))]
     write_parquet(folder / "parquet", rows, 1250, 100)  # `datasets` gives row groups of images 100 rows
-    dist_la.pack(source=str(folder / "parquet"), out=folder / "shards")
+    dist_la.pack(folder / "parquet", folder / "shards")
     return len(rows)
 
 
@@ -82,24 +73,13 @@ def contenders(args, folder, url):
     """For each format, the functions that make one epoch and return its number of images. Ours comes first."""
     import datasets
 
-    image, augment = ImageSettings(size=32 if args.small else 224), AugmentSettings()
-    normalise = Encoder(ModelSettings(backbone="small"), image).to(args.device).normalise
-    stock = transforms.Compose(
-        [
-            transforms.RandomResizedCrop(image.size, scale=(0.2, 1)),
-            transforms.RandomGrayscale(0.2),
-            transforms.ColorJitter(0.4, 0.4, 0.4, 0.4),
-            transforms.RandomHorizontalFlip(),
-            transforms.ToTensor(),
-            transforms.Normalize(image.mean, image.std),
-        ]
-    )
+    normalise = Encoder(ModelSettings(backbone="small"), IMAGE).to(args.device).normalise
 
     def ours(index):
         def epoch(seed):
             cursor = Cursor(index, args.batch, seed, StreamSettings(workers=args.workers), World(device=args.device))
-            with cursor.rest_of_epoch(RandomCrops(augment, image)) as batches:
-                made = ((each, augmented(each, augment, cursor.key, args.device, normalise)) for each in batches)
+            with cursor.rest_of_epoch(RandomCrops(AUGMENT, IMAGE)) as batches:
+                made = ((each, augmented(each, AUGMENT, cursor.key, args.device, normalise)) for each in batches)
                 return sum(int(batch.weights.sum()) for batch, _ in made)
 
         return epoch
@@ -113,19 +93,21 @@ def contenders(args, folder, url):
 
     shards = webdataset.WebDataset(urls("shards/*.tar"), shardshuffle=100).shuffle(2048).decode("pil")
     rows = datasets.load_dataset("parquet", data_files=urls("parquet/*"), split="train", streaming=True)
-    rows = rows.shuffle(buffer_size=2048).map(lambda row: {"image": stock(row["image"].convert("RGB"))})
+    rows = rows.shuffle(buffer_size=2048).map(lambda row: {"image": STOCK(row["image"].convert("RGB"))})
     return {
         "shards": {
             "dist_la": ours(open_index(f"{url}/shards/")),
-            "webdataset": lambda _: count(shards.to_tuple("jpg").map_tuple(stock), 0),
+            "webdataset": lambda _: count(shards.to_tuple("jpg").map_tuple(STOCK), 0),
         },
         "parquet": {"dist_la": ours(open_index(f"{url}/parquet/")), "datasets": lambda _: count(rows, "image")},
     }
 
 
 def main(args, folder):
-    total = write_sets(args, folder)
     with remote(folder, args.latency) as (url, traffic):
+        # Before `datasets` is imported, so that it talks to no other server.
+        os.environ.update(HF_ENDPOINT=url, HF_UPDATE_DOWNLOAD_COUNTS="0", HF_HUB_DISABLE_TELEMETRY="1")
+        total = write_sets(args, folder)
         for kind, epochs in contenders(args, folder, url).items():
             size = sum(path.stat().st_size for path in (folder / kind).iterdir())
             rates, costs = {name: [] for name in epochs}, {}
@@ -147,7 +129,7 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     logging.getLogger("dist_la").setLevel(logging.ERROR)
     sizes = {"workers": cores_per_rank(), "shards": 1, "batch": 125, "rounds": 1, "latency": 0.03}
-    args = arguments(__doc__, images=None, small=False, **sizes)
+    args = arguments(__doc__, images=None, **sizes)
     with TemporaryDirectory() as sets, TemporaryDirectory() as cache:
-        os.environ.update(DIST_LA_CACHE=cache, HF_HOME=cache, HF_HUB_OFFLINE="1", no_proxy="127.0.0.1")
+        os.environ.update(DIST_LA_CACHE=cache, HF_HOME=cache, no_proxy="127.0.0.1")
         main(args, Path(sets))

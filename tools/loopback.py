@@ -182,7 +182,6 @@ def s3_on_loopback():
 
 def write_parquet(folder, rows, file_rows, group_rows, split="train"):
     """Have `datasets` write rows of (bytes, path, class name), named as it names them on the Hub."""
-    os.environ.update(HF_DATASETS_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
     import datasets
 
     datasets.disable_progress_bars()

@@ -22,15 +22,19 @@ __all__ = ["NO_DIGEST", "content_digests", "digest_of"]
 _SPARE_ENTRIES = 2_000_000  # that a source's cache keeps beside those just asked for
 
 
-def content_digests(index: Index, world: World | None = None, ids: np.ndarray | None = None) -> np.ndarray:
+def content_digests(
+    index: Index, world: World | None = None, ids: np.ndarray | None = None, as_stored: bool = False
+) -> np.ndarray:
     """uint64 [N], or [len(ids)]: equal for copies of a file, also one that `pack` has shrunk. NO_DIGEST if missing.
 
+    With `as_stored`, a shrunk image has the digest of its own bytes, and not its original's.
     The index of tar shards has them already. Other images are read once, and again when their files change.
     With a `world`, every rank calls this, reads its share, and gets the whole result.
     """
     world = world or World()
     asked = np.arange(len(index)) if ids is None else np.asarray(ids, np.int64)
-    digests = index.places["digest"][asked]
+    may_differ = "stored_digest" in (index.places.dtype.names or ())
+    digests = index.places["stored_digest" if as_stored and may_differ else "digest"][asked]
     if (unknown := (digests == NO_DIGEST) & (index.places["shard"][asked] != ABSENT)).any():
         wanted, inverse = np.unique(asked[unknown], return_inverse=True)
         digests[unknown] = _recall_or_read(index, wanted, world)[inverse]

@@ -24,7 +24,7 @@ from dist_la.runtime.progress import Progress
 from dist_la.runtime.watchdog import enter_phase
 from dist_la.runtime.world import World
 
-_RULES = 2  # raise this when scanning changes, so that cached indexes are built again
+_RULES = 3  # raise this when scanning changes, so that cached indexes are built again
 _SETTINGS_THAT_MATTER = {"member", "label_field", "image_column", "label_column"}
 _THREADS, _STREAM_THREADS = 8, 2
 _may_download = ContextVar("may_download", default=True)

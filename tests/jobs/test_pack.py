@@ -5,7 +5,7 @@ import pytest
 import webdataset
 from PIL import Image
 
-from dist_la.data.digests import content_digests
+from dist_la.data.digests import content_digests, digest_of
 from dist_la.data.images import decode
 from dist_la.data.index import open_index
 from dist_la.errors import UsageError
@@ -65,7 +65,9 @@ def test_a_shrunk_image_is_still_a_copy_of_its_original_also_when_packed_again(d
     (tmp_path / "twice/_index.npz").unlink()  # the shards themselves know it too
     indexes = [open_index(str(source)) for source in sources]
     digests = [dict(zip(index.keys(), content_digests(index), strict=True)) for index in indexes]
-    assert digests[0] == digests[1] == digests[2] and contents(sources[0]) != contents(sources[1])
+    assert digests[0] == digests[1] == digests[2]
+    assert set(content_digests(indexes[1], as_stored=True)) == set(map(digest_of, contents(sources[1]).values()))
+    assert set(content_digests(indexes[1], as_stored=True)).isdisjoint(digests[0].values())
 
 
 def test_a_stream_can_be_repacked(data, tmp_path):

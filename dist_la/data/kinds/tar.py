@@ -22,14 +22,17 @@ from dist_la.errors import UsageError
 from dist_la.runtime.watchdog import enter_phase
 
 MAX_NOTE_BYTES = 16 << 20  # of a .cls or .json file that is read for a label, and of a tar header
-TAR_PLACE = [*PLACE, ("note_offset", "<i8"), ("note_size", "<i4")]
+TAR_PLACE = [*PLACE, ("stored_digest", "<u8"), ("note_offset", "<i8"), ("note_size", "<i4")]
 _GZIP = b"\x1f\x8b"
 _NEAR = 1 << 14  # bytes between an image and a note that is checked with it
 
 
 @dataclass(frozen=True)
 class Tar(Shard):
-    """An image's checksum covers its bytes and the note that gave its label. The header says if the file is gzipped."""
+    """Each read checks the image against its `stored_digest`, and the note that gave its label against `checksum`.
+
+    The header says whether the file is gzipped.
+    """
 
     SUFFIXES = (".tar", ".tar.gz", ".tgz")
 
@@ -107,10 +110,12 @@ class Tar(Shard):
         starts = np.minimum(offsets, notes)
         stops = np.maximum(offsets + places["size"], notes + places["note_size"])
         spans = read_spans(self.file, starts.tolist(), stops.tolist(), gzipped=self.header == _GZIP)
-        columns = (offsets - starts, places["size"], notes - starts, places["note_size"], places["checksum"])
-        for span, at, size, note_at, note_size, checksum in zip(spans, *(c.tolist() for c in columns), strict=True):
-            content = span[at : at + size]
-            if digest_of(content) ^ digest_of(span[note_at : note_at + note_size]) != checksum:
+        columns = [offsets - starts, places["size"], places["stored_digest"]]
+        columns += [notes - starts, places["note_size"], places["checksum"]]
+        rows = zip(*(column.tolist() for column in columns), strict=True)
+        for span, (at, size, digest, note_at, note_size, checksum) in zip(spans, rows, strict=True):
+            content, note = span[at : at + size], span[note_at : note_at + note_size]
+            if digest_of(content) != digest or digest_of(note) != checksum:
                 raise self.file.changed()
             yield content
 
@@ -119,10 +124,11 @@ def places_of(samples: Iterable[Sample]) -> np.ndarray:
     rows = []
     for image, note, digest in ((sample.image, sample.note, sample.digest) for sample in samples):
         if note and image.offset - _NEAR - note.size < note.offset < image.offset + image.size + _NEAR:
-            checked = (image.digest ^ digest_of(note.note or b""), note.offset, note.size)
+            text, note_offset = note.note or b"", note.offset
         else:
-            checked = (image.digest ^ digest_of(b""), image.offset, 0)
-        rows.append((0, image.offset, image.size, digest or image.digest, *checked))
+            text, note_offset = b"", image.offset
+        place = (0, image.offset, image.size, digest or image.digest, digest_of(text))
+        rows.append((*place, image.digest, note_offset, len(text)))
     return np.array(rows, TAR_PLACE)
 
 
