@@ -1,7 +1,6 @@
 """Time the loader, from shard to finished batch, against a stock webdataset and torchvision pipeline.
 
 python -m tools.benchmark_loader [--images FOLDER]    # full-size JPEGs, which are repeated; else two photographs
-python -m tools.benchmark_loader --start-up           # a cached index of the paper's size
 
 Both have the paper's augmentation, a worker for each core, and one thread in the main process. Two more lines time
 dist_la alone: on the same images packed with `max_side`, and without its changes of colour. Those run on the GPU where
@@ -10,7 +9,6 @@ there is one, so the last line is the work that a GPU node's cores are left with
 
 import io
 import os
-import shutil
 import tarfile
 from functools import partial
 from itertools import cycle, islice
@@ -32,7 +30,7 @@ from dist_la.encoders.encoder import Encoder
 from dist_la.models.build import ModelSettings
 from dist_la.runtime.hardware import cores_per_rank
 from dist_la.runtime.world import World
-from tools.measuring import PAPER_ROWS, arguments, race, timed
+from tools.measuring import arguments, race
 
 IMAGE, AUGMENT = ImageSettings(), AugmentSettings()
 STOCK = transforms.Compose(
@@ -98,32 +96,9 @@ def speed(args, folder):
         print(f"{name:36} {rate:5.0f} images/s, {rate / args.workers:.0f} per worker, {ratio:.2f} × the stock speed")
 
 
-def private_memory(pid):
-    """The bytes that a forked process does not share with any other."""
-    lines = Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()
-    return sum(int(line.split()[1]) * 1024 for line in lines if line.startswith("Private_"))
-
-
-def start_up(args, folder):
-    write_shard(folder / "0.tar", [jpeg(Image.new("RGB", (8, 8)))] * -(-args.rows // 1024))
-    for number in range(1, 1024):
-        shutil.copy(folder / "0.tar", folder / f"{number}.tar")
-    print(f"building the index takes {timed(lambda: open_index(str(folder)), args.device)[0]:.1f} s")
-    opening, index = timed(lambda: open_index(str(folder)), args.device)
-    cursor = Cursor(index, args.batch, 0, StreamSettings(workers=args.workers), World())
-    epoch = cursor.rest_of_epoch(RandomCrops(AugmentSettings(size=8), IMAGE))
-    planning, batches = timed(epoch.__enter__, args.device)
-    first, _ = timed(lambda: list(islice(batches, args.workers)), args.device)
-    private = max(private_memory(child.pid) for child in torch.multiprocessing.active_children())
-    size = sum(path.stat().st_size for path in index.cache.iterdir())
-    print(f"{len(index)} images: {opening:.2f} s to open the cached index, {planning + first:.2f} s more to a batch")
-    print(f"the index has {size / 1e6:.0f} MB, and a worker has {private / 1e6:.0f} MB of its own in all")
-    epoch.__exit__(None, None, None)
-
-
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    sizes = {"workers": cores_per_rank(), "batch": 128, "batches": 10, "rounds": 3, "warm_up": 0, "rows": PAPER_ROWS}
-    args = arguments(__doc__, images=None, start_up=False, max_side=320, **sizes)
+    sizes = {"workers": cores_per_rank(), "batch": 128, "batches": 10, "rounds": 3, "warm_up": 0}
+    args = arguments(__doc__, images=None, max_side=320, **sizes)
     with TemporaryDirectory() as shards, TemporaryDirectory() as os.environ["DIST_LA_CACHE"]:
-        (start_up if args.start_up else speed)(args, Path(shards))
+        speed(args, Path(shards))

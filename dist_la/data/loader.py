@@ -71,6 +71,7 @@ class _Contents(NamedTuple):
 def load(plan: Plan, views: Views, world: World, num_workers: int) -> Iterator[Iterator[Batch]]:
     """This rank's batches for the steps that are left. `plan` must be for `max(1, num_workers)` workers."""
     shape = views.count, int(plan.slots[world.rank]), views.size, views.size, 3
+    plan.prepare(world.rank)  # here, or each worker would work out the order again
     fill = partial(_fill_batches, plan, views, world.rank, max(1, torch.get_num_threads() // max(1, num_workers)))
     with filled(fill, shape, plan.num_steps - plan.leg.steps, num_workers, world.device) as items:
         yield (_as_batch(images, contents, plan.index) for images, contents in items)

@@ -4,6 +4,7 @@ Each worker reuses two arrays in shared memory. torch's DataLoader would map fre
 /dev/shm, leaves a signal handler behind, and has no public way to end its workers.
 """
 
+import gc
 import math
 import mmap
 import multiprocessing
@@ -113,6 +114,7 @@ class _Worker:
         self._orders_in.send(False)
 
     def _work(self, fill: Fill, number: int) -> None:
+        gc.freeze()  # a full collection would touch, and so copy, all that was inherited
         die_with_parent()
         self._orders_in.close()
         torch.set_num_threads(1)

@@ -98,10 +98,10 @@ class Extractor:
     def crops(self, index: Index, crop: Views, ids: np.ndarray | None = None) -> Iterator[tuple[Tensor, Tensor]]:
         """Batches of the network's input [views, b, 3, size, size], and the ids [b], with -1 for padding."""
         world = self.world
-        ids = np.arange(len(index)) if ids is None else ids
+        count = len(index if ids is None else ids)
         per_rank = images_at_once(world.device, crop.size)
-        batch_size = max(world.size, min(len(ids), (self.batch_size or per_rank * world.size) // crop.count))
-        num_batches = -(-len(ids) // batch_size)
+        batch_size = max(world.size, min(count, (self.batch_size or per_rank * world.size) // crop.count))
+        num_batches = -(-count // batch_size)
         workers = min(self.loader.num_workers(world.device), num_batches) if num_batches > 1 else 0
         plan = Plan(index, ids, batch_size, Leg(world.size, max(1, workers), 1, 0), key=None)
         unreadable = 0

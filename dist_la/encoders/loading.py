@@ -18,7 +18,7 @@ from dist_la.models.convert import import_weights
 from dist_la.models.own_weights import load_own_weights
 from dist_la.runtime.world import World
 from dist_la.storage import files
-from dist_la.storage.checkpoints import STATE, list_checkpoints, require_sound
+from dist_la.storage.checkpoints import STATE, list_checkpoints, require_sound, step_of
 from dist_la.storage.run_folder import MODEL, RunFolder
 
 log = logging.getLogger(__name__)
@@ -45,7 +45,10 @@ def absolute_name(name: str) -> str:
 
 
 def locate(name: str | Path) -> Origin:
-    """Find an encoder's file without reading it. A run folder stands for its newest weights."""
+    """Find an encoder's file without reading it.
+
+    A run folder stands for its newest weights, or under `keep_best` for the result that run.json names.
+    """
     if str(name).startswith(from_timm.PREFIX):
         return Origin(None)
     path = Path(name).expanduser().absolute()
@@ -57,7 +60,10 @@ def locate(name: str | Path) -> Origin:
             raise UsageError(f"there is no file {file}")
         return Origin(Path(file), architecture=architecture)
     if (run := RunFolder(path)).record.exists():
-        if checkpoints := list_checkpoints(run.checkpoints):
+        checkpoints, result = list_checkpoints(run.checkpoints), run.read_record().get("result")
+        if result and run.export.exists() and result["step"] not in map(step_of, checkpoints[-1:]):
+            return Origin(run.export, run)  # the newest weights are not yet measured, or were worse
+        if checkpoints:
             return Origin(checkpoints[-1] / MODEL, run, checkpoints[-1])
         if not run.export.exists():
             raise UsageError(f"the run {path} has saved no weights yet")

@@ -5,6 +5,7 @@ import struct
 import subprocess
 import sys
 import zlib
+from pathlib import Path
 
 import imagecodecs
 import numpy as np
@@ -73,6 +74,14 @@ ORDINARY = {
 def test_ordinary_files_give_the_clean_picture(content, expected):
     np.testing.assert_array_equal(decode(content), expected.convert("RGB"))
     assert images.is_image_name("a." + images.for_shard(content, None, 95)[0])
+
+
+def test_a_phones_heic_stands_upright():
+    """The file is red, with a blue top left quarter. It was saved turned, by pillow-heif, since pi-heif only reads."""
+    content = Path(__file__).with_name("turned.heic").read_bytes()
+    corners = np.asarray(image := decode(content))[[[9], [-9]], [9, -9]]
+    np.testing.assert_allclose(corners, [[(40, 60, 200), (200, 50, 40)], [(200, 50, 40)] * 2], atol=3)
+    assert image.size == (96, 64) and images.for_shard(content, None, 95) == ("heic", content)
 
 
 def test_a_jpeg_stands_upright_also_when_decoded_small_or_with_odd_exif():
