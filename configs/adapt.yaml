@@ -1,10 +1,9 @@
-# Tune a pretrained backbone on unlabelled images. Its features already group them, so LA needs no warm-up.
-# The sizes, the rate and the schedule are chosen at the start.
+# Fit a pretrained encoder to unlabelled images: first an adapter on its features, then its last layers.
+# Those features already group the images, so Local Aggregation needs no warm-up. The starting encoder, the image
+# size, the loss, the clusterings, the rate and the epochs are chosen at the start, and printed.
 derive: adapt
-init_from: timm:resnet18.a1_in1k
 freeze_batchnorm: true
 ir_epochs: 0
-model: {head: linear}
 augment: {min_area: 0.25, jitter: 0.8, hue: 0.1}
 ir: {loss: infonce, temperature: 0.1}
 la: {temperature: 0.1}

@@ -1,4 +1,4 @@
-"""A backbone with its head and its preprocessing."""
+"""A backbone with its head, its adapter and its preprocessing."""
 
 import hashlib
 from collections.abc import Collection, Iterator, Mapping
@@ -16,47 +16,64 @@ from dist_la.config import as_stored, build
 from dist_la.data.images import as_rgb
 from dist_la.data.views import CentreCrop, ImageSettings
 from dist_la.errors import UsageError
+from dist_la.models.adapter import Adapter
 from dist_la.models.backbone import POOLED
 from dist_la.models.build import ModelSettings, build_backbone, build_head
 from dist_la.models.whitening import FeatureWhitening
 from dist_la.storage import files
 from dist_la.storage.checkpoints import Part
 
-EMBEDDING = "embedding"
+# The layers that are vectors, besides POOLED, which is what an encoder returns.
+EMBEDDING = "embedding"  # the head's output, which the loss sees and the bank holds
+BACKBONE = "backbone"  # the backbone's pooled vector, with no whitening or adapter
 
 
 @dataclass(frozen=True)
 class Transform:
-    """A Pillow image -> the normalised centre crop [3, size, size]."""
+    """Turns a Pillow image into the network's input: its normalised centre crop [3, size, size]."""
 
     image: ImageSettings
 
     def __call__(self, picture: Image.Image) -> Tensor:
-        (view,) = CentreCrop(self.image)(as_rgb(picture), [])
-        return ((torch.tensor(view) / 255 - torch.tensor(self.image.mean)) / torch.tensor(self.image.std)).permute(
-            2, 0, 1
-        )
+        (view,) = CentreCrop(self.image)(as_rgb(picture, self.image), [])
+        pixels = (torch.tensor(view) / 255 - torch.tensor(self.image.mean)) / torch.tensor(self.image.std)
+        return pixels.permute(2, 0, 1)
 
 
 class Encoder(nn.Module):
-    """`forward` maps images [B, 3, H, W], as `transform` makes them, to the backbone's pooled features."""
+    """`forward` maps images [B, 3, H, W], as `transform` makes them, to features [B, num_features].
+
+    Those are the adapter's output where there is an adapter, and else the backbone's pooled vector, maybe whitened.
+    """
 
     mean: Tensor
     std: Tensor
 
     def __init__(self, model: ModelSettings, image: ImageSettings, pretrained: bool = False) -> None:
         super().__init__()
-        self.model, self.image, self.transform = model, image, Transform(image)
+        self.model, self.image = model, image
         self.step: int | None = None  # of training, if known
         self.backbone = build_backbone(model, image.size, pretrained)
         self.head = build_head(model, self.backbone.num_features)
-        self.whitening = FeatureWhitening(self.backbone.num_features, model.whiten) if model.whiten else nn.Identity()
+        whitened = model.whiten and model.features == "backbone"  # an adapter does its own whitening
+        self.whitening = FeatureWhitening(self.backbone.num_features, model.whiten) if whitened else nn.Identity()
         self.register_buffer("mean", torch.tensor(image.mean)[:, None, None], persistent=False)
         self.register_buffer("std", torch.tensor(image.std)[:, None, None], persistent=False)
+        self.adapter = self._build_adapter() if model.features == "adapted" else None
+
+    def _build_adapter(self) -> Adapter:
+        model, known = self.model, self.backbone.map_names()
+        if unknown := [name for name in model.adapter_maps if name not in known]:
+            choices = f"Its maps: {', '.join(known)}" if known else "It offers none"
+            raise UsageError(f"model.adapter_maps: {model.backbone} has no feature map {unknown[0]!r}. {choices}")
+        with self._trying_size(self.image.size) as blank:
+            maps = self.backbone.outputs(blank, [POOLED, *model.adapter_maps])
+        widths = [maps[name].shape[1] for name in (POOLED, *model.adapter_maps)]
+        return Adapter(widths, model.hidden, model.dim, model.whiten).requires_grad_(model.head == "adapter")
 
     @classmethod
     def described_by(cls, about: Mapping[str, Any], image: Mapping[str, Any] | None = None) -> "Encoder":
-        """A network to load weights into, from what `as_part` says about them."""
+        """A network to load weights into, from what `describe` says about them. `image` changes the preprocessing."""
         with torch.random.fork_rng(devices=[]):  # loading must not change what the caller draws next
             encoder = cls(
                 build(ModelSettings, as_stored(ModelSettings, about["model"])),
@@ -65,12 +82,28 @@ class Encoder(nn.Module):
         encoder.step = about["step"]
         return encoder
 
+    @property
+    def transform(self) -> Transform:
+        return Transform(self.image)
+
+    @property
+    def num_features(self) -> int:
+        return self.adapter.num_features if self.adapter else self.backbone.num_features
+
     def forward(self, images: Tensor) -> Tensor:
-        return self.whitening(self.backbone(images))
+        return self.adapter(self.summarise(images)) if self.adapter else self.whitening(self.backbone(images))
+
+    def summarise(self, images: Tensor) -> Tensor:
+        """[B, C] the adapter's input: the backbone's pooled vector, then the averages of `model.adapter_maps`."""
+        return self._summary(self.backbone.outputs(images, {POOLED, *self.model.adapter_maps}))
+
+    def _summary(self, found: Mapping[str, Tensor]) -> Tensor:
+        averages = [found[name].mean(dim=(2, 3)).float() for name in self.model.adapter_maps]
+        return torch.cat([found[POOLED].float(), *averages], dim=1)
 
     def embed(self, images: Tensor) -> Tensor:
         """[B, D] unit vectors in float32: what the bank holds."""
-        return F.normalize(self.head(self.backbone(images)).float())
+        return self.outputs(images, [EMBEDDING])[EMBEDDING]
 
     def normalise(self, images: Tensor) -> Tensor:
         """From values in [0, 1] to the network's input."""
@@ -91,27 +124,44 @@ class Encoder(nn.Module):
                 module.training = training
 
     def check_layers(self, layers: Collection[str]) -> None:
-        known = [*self.backbone.map_names(), POOLED, *([EMBEDDING] if self.model.head != "none" else [])]
+        known = [*self.backbone.map_names(), BACKBONE, POOLED, *([EMBEDDING] if self.model.head != "none" else [])]
         if unknown := [layer for layer in layers if layer not in known]:
             raise UsageError(f"{self.model.backbone} has no layer {unknown[0]!r}. Its layers: {', '.join(known)}")
 
     def check_size(self, size: int) -> None:
         """Refuse a size that the network cannot take, before any work."""
+        with self._trying_size(size) as blank:
+            self(blank)
+
+    @contextmanager
+    def _trying_size(self, size: int) -> Iterator[Tensor]:
         try:
             with torch.no_grad(), self.evaluating():
-                self(self.mean.new_zeros(1, 3, size, size))
+                yield self.mean.new_zeros(1, 3, size, size)
         except (RuntimeError, AssertionError) as error:
             raise UsageError(f"{self.model.backbone} cannot take images of {size} px: {error}") from None
 
     def outputs(self, images: Tensor, layers: Collection[str]) -> dict[str, Tensor]:
-        """Several layers from one pass: feature maps [B, C, H, W], `pooled` and `embedding`."""
-        found = self.backbone.outputs(images, {POOLED if layer == EMBEDDING else layer for layer in layers})
-        if EMBEDDING in layers:
-            found[EMBEDDING] = F.normalize(self.head(found[POOLED]).float())
-        return {layer: self.whitening(found[layer]) if layer == POOLED else found[layer] for layer in layers}
+        """Several layers from one pass: feature maps [B, C, H, W], and the vectors `backbone`, `pooled`, `embedding`."""
+        through_adapter = {POOLED, EMBEDDING} if self.model.head == "adapter" else {POOLED}
+        adapter = self.adapter if through_adapter.intersection(layers) else None
+        needed = {POOLED if layer in (BACKBONE, EMBEDDING) else layer for layer in layers}
+        found = self.backbone.outputs(images, needed.union(self.model.adapter_maps if adapter else ()))
+        wanted = {}
+        for layer in layers:
+            if adapter and layer in through_adapter:
+                summary = self._summary(found)
+                wanted[layer] = adapter(summary) if layer == POOLED else adapter.embed(adapter.whiten(summary))
+            elif layer == EMBEDDING:
+                wanted[layer] = F.normalize(self.head(found[POOLED]).float())
+            elif layer == POOLED:
+                wanted[layer] = self.whitening(found[POOLED])
+            else:
+                wanted[layer] = found[POOLED if layer == BACKBONE else layer]
+        return wanted
 
     def take_weights(self, old: "Encoder", name: str) -> bool:
-        """The backbone must fit. Returns whether the head did too, and came along."""
+        """Copy the backbone of `old`, which is called `name`, and its head if that fits. Returns whether it did."""
         try:
             self.backbone.load_state_dict(old.backbone.state_dict())
         except RuntimeError:
@@ -122,6 +172,7 @@ class Encoder(nn.Module):
         return fits
 
     def fingerprint(self) -> str:
+        """A short digest of all the weights."""
         digest = hashlib.sha256()
         for _, tensor in sorted(self.state_dict().items()):
             digest.update(tensor.cpu().contiguous().numpy().tobytes())

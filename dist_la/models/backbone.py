@@ -11,7 +11,8 @@ class Backbone(nn.Module):
     """Subclasses give `stages` and `pool`. `forward` maps images [B, 3, H, W] to [B, num_features]."""
 
     num_features: int
-    starts_from_data = False
+    starts_from_data = False  # whether `calibrate` needs to see images before training
+    patch_size = 1  # a vision transformer ignores the pixels beyond a multiple of this
 
     def stages(self) -> list[nn.Module]:
         """The network up to its last feature map, in pieces whose outputs are conv1, conv2, ..."""
@@ -26,12 +27,21 @@ class Backbone(nn.Module):
         return trunk, lambda regions: self.pool(last(regions))
 
     def calibrate(self, images: Tensor) -> None:
-        """Set, before training, whatever `starts_from_data`."""
+        """Set the layers that are computed from sample `images` rather than trained, if there are any."""
 
     def synchronise_batchnorm(self) -> None:
         nn.SyncBatchNorm.convert_sync_batchnorm(self)
 
+    def freeze_all_but(self, share: float) -> None:
+        """Leave only the last `share` of the weight matrices to be trained, and the biases and gains that follow."""
+        parameters = list(self.parameters())
+        matrices = [place for place, parameter in enumerate(parameters) if parameter.ndim > 1]
+        if frozen := int(len(matrices) * (1 - share)):
+            for parameter in parameters[: matrices[frozen] if frozen < len(matrices) else None]:
+                parameter.requires_grad_(False)
+
     def map_names(self) -> list[str]:
+        """The names of the feature maps that `outputs` offers, from the input onwards."""
         return [f"conv{number}" for number in range(1, len(self.stages()) + 1)]
 
     def forward(self, x: Tensor) -> Tensor:

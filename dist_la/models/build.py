@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from typing import Literal
 
-from pydantic import Field, PositiveInt, field_validator
+from pydantic import Field, PositiveInt, field_validator, model_validator
 from torch import nn
 
 from dist_la.config import Many, Settings
+from dist_la.models import from_timm, from_torchvision
 from dist_la.models.backbone import Backbone
 from dist_la.models.classic import Classic
-from dist_la.models.from_timm import PREFIX, TimmBackbone
 from dist_la.models.resnet import PreActResNet, ResNet, SlimResNet
 from dist_la.models.small import SmallNet
 
@@ -29,31 +29,52 @@ BACKBONES: dict[str, Callable[["ModelSettings"], Backbone]] = {
 
 class ModelSettings(Settings):
     backbone: str = "resnet50"
-    """alexnet, vgg16, resnet18, resnet50, resnet18-preact, resnet50-preact, resnet18-32px, resnet18-slim, small,
-    small-whitened or timm:<name>."""
+    """The network: alexnet, vgg16, resnet18, resnet50, resnet18-preact, resnet50-preact, resnet18-32px, resnet18-slim,
+    small, small-whitened, timm:<name> or torchvision:<name>."""
     widths: Many[PositiveInt] = Field((48, 96, 192), min_length=1)
-    """The channels of each convolution of the two small backbones."""
-    head: Literal["linear", "mlp", "plain-mlp", "none"] = "linear"
-    """What maps the pooled features to the embedding. `mlp` has BatchNorm, and `plain-mlp` has none."""
+    """The channels of each convolution of the backbones `small` and `small-whitened`."""
+    head: Literal["linear", "mlp", "plain-mlp", "adapter", "none"] = "linear"
+    """What maps the backbone's output to the embedding that the loss sees. `mlp` has BatchNorm, `plain-mlp` has none,
+    and `adapter` is the one of `model.features=adapted`."""
     hidden: PositiveInt = 2048
-    """The width of the MLP head."""
+    """The width of the hidden layer in an MLP head and in the adapter."""
     dim: PositiveInt = 128
     """The size of the embedding, D."""
     whiten: float = Field(0, ge=0, le=0.5)
-    """Decorrelate the pooled features that `train` leaves, fitted on its images: 0 not at all, 0.5 fully."""
+    """How far the encoder's features are decorrelated on the training images: 0 not at all, 0.5 fully."""
+    features: Literal["backbone", "adapted"] = "backbone"
+    """What the encoder returns: the backbone's pooled vector, or the output of an adapter, which is a small network
+    on top of the backbone that `train` fits to its images."""
+    adapter_maps: Many[str] = ()
+    """The backbone's feature maps, such as conv3,conv4, whose averages the adapter reads beside the pooled vector."""
 
     @field_validator("backbone")
     @classmethod
     def _known(cls, name: str) -> str:
-        if name not in BACKBONES and not name.startswith(PREFIX):
-            raise ValueError(f"choose one of {', '.join(BACKBONES)} or {PREFIX}<name>")
+        if name not in BACKBONES and not name.startswith((from_timm.PREFIX, from_torchvision.PREFIX)):
+            raise ValueError(f"choose one of {', '.join(BACKBONES)}, timm:<name> or torchvision:<name>")
         return name
+
+    @model_validator(mode="after")
+    def _head_exists(self) -> "ModelSettings":
+        if self.head == "adapter" and self.features != "adapted":
+            raise ValueError("model.head=adapter needs model.features=adapted")
+        return self
 
 
 def build_backbone(model: ModelSettings, image_size: int, pretrained: bool = False) -> Backbone:
-    if model.backbone.startswith(PREFIX):
-        return TimmBackbone(model.backbone.removeprefix(PREFIX), image_size, pretrained)
+    if model.backbone.startswith(from_timm.PREFIX):
+        return from_timm.TimmBackbone(model.backbone.removeprefix(from_timm.PREFIX), image_size, pretrained)
+    if model.backbone.startswith(from_torchvision.PREFIX):
+        return from_torchvision.TorchvisionBackbone(model.backbone.removeprefix(from_torchvision.PREFIX), image_size)
     return BACKBONES[model.backbone](model)
+
+
+def takes_any_size(backbone: str) -> bool:
+    """Whether one network of this name takes images of several sizes, such as training views and larger crops."""
+    if backbone.startswith(from_timm.PREFIX):
+        return from_timm.takes_any_size(backbone.removeprefix(from_timm.PREFIX))
+    return not (backbone.startswith(from_torchvision.PREFIX) and "vit_" in backbone)
 
 
 def build_head(model: ModelSettings, num_features: int) -> nn.Module:

@@ -1,5 +1,6 @@
 """Any network of timm as a backbone."""
 
+import math
 from collections.abc import Collection
 from typing import Any
 
@@ -9,6 +10,7 @@ from dist_la.errors import UsageError
 from dist_la.models.backbone import POOLED, Backbone
 
 PREFIX = "timm:"
+_RESIZABLE_FAMILIES = ("vision_transformer", "deit", "eva")  # timm's modules that offer `dynamic_img_size`
 
 
 def default_image_settings(name: str) -> dict[str, Any]:
@@ -21,6 +23,15 @@ def default_image_settings(name: str) -> dict[str, Any]:
         "mean": config.mean,
         "std": config.std,
     }
+
+
+def takes_any_size(name: str) -> bool:
+    """Whether one network of this kind takes images of several sizes."""
+    if not _pretrained_config(name).fixed_input_size:
+        return True
+    import timm
+
+    return timm.models.model_entrypoint(name).__module__.rpartition(".")[2] in _RESIZABLE_FAMILIES
 
 
 def _pretrained_config(name: str) -> Any:
@@ -42,16 +53,23 @@ def _pretrained_config(name: str) -> Any:
 
 
 class TimmBackbone(Backbone):
+    """The network without its classifier. Only the ResNets can be cut into `stages`."""
+
     def __init__(self, name: str, image_size: int, pretrained: bool) -> None:
         super().__init__()
-        options = {"img_size": image_size} if _pretrained_config(name).fixed_input_size else {}
+        options: dict[str, Any] = {"img_size": image_size} if _pretrained_config(name).fixed_input_size else {}
         import timm
 
+        if options and takes_any_size(name):
+            options["dynamic_img_size"] = True
         try:
             self.net: Any = timm.create_model(name, pretrained=pretrained, num_classes=0, **options)
         except Exception as error:  # the hub's client has many kinds
             raise UsageError(f"cannot load {PREFIX}{name}: {error}") from None
         self.num_features = getattr(self.net, "head_hidden_size", self.net.num_features)
+        if "dynamic_img_size" in options:
+            self.patch_size = self.net.patch_embed.patch_size[0]
+            self.register_load_state_dict_pre_hook(_resample_positions)
 
     def stages(self) -> list[nn.Module]:
         net = self.net
@@ -75,11 +93,26 @@ class TimmBackbone(Backbone):
         return [f"{'conv' if count == 5 else 'block'}{number}" for number in range(1, count + 1)]
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.net(x)
+        return self.net(self._whole_patches(x))
 
     def outputs(self, x: Tensor, names: Collection[str]) -> dict[str, Tensor]:
         if set(names) == {POOLED}:
             return {POOLED: self(x)}
-        last, maps = self.net.forward_intermediates(x, indices=len(self.map_names()))
+        last, maps = self.net.forward_intermediates(self._whole_patches(x), indices=len(self.map_names()))
         found = {**dict(zip(self.map_names(), maps, strict=True)), POOLED: self.net.forward_head(last)}
         return {name: found[name] for name in names}
+
+    def _whole_patches(self, x: Tensor) -> Tensor:
+        height, width = (side // self.patch_size * self.patch_size for side in x.shape[2:])
+        return x if self.patch_size == 1 else x[:, :, :height, :width]
+
+
+def _resample_positions(backbone: TimmBackbone, weights: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    """Fit the position embedding of `weights` that were saved for another image size to this transformer's grid."""
+    from timm.layers import resample_abs_pos_embed
+
+    net, key = backbone.net, f"{prefix}net.pos_embed"
+    if key in weights and net.pos_embed is not None and weights[key].shape != net.pos_embed.shape:
+        grid = list(net.patch_embed.grid_size)
+        other_tokens = net.pos_embed.shape[1] - math.prod(grid)
+        weights[key] = resample_abs_pos_embed(weights[key], grid, num_prefix_tokens=other_tokens)

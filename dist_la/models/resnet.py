@@ -1,7 +1,6 @@
 """ResNets: torchvision's (v1.5), a slim one for streams, and the pre-activation form (v2) that the paper trained."""
 
 from collections import OrderedDict
-from functools import partial
 from itertools import pairwise
 
 import torch
@@ -11,7 +10,6 @@ from torch import Tensor, nn
 from torchvision.models.resnet import BasicBlock
 
 from dist_la.models.backbone import Backbone
-from dist_la.models.narrow import NarrowBatchNorm
 
 
 class ResNet(Backbone):
@@ -43,12 +41,11 @@ class SlimResNet(Backbone):
     def __init__(self, widths: tuple[int, ...] = (20, 40, 80, 160)) -> None:
         super().__init__()
         stem = nn.Conv2d(3, widths[0], 3, padding=1, bias=False)
-        self.stem = nn.Sequential(stem, NarrowBatchNorm(widths[0]), nn.ReLU(inplace=True))
-        block = partial(BasicBlock, norm_layer=NarrowBatchNorm)
-        self.groups = nn.ModuleList([nn.Sequential(block(widths[0], widths[0]), block(widths[0], widths[0]))])
+        self.stem = nn.Sequential(stem, nn.BatchNorm2d(widths[0]), nn.ReLU(inplace=True))
+        self.groups = nn.ModuleList([nn.Sequential(*(BasicBlock(widths[0], widths[0]) for _ in range(2)))])
         for inputs, width in pairwise(widths):
-            shortcut = nn.Sequential(_Halving(inputs, width, 1, bias=False), NarrowBatchNorm(width))
-            self.groups.append(nn.Sequential(block(inputs, width, 2, shortcut), block(width, width)))
+            shortcut = nn.Sequential(_Halving(inputs, width, 1, bias=False), nn.BatchNorm2d(width))
+            self.groups.append(nn.Sequential(BasicBlock(inputs, width, 2, shortcut), BasicBlock(width, width)))
         self.num_features = widths[-1]
 
     def stages(self) -> list[nn.Module]:

@@ -1,10 +1,10 @@
 """The optimiser and its learning rate."""
 
 import math
-from typing import Literal
+from typing import Any, Literal
 
 import torch
-from pydantic import Field, PositiveFloat
+from pydantic import Field, PositiveFloat, model_validator
 from torch import nn
 
 from dist_la.config import Many, Settings, Share
@@ -13,24 +13,42 @@ from dist_la.optim.muon import Muon
 
 class OptimizerSettings(Settings):
     kind: Literal["sgd", "adamw", "muon"] = "sgd"
-    """The update rule. Under `muon`, biases and gains follow AdamW at a seventh of the rate."""
+    """The optimiser. Under `muon`, biases and gains follow AdamW at a seventh of the rate."""
     lr: PositiveFloat = 0.03
     """The peak learning rate. It is not scaled with the batch size."""
     momentum: float = Field(0.9, ge=0, lt=1)
     """SGD's or Muon's momentum, or AdamW's β1."""
     weight_decay: float = Field(1e-4, ge=0)
-    """Not applied to normalisation layers and biases."""
+    """The weight decay. It is not applied to normalisation layers and biases."""
+
+    def share_of_rate(self, depth: float) -> float:
+        """What a layer gets of the learning rate. `depth` is 0 for the first trained layer and 1 for the last."""
+        return 1.0
+
+
+class LayerwiseOptimizerSettings(OptimizerSettings):
+    first_layer_rate: float = Field(1.0, gt=0, le=1)
+    """The first trained layer's share of the learning rate. The shares rise geometrically to 1 at the last layer."""
+
+    def share_of_rate(self, depth: float) -> float:
+        return self.first_layer_rate ** (1 - depth)
+
+    @model_validator(mode="after")
+    def _supported(self) -> "LayerwiseOptimizerSettings":
+        if self.kind == "muon" and self.first_layer_rate < 1:
+            raise ValueError("muon has one rate for all layers; set optimizer.first_layer_rate=1")
+        return self
 
 
 class ScheduleSettings(Settings):
     kind: Literal["step", "cosine", "linear"] = "step"
-    """How the learning rate falls."""
+    """How the learning rate falls: in steps at `schedule.milestones`, or to zero along a cosine or a line."""
     milestones: Many[PositiveFloat] = (152, 189)
-    """The epochs after which `step` multiplies the rate by `factor`."""
+    """The epochs after which the `step` schedule multiplies the learning rate by `schedule.factor`."""
     factor: Share = 0.1
-    """See `milestones`."""
+    """What the `step` schedule multiplies the learning rate by at each of `schedule.milestones`."""
     ramp_epochs: float = Field(0, ge=0)
-    """The rate rises linearly over this many epochs."""
+    """At the start, the learning rate rises linearly over this many epochs."""
 
     def factor_at(self, step: int, steps_per_epoch: int, epochs: int) -> float:
         """The share of the peak rate that the update after `step` steps takes."""
@@ -44,10 +62,19 @@ class ScheduleSettings(Settings):
 
 
 def build_optimizer(model: nn.Module, settings: OptimizerSettings) -> torch.optim.Optimizer:
+    """An optimiser of the parameters that require gradients. A layer is a weight matrix with what follows it."""
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    groups = [
-        {"params": [parameter for parameter in trained if parameter.ndim > 1], "weight_decay": settings.weight_decay},
-        {"params": [parameter for parameter in trained if parameter.ndim <= 1], "weight_decay": 0.0},
+    num_layers, layer = sum(parameter.ndim > 1 for parameter in trained), 0
+    matrices: dict[float, list[nn.Parameter]] = defaultdict(list)  # by their share of the rate
+    vectors: dict[float, list[nn.Parameter]] = defaultdict(list)
+    for parameter in trained:
+        layer += parameter.ndim > 1
+        depth = max(0, layer - 1) / (num_layers - 1) if num_layers > 1 else 1
+        (matrices if parameter.ndim > 1 else vectors)[settings.share_of_rate(depth)].append(parameter)
+    groups: list[dict[str, Any]] = [
+        {"params": parameters, "weight_decay": decay, "scale": share}
+        for by_share, decay in ((matrices, settings.weight_decay), (vectors, 0.0))
+        for share, parameters in (by_share or {1.0: []}).items()
     ]
     if settings.kind == "muon":
         groups[1]["scale"] = 1 / 7

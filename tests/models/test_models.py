@@ -1,10 +1,8 @@
-"""Every backbone, and its export against the library that is to load it."""
+"""The backbones and the adapter."""
 
 import pytest
 import timm
 import torch
-import torchvision
-from safetensors.torch import load_file
 from torch import nn
 from torch._subclasses import FakeTensorMode
 
@@ -12,8 +10,9 @@ from dist_la import load_encoder
 from dist_la.data.views import ImageSettings
 from dist_la.encoders.encoder import Encoder
 from dist_la.errors import UsageError
+from dist_la.models.adapter import Adapter
 from dist_la.models.build import ModelSettings
-from tests.support import picture, run, train_words
+from tests.support import run, train_words
 
 
 def make_encoder(backbone, size=64):
@@ -30,48 +29,44 @@ def make_encoder(backbone, size=64):
 
 
 @pytest.mark.parametrize(
-    ("backbone", "library", "name"),
-    [
-        ("resnet18", "torchvision", "resnet18"),
-        ("resnet50", "timm", "resnet50"),
-        ("resnet18-preact", "timm", "resnetv2_18"),
-        ("resnet50-preact", "timm", "resnetv2_50"),
-        ("alexnet", "torchvision", "alexnet"),
-        ("timm:resnet18", "torchvision", "resnet18"),
-        ("timm:convnext_atto", "timm", "convnext_atto"),
-        ("timm:test_vit", "timm", "test_vit"),
-        pytest.param("vgg16", "torchvision", "vgg16", marks=pytest.mark.slow),
-        pytest.param("vgg16", "timm", "vgg16", marks=pytest.mark.slow),
-    ],
+    "backbone", ["resnet18-preact", "alexnet", "timm:resnet18", "timm:test_convnext", "timm:test_vit"]
 )
 @torch.no_grad()
-def test_an_export_gives_the_same_features_in_its_library_and_here(tmp_path, backbone, library, name):
-    size = {"vgg16": 224, "timm:test_vit": 160}.get(backbone, 64)
-    encoder, out = make_encoder(backbone, size), tmp_path / "backbone.safetensors"
-    encoder.save(tmp_path / "model.safetensors")
-    run("export", tmp_path, f"format={library}", f"out={out}")
-    if library == "timm":
-        theirs = timm.create_model(name, num_classes=0)
-    elif (theirs := torchvision.models.get_model(name)) and hasattr(theirs, "fc"):
-        theirs.fc = nn.Identity()
-    else:
-        theirs.classifier[-1] = nn.Identity()
-    theirs.load_state_dict(load_file(out), strict=True)
-    images = encoder.transform(picture(0, size=(90, 70), noise=80))[None]
-    expected = encoder(images)
-    assert expected.shape == (1, encoder.backbone.num_features) and expected.std() > 0
-    for model in (theirs.eval(), load_encoder(out)):
-        torch.testing.assert_close(model(images), expected, rtol=1e-3, atol=1e-4 * expected.abs().max())
-
-    layers = [*encoder.backbone.map_names(), "pooled"]
-    outputs = encoder.outputs(images, layers)
-    assert all(outputs[layer].ndim == 4 for layer in layers[:-1]) and ("timm:" in backbone or len(layers) == 6)
-    torch.testing.assert_close(outputs["pooled"], expected)
+def test_one_pass_gives_every_layer(backbone):
+    encoder, images = make_encoder(backbone), torch.randn(2, 3, 64, 64)
+    maps = encoder.backbone.map_names()
+    outputs = encoder.outputs(images, [*maps, "backbone", "pooled"])
+    assert maps and all(outputs[name].ndim == 4 for name in maps)
+    for name in ("backbone", "pooled"):
+        torch.testing.assert_close(outputs[name], encoder(images))
 
 
-def test_a_network_that_the_library_lacks_is_refused(finished_run, tmp_path):
-    with pytest.raises(UsageError, match="no network like small"):
-        run("export", finished_run, "format=torchvision", f"out={tmp_path}/x.safetensors")
+@pytest.mark.parametrize("size", [32, 70, 160])
+@torch.no_grad()
+def test_a_transformer_loads_at_another_size_and_takes_any(tmp_path, size):
+    (saved := make_encoder("timm:test_vit", 96)).save(tmp_path / "model.safetensors")
+    images, loaded = torch.randn(2, 3, size, size), load_encoder(tmp_path, {"size": size})
+    theirs = timm.create_model("test_vit", num_classes=0, img_size=96).eval()
+    theirs.load_state_dict(saved.backbone.net.state_dict())
+    theirs.set_input_size(size)
+    for encoder in (saved, loaded):
+        torch.testing.assert_close(encoder(images), theirs(images))
+
+
+def test_the_adapter_weighs_its_layers_alike_and_starts_on_their_strongest_directions():
+    torch.manual_seed(0)
+    summaries = torch.cat([1000 * torch.randn(500, 6), 5 + torch.randn(500, 3)], dim=1)
+    (adapter := Adapter([6, 3], hidden=4, dim=2, power=0)).calibrate(summaries)
+    whitened = adapter.whiten(summaries)
+    assert whitened.var(dim=0)[:2].min() > 2 * whitened.var(dim=0)[2:].max()
+    assert adapter.projection[6:, :2].square().sum() > 1.9  # the small layer has as much variance in two directions
+    torch.testing.assert_close(adapter.embed(whitened), nn.functional.normalize(whitened[:, :2]))
+    assert Adapter([6, 3], 4, 2, 0.25)(torch.zeros(1, 9)).isfinite().all()
+
+
+def test_an_adapter_cannot_read_a_map_that_the_backbone_lacks():
+    with pytest.raises(UsageError, match="no feature map 'conv9'. Its maps: conv1, conv2"):
+        Encoder(ModelSettings(backbone="small", features="adapted", adapter_maps="conv9"), ImageSettings(size=16))
 
 
 @pytest.mark.parametrize("name", ["timm:resnet-18", "timm:hf-hub:someone/model", "timm:resnet18.nonsense"])

@@ -1,19 +1,53 @@
-"""The parts of an encoder that are set from a sample of the images, not by descent. Every rank makes each call."""
+"""The parts of an encoder that are computed from a sample of the images rather than trained.
 
+Every rank makes each call.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dist_la.data.index import Index
 from dist_la.data.plan import cheap_sample
-from dist_la.data.views import CentreCrop
+from dist_la.data.views import CentreCrop, Views
 from dist_la.encoders.extractor import Extractor
 from dist_la.models.whitening import FeatureWhitening
+from dist_la.runtime.hardware import autocast
 
 _STEM_IMAGES, _FEATURE_IMAGES = 512, 4096
 
 
+@torch.no_grad()
+def run_network(
+    extractor: Extractor,
+    network: Callable[[Tensor], Tensor],
+    index: Index,
+    crop: Views,
+    ids: np.ndarray,
+    check_stop: Callable[[], None] = lambda: None,
+) -> tuple[Tensor, Tensor]:
+    """The readable ones of `ids` [n], and what `network` makes of their views [views, n, C], the same on all ranks.
+
+    `network` is a part of the extractor's encoder. `check_stop` is called after each batch.
+    """
+    world, found_ids, outputs = extractor.world, [], []
+    precision = "bf16" if extractor.precision == "bf16" else "fp32"
+    with extractor.encoder.evaluating():
+        for images, batch_ids in extractor.crops(index, crop, ids):
+            with autocast(world.device, precision):
+                vectors = network(images.flatten(0, 1)).float().unflatten(0, (crop.count, -1))
+            outputs.append(vectors.transpose(0, 1)[batch_ids >= 0])
+            found_ids.append(batch_ids[batch_ids >= 0].to(world.device))
+            check_stop()
+    all_ids, order = world.concatenate(torch.cat(found_ids))[0].sort()  # an order that any number of ranks gives
+    return all_ids, world.concatenate(torch.cat(outputs))[0][order].transpose(0, 1)
+
+
 def start_stem(extractor: Extractor, index: Index) -> None:
+    """Set the backbone's first layer from the images, if it is of that kind."""
     encoder, world = extractor.encoder, extractor.world
     if encoder.backbone.starts_from_data:
         crops = extractor.crops(index, CentreCrop(encoder.image), cheap_sample(index, _STEM_IMAGES))
@@ -30,7 +64,7 @@ def start_head(extractor: Extractor, index: Index) -> None:
     """
     if not isinstance(head := extractor.encoder.head, nn.Linear):
         return
-    features = _features(extractor, index).double()
+    features = _of_sample(extractor, extractor.encoder.backbone, index, _FEATURE_IMAGES).double()
     mean = features.mean(dim=0)
     _, spreads, directions = torch.linalg.svd(features - mean, full_matrices=False)
     if count := int((spreads[: head.out_features] > 1e-4 * spreads[0]).sum()):  # else all the images are alike
@@ -40,13 +74,20 @@ def start_head(extractor: Extractor, index: Index) -> None:
     extractor.world.synchronise(head.parameters())
 
 
-def fit_whitening(extractor: Extractor, index: Index) -> None:
-    """Training does not pass through it, so when and how often this is called changes no step."""
-    if isinstance(whitening := extractor.encoder.whitening, FeatureWhitening):
-        extractor.world.synchronise(extractor.encoder.buffers())
-        whitening.fit(_features(extractor, index))
+def fit_whitening(extractor: Extractor, index: Index, most_images: int = _FEATURE_IMAGES) -> None:
+    """Fit the whitening of the encoder's output, if it has one that training does not pass through.
+
+    So when and how often this is called changes no step.
+    """
+    encoder = extractor.encoder
+    if isinstance(encoder.whitening, FeatureWhitening):
+        extractor.world.synchronise(encoder.buffers())
+        encoder.whitening.fit(_of_sample(extractor, encoder.backbone, index, most_images))
+    elif encoder.adapter and encoder.model.head != "adapter":
+        extractor.world.synchronise(encoder.buffers())
+        encoder.adapter.calibrate(_of_sample(extractor, encoder.summarise, index, most_images))
 
 
-def _features(extractor: Extractor, index: Index) -> Tensor:
-    ids = cheap_sample(index, _FEATURE_IMAGES)
-    return extractor.backbone_features(index, CentreCrop(extractor.encoder.image), ids)[0]
+def _of_sample(extractor: Extractor, network: Callable[[Tensor], Tensor], index: Index, most_images: int) -> Tensor:
+    crop = CentreCrop(extractor.encoder.image)
+    return run_network(extractor, network, index, crop, cheap_sample(index, most_images))[1][0]

@@ -1,113 +1,232 @@
-"""The `auto` and `adapt` recipes: choose the settings that nobody gave, from the number of images and the hardware."""
+"""The `auto` and `adapt` recipes: choose the settings that nobody gave, from the images and the hardware."""
 
 import logging
 import math
 from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from statistics import median_low
 from typing import Any
 
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
 from dist_la.config import build, flatten, nest
+from dist_la.data.images import FULL_SIZE, Unreadable, decode
+from dist_la.data.index import Index
+from dist_la.data.plan import Route, cheap_sample
+from dist_la.data.reader import read
+from dist_la.encoders.encoder import Encoder
 from dist_la.encoders.loading import load_encoder
-from dist_la.errors import UsageError
 from dist_la.jobs.train.settings import MIN_IMAGES_PER_RANK, TrainSettings
+from dist_la.jobs.train.verdict import MEASURED_IMAGES
+from dist_la.models.backbone import Backbone
+from dist_la.models.build import ModelSettings, build_backbone, takes_any_size
 from dist_la.runtime.world import World
-from dist_la.storage.checkpoints import latest_checkpoint
-from dist_la.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
-_SIZES = (
-    "batch_size",
-    "epochs",
-    "ir_epochs",
-    "optimizer.lr",
-    "schedule.ramp_epochs",
-    "la.k",
-    "clustering.num_clusters",
-)
-_NETWORK = ("model.backbone", "model.widths", "model.whiten", "augment.size")
-_IMAGE = tuple(f"image.{name}" for name in ("size", "crop_fraction", "interpolation", "mean", "std"))
+
+DEFAULT_START = "timm:vit_small_patch14_dinov2.lvd142m"
+_TUNED_SHARE = 0.4
+# The arithmetic that each rank may spend on tuning a backbone. On a CPU that is two to four minutes of one core.
+_TUNING_FLOPS = {"cpu": 2e13, "cuda": 2e16}
+_SIZED_IMAGES = 15
 
 
-def derive(settings: TrainSettings, num_images: int, world: World) -> TrainSettings:
-    """A run that resumes keeps what was chosen when it began. This makes no collective call."""
+@dataclass(frozen=True)
+class Workload:
+    """What the choices depend on."""
+
+    num_images: int
+    side: int | None  # the shorter side of a typical image, if that is known
+    world: World
+
+    @property
+    def on_gpus(self) -> bool:
+        return self.world.device.type == "cuda"
+
+
+def derive(settings: TrainSettings, index: Index, world: World) -> TrainSettings:
+    """The settings of a new run on `index`, completed as `settings.derive` says. This makes no collective call."""
     if not settings.derive:
         return settings
+    side = _typical_side(index, settings) if settings.derive == "adapt" else None
+    return complete(settings, Workload(len(index), side, world))
+
+
+def complete(settings: TrainSettings, load: Workload) -> TrainSettings:
     given = flatten(settings.model_dump(exclude_unset=True))
-    latest = latest_checkpoint(RunFolder(settings.out).checkpoints)
-    if stored := latest and flatten(latest.facts["settings"]):
-        choices = {key: stored[key] for key in (*_SIZES, *_NETWORK, *_IMAGE) if key in stored}
-    else:
-        choices = (_to_adapt if settings.derive == "adapt" else _from_scratch)(given, num_images, world)
+    choices = (_to_adapt if settings.derive == "adapt" else _from_scratch)(given, load)
     choices = {key: value for key, value in choices.items() if key not in given}
-    spelt = {
-        key: ",".join(map(str, value)) if isinstance(value, list | tuple) else value for key, value in choices.items()
-    }
-    if choices:
-        when = "when the run began" if stored else f"for {num_images} images on {world.size} × {world.device.type}"
-        log.info("chosen %s: %s", when, " ".join(f"{key}={value}" for key, value in spelt.items() if value is not None))
+    spelt = [
+        f"{key}={','.join(map(str, value)) if isinstance(value, list | tuple) else value}"
+        for key, value in choices.items()
+        if value is not None
+    ]
+    log.info(
+        "chosen for %d images on %d × %s: %s", load.num_images, load.world.size, load.world.device.type, " ".join(spelt)
+    )
     return build(TrainSettings, nest(choices.items()), nest(given.items()))
 
 
-def _from_scratch(given: Mapping[str, Any], num_images: int, world: World) -> dict[str, Any]:
-    on_gpus = world.device.type == "cuda"
+def describe_duration(settings: TrainSettings, num_images: int, seconds_per_view: float) -> str:
+    """Roughly how long a run from `init_from` takes, given the time to load one view and run the network over it."""
+    steps = settings.last_step(steps_per_epoch := math.ceil(num_images / settings.batch_size))
+    trained_views = steps / steps_per_epoch * num_images * settings.num_views
+    measured_views = 2 * min(num_images, MEASURED_IMAGES) * (4 if steps else 2)
+    views = num_images + measured_views + trained_views * (1.3 + 2.5 * settings.tuned_share)
+    adapter_seconds = 2e-4 * min(num_images, settings.adapter.images) * settings.adapter.epochs
+    minutes = (views * seconds_per_view + adapter_seconds) / 60
+    if minutes < 1.5:
+        return "a minute or less"
+    return f"about {minutes:.0f} minutes" if minutes < 120 else f"about {minutes / 60:.0f} hours"
+
+
+def _from_scratch(given: Mapping[str, Any], load: Workload) -> dict[str, Any]:
+    num_images, ranks = load.num_images, load.world.size
     large = "resnet18" if num_images < 200_000 else "resnet50"
-    backbone = given.get("model.backbone", large if on_gpus else "small-whitened")
-    usual, view, crop_fraction = (
-        (28, 20, 1) if backbone.startswith("small") or "32px" in backbone else (160, 128, 0.875)
-    )
-    size = given.get("image.size", usual)
-    view = given.get("augment.size") or max(8, view * size // usual)
-    network = {
+    backbone = given.get("model.backbone", large if load.on_gpus else "small-whitened")
+    is_small = backbone.startswith("small") or "32px" in backbone
+    usual_size, usual_view, crop_fraction = (28, 20, 1) if is_small else (160, 128, 0.875)
+    size = given.get("image.size", usual_size)
+    patch_size, maps = _describe_backbone(backbone, size, tuple(given.get("model.widths", ModelSettings().widths)))
+    view = max(8, size * usual_view // usual_size)
+    if patch_size > 1:
+        view = min(size, max(2, round(view / patch_size)) * patch_size)
+    view = given.get("augment.size") or (view if takes_any_size(backbone) else size)
+
+    if load.on_gpus:  # a budget of images to see
+        epochs = _within(10_000_000 * ranks / num_images, 20, 200)
+    else:
+        epochs = _within(350_000 * (20 / view) ** 2 * ranks / num_images, 3, 20)
+    epochs, batch_size = given.get("epochs", epochs), given.get("batch_size", _batch_size(load, 128))
+    steps = max(1, epochs * math.ceil(num_images / batch_size))
+    return _neighbours(given, load) | {
         "model.backbone": backbone,
+        "model.features": "adapted",
+        "model.adapter_maps": maps,
+        "model.hidden": 512,
         "image.size": size,
         "image.crop_fraction": crop_fraction,
         "augment.size": view,
-    }
-    if on_gpus:  # a budget of images to see
-        epochs = _within(10_000_000 * world.size / num_images, 20, 200)
-    else:
-        epochs = _within(350_000 * (20 / view) ** 2 * world.size / num_images, 3, 20)
-    epochs, batch_size = given.get("epochs", epochs), given.get("batch_size", _batch_size(num_images, world))
-    steps = epochs * math.ceil(num_images / batch_size)
-    return network | {
         "batch_size": batch_size,
         "epochs": epochs,
         "ir_epochs": epochs * 3 // 5,
         "optimizer.lr": _rounded(0.03 * min(1, (3000 / steps) ** 0.25)),  # a longer run wants shorter steps
         "schedule.ramp_epochs": _rounded(epochs * max(0.01, min(0.1, 40 / steps))),
-        "la.k": _within(num_images / 100, min(32, num_images // 2), 4096),
-        "clustering.num_clusters": _within(num_images / 20, 2, 30_000),
     }
 
 
-def _to_adapt(given: Mapping[str, Any], num_images: int, world: World) -> dict[str, Any]:
-    if not given.get("init_from"):
-        raise UsageError("derive=adapt needs an encoder to start from, such as init_from=timm:resnet18.a1_in1k")
-    start = load_encoder(given["init_from"])
-    # More whitening would raise kNN accuracy further, and cost classes of few examples.
-    network = {"model.backbone": start.model.backbone, "model.whiten": start.model.whiten or 0.15}
+def _to_adapt(given: Mapping[str, Any], load: Workload) -> dict[str, Any]:
+    name = given.get("init_from", DEFAULT_START)
+    if not name:
+        return {"keep_best": True}  # which `check_fit` refuses without a start
+    start = load_encoder(name, {"size": given["image.size"]} if "image.size" in given else None)
+    image = start.image.model_dump(exclude={"value_range"})
+    if "image.size" not in given and takes_any_size(start.model.backbone):
+        image["size"] = _size_to_adapt(start, load.side)
+    if load.side and load.side <= image["size"]:
+        image["crop_fraction"] = 1  # small images have no border to spare
+
+    has_adapter = given.get("model.features", "adapted") == "adapted"
+    head = given.get("model.head", "adapter" if has_adapter else "linear")
+    tuned_share = given.get("tuned_share", _TUNED_SHARE)
+    flops_per_epoch = (
+        load.num_images * _flops(start, given.get("augment.size") or image["size"]) * (1 + 2 * tuned_share)
+    )
+    affordable = math.floor(_TUNING_FLOPS[load.world.device.type] * load.world.size / flops_per_epoch)
+    epochs = given.get("epochs", min(10 if load.on_gpus else 4, max(affordable, 0 if head == "adapter" else 1)))
+    batch_size = given.get("batch_size", _batch_size(load, 64))
+    # Networks without BatchNorm, such as transformers, are ruined by the rate that suits the others.
+    rate = 3e-4 if any(hasattr(module, "running_mean") for module in start.backbone.modules()) else 5e-5
     widths = {"model.widths": start.model.widths} if start.model.backbone.startswith("small") else {}
-    budget = (1_000_000 if world.device.type == "cuda" else 50_000) * world.size  # images to see
-    epochs = given.get("epochs", _within(budget / num_images, 1, 10))
-    batch_size = given.get("batch_size", _batch_size(num_images, world))
     return (
-        network
+        _neighbours(given, load)
+        | flatten({"image": image})
         | widths
-        | flatten({"image": start.image.model_dump()})
         | {
+            "init_from": name,
+            "keep_best": True,
+            "model.backbone": start.model.backbone,
+            "model.features": "adapted",
+            "model.adapter_maps": _maps_to_read(start.backbone),
+            "model.head": head,
+            "model.hidden": 512,
+            "model.whiten": 0.15,
+            "tuned_share": tuned_share,
             "batch_size": batch_size,
             "epochs": epochs,
-            "optimizer.lr": _rounded(3e-4 * math.sqrt(min(batch_size, 512) / 128)),
+            "optimizer.lr": _rounded(rate * math.sqrt(min(batch_size, 512) / 64)),
+            "optimizer.first_layer_rate": 0.3 if given.get("optimizer.kind") != "muon" else 1,
             "schedule.ramp_epochs": _rounded(epochs / 10),
-            "la.k": _within(num_images / 5, min(32, num_images // 2), 4096),
-            "clustering.num_clusters": _within(num_images / 20, 2, 30_000),
         }
     )
 
 
-def _batch_size(num_images: int, world: World) -> int:
-    """About 128 on a CPU; on GPUs, 32 to 128 for each. With few images, enough steps in an epoch come first."""
-    wanted = _within(num_images / 200, 32 * world.size, 128 * world.size) if world.device.type == "cuda" else 128
-    return min(num_images, max(MIN_IMAGES_PER_RANK * world.size, min(wanted, num_images // 16) // 8 * 8))
+def _neighbours(given: Mapping[str, Any], load: Workload) -> dict[str, Any]:
+    """The loss, the search and the clusterings."""
+    num_images = load.num_images
+    # Clusters must stay well under a class in size, and 30,000 of them are the most that a clustering should cost.
+    scale = min(1, num_images / 1600) * max(1, num_images / 240_000)
+    sizes = sorted({max(2, round(size * scale)) for size in (8, 25, 80)})
+    return {
+        "la.loss": "neighbours",
+        "la.k": _within(num_images / 5, min(32, num_images // 2), 4096),
+        "la.search_share": _rounded(min(1, max(1 / 8, 160_000 / num_images))),
+        "clustering.sizes": () if "clustering.num_clusters" in given else sizes,
+        "adapter.images": 100_000 if load.on_gpus else 20_000,
+    }
+
+
+def _size_to_adapt(start: Encoder, side: int | None) -> int:
+    """The images' own size, in whole patches, but no more than the encoder's, and not so little that it sees nothing."""
+    patch_size, is_ours = start.backbone.patch_size, start.step is not None
+    most = start.image.size if is_ours or patch_size == 1 else min(start.image.size, 224)
+    wanted = max(side or most, 64, 6 * patch_size)
+    return min(most, math.ceil(wanted / patch_size) * patch_size)
+
+
+def _typical_side(index: Index, settings: TrainSettings) -> int | None:
+    sides = []
+    for _, content in read(index, Route.straight(index, cheap_sample(index, _SIZED_IMAGES))):
+        with suppress(Unreadable):  # the loader names it
+            if isinstance(content, bytes):
+                picture = decode(content, 8, settings.image)
+                sides.append(min(picture.info.get(FULL_SIZE, picture.size)))
+    return median_low(sides) if sides else None
+
+
+def _maps_to_read(backbone: Backbone) -> tuple[str, ...]:
+    """The feature maps that tell an adapter most beyond the pooled vector.
+
+    For a transformer that is its last block's patches, and else the two stages before the last, which hold the
+    textures that matter in images unlike the backbone's own.
+    """
+    names = backbone.map_names()
+    return tuple(names[-1:] if backbone.patch_size > 1 else names[-3:-1])
+
+
+@cache
+def _describe_backbone(name: str, size: int, widths: tuple[int, ...]) -> tuple[int, tuple[str, ...]]:
+    """Its patch size, and the maps for its adapter."""
+    with torch.random.fork_rng(devices=[]):
+        backbone = build_backbone(ModelSettings(backbone=name, widths=widths), size)
+    return backbone.patch_size, _maps_to_read(backbone)
+
+
+def _flops(encoder: Encoder, size: int) -> int:
+    """The arithmetic of a forward pass over one image, which unlike its time is the same on every machine."""
+    with FlopCounterMode(display=False) as counter:
+        encoder.check_size(size)
+    return max(1, counter.get_total_flops())
+
+
+def _batch_size(load: Workload, on_cpu: int) -> int:
+    """On GPUs, 32 to 128 for each. With few images, enough steps in an epoch come first."""
+    num_images, ranks = load.num_images, load.world.size
+    wanted = _within(num_images / 200, 32 * ranks, 128 * ranks) if load.on_gpus else on_cpu
+    return min(num_images, max(MIN_IMAGES_PER_RANK * ranks, min(wanted, num_images // 16) // 8 * 8))
 
 
 def _within(value: float, least: int, most: int) -> int:

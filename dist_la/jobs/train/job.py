@@ -1,28 +1,32 @@
 """Start or resume a run, and export its encoder at the end."""
 
 import logging
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+import time
+from dataclasses import dataclass, replace
 
+from dist_la.data.depth import with_range
 from dist_la.data.index import Index, open_index
+from dist_la.data.run_list import open_run_list, save_run_list
 from dist_la.encoders.encoder import Encoder
-from dist_la.encoders.loading import load_encoder
-from dist_la.errors import UsageError
-from dist_la.jobs.train.derive import derive
+from dist_la.encoders.extractor import Extractor
+from dist_la.encoders.loading import absolute_name, load_encoder
+from dist_la.jobs.train import resuming
+from dist_la.jobs.train.derive import derive, describe_duration
 from dist_la.jobs.train.journal import Journal
 from dist_la.jobs.train.loop import Loop
 from dist_la.jobs.train.monitor import Monitor
-from dist_la.jobs.train.settings import FREE_TO_CHANGE, FREE_UNTIL_AGGREGATION, TrainSettings, check_fit
+from dist_la.jobs.train.settings import TrainSettings, check_fit
 from dist_la.jobs.train.start import build_encoder, start
 from dist_la.jobs.train.state import State
+from dist_la.jobs.train.verdict import MEASURED_IMAGES, Verdict
 from dist_la.runtime.context import Context
+from dist_la.runtime.hardware import precision_of_training
 from dist_la.runtime.stop import Stopped
 from dist_la.runtime.watchdog import enter_phase
 from dist_la.storage import files
 from dist_la.storage.checkpointer import Checkpointer
-from dist_la.storage.checkpoints import Checkpoint, find_resumable, step_of
-from dist_la.storage.run_folder import RunFolder, find_changes
+from dist_la.storage.checkpoints import Checkpoint, find_resumable
+from dist_la.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
@@ -33,96 +37,135 @@ class Prepared:
     index: Index
     monitor: Monitor
     encoder: Encoder  # untrained
+    source: Encoder | None  # what `init_from` names, unless the run resumes
 
 
 def check(settings: TrainSettings, context: Context) -> Prepared:
     """Refuse, before any long work, what cannot run. It writes nothing in the run folder. Every rank calls this."""
-    world, planned = context.world, context.planned_world
-    latest = RunFolder(settings.out).check_usable("train")
-    index = open_index(settings.data.train, world, settings.data)
-    settings = world.share(derive(settings, len(index), planned) if world.is_main else None)
+    world, planned, folder = context.world, context.planned_world, RunFolder(settings.out)
+    if latest := resuming.latest_work(folder):
+        settings = resuming.as_begun(settings, latest)
+        index = open_run_list(settings.data.train, folder.path, latest.facts["fingerprint"], world, settings.data)
+    else:
+        index = open_index(settings.data.train, world, settings.data)
+        settings = world.share(derive(settings, index, planned) if world.is_main else None)
     check_fit(settings, len(index), planned)
-    monitor, encoder = Monitor(settings, index, world), build_encoder(settings, world)
+    predates_ranges = latest is not None and "value_range" not in latest.facts["settings"]["image"]
+    settings = settings.model_copy(update={"image": with_range(settings.image, [index], world, predates_ranges)})
     if latest:
-        _check_resumable(latest.facts, settings, index)
-    elif settings.init_from:
-        encoder.take_weights(load_encoder(settings.init_from), settings.init_from)
-    return Prepared(settings, index, monitor, encoder)
+        resuming.refuse_changes(settings, latest, len(index))
+    monitor, encoder = Monitor(settings, index, world), build_encoder(settings, world)
+    source = None if latest else _load_source(settings)
+    if source:
+        encoder.take_weights(source, str(settings.init_from))
+    return Prepared(settings, index, monitor, encoder, source)
 
 
 def run(settings: TrainSettings, context: Context) -> RunFolder:
     """Run as one rank of the job. Raises `Stopped`, after saving, on a stop signal."""
-    folder, world = RunFolder(settings.out), context.world
+    folder = RunFolder(settings.out)
     with folder.claimed("train", context):
-        prepared = check(settings, context)
-        settings, index = prepared.settings, prepared.index
-        state = State.around(prepared.encoder, settings, index, world)
-        checkpointer = _checkpointer(state, settings, context)
-        resumed = _resume_or_start(state, checkpointer, settings, folder)
-        steps_per_epoch = state.cursor.steps_per_epoch
-        last_step = settings.last_step(steps_per_epoch)
-        if world.is_main:
-            data = {"fingerprint": index.fingerprint, "images": len(index), "classes": len(index.classes)}
-            folder.start("train", settings.stored(), world, data=data, last_step=last_step)
-        log.info("%d images, %d steps per epoch, %d × %s", len(index), steps_per_epoch, world.size, world.device.type)
-
-        journal = Journal(folder.path, state.step, last_step, steps_per_epoch, settings.monitor.log_steps, world)
-        with context.stop.catching_signals(), journal:
-            if not resumed:
-                checkpointer.save(0)
-            finished = Loop(settings, state, context, prepared.monitor, journal, checkpointer).run()
-            checkpointer.finish()
-            enter_phase("exporting")
-            if world.is_main:
-                if finished:
-                    state.encoder.step = state.step
-                    state.encoder.save(folder.export)
-                folder.update(state="done" if finished else "stopped")
-        if not finished:
-            raise Stopped
-    log.info("done at step %d; the encoder is %s", state.step, folder.export)
+        job = _Job(check(settings, context), folder, context)
+        with context.stop.catching_signals():
+            job.resume_or_start()
+            job.train()
     return folder
 
 
-def _checkpointer(state: State, settings: TrainSettings, context: Context) -> Checkpointer:
-    facts = {"settings": settings.stored(), "fingerprint": state.cursor.index.fingerprint}
-    wanted, on_gpu = settings.checkpoint.background, context.world.device.type == "cuda"
-    background = on_gpu if wanted is None else wanted  # a CPU has no core to spare
-    folder = RunFolder(settings.out).checkpoints
-    return Checkpointer(folder, "train", state.by_name(), context, facts, settings.checkpoint.keep, background)
+class _Job:
+    """Every rank makes each call."""
 
+    def __init__(self, prepared: Prepared, folder: RunFolder, context: Context) -> None:
+        self.prepared, self.folder, self.context, self.world = prepared, folder, context, context.world
+        self.settings, self.index = settings, index = prepared.settings, prepared.index
+        self.state = State.around(prepared.encoder, settings, index, self.world)
+        self.last_step = settings.last_step(self.state.cursor.steps_per_epoch)
+        precision = precision_of_training(self.world.device, settings.precision)
+        self.extractor = Extractor(prepared.encoder, self.world, settings.data, precision)
+        self.verdict: Verdict | None = None
 
-def _resume_or_start(state: State, checkpointer: Checkpointer, settings: TrainSettings, folder: RunFolder) -> bool:
-    """Returns whether the state has come from a checkpoint."""
-    world = state.bank.world
-    path = find_resumable(folder.checkpoints, world)
-    if path and step_of(path):
-        checkpointer.restore(Checkpoint(path))
-        return True
-    if not path:
-        folder.refuse_to_lose_export()
-    start(state.encoder, state.bank, settings, state.cursor.index)
-    # A run that never saved a step has nothing to lose, so it may start again with other settings.
-    if path and world.is_main:
-        files.remove(folder.export)
-        files.remove(path.rename(path.with_name(".replaced.partial")))
-    return False
-
-
-def _check_resumable(saved: Mapping[str, Any], settings: TrainSettings, index: Index) -> None:
-    """`saved` are a checkpoint's facts."""
-    before, now = saved["settings"], settings.stored()
-    if saved["fingerprint"] != index.fingerprint:
-        raise UsageError(
-            f"data.train has changed: {index.source} does not hold the images, in the order and with the labels, that "
-            f"{settings.out} was trained on ({before['data']['train']}). "
-            "To carry its weights over to new data, use init_from with another `out`"
+        facts = {"settings": settings.stored(), "fingerprint": index.fingerprint}
+        wanted, keep = settings.checkpoint.background, settings.checkpoint.keep
+        background = self.world.device.type == "cuda" if wanted is None else wanted  # a CPU has no core to spare
+        self.checkpointer = Checkpointer(
+            folder.checkpoints, "train", self.state.by_name(), context, facts, keep, background
         )
-    free = FREE_TO_CHANGE + (("epochs",) if settings.epochs > before["epochs"] else ())
-    epoch = (saved["step"] - 1) // -(-len(index) // before["batch_size"])  # of the latest step
-    if not settings.aggregates_in(epoch) and (before["method"] == "ir" or epoch < before["ir_epochs"]):
-        # Forgetting to repeat method=ir must not turn a baseline into LA.
-        free += FREE_UNTIL_AGGREGATION + (("method",) if "method" in settings.model_fields_set else ())
-    RunFolder(settings.out).refuse_changes(find_changes(TrainSettings, before, now, free))
-    for change in find_changes(TrainSettings, before, now, FREE_TO_CHANGE):
-        log.warning("%s", change)
+
+    def resume_or_start(self) -> None:
+        folder, source = self.folder, self.prepared.source
+        path = find_resumable(folder.checkpoints, self.world)
+        if path and resuming.holds_work(Checkpoint(path)):
+            self.checkpointer.restore(Checkpoint(path))
+            if self.settings.keep_best:
+                self.verdict = Verdict(folder, self.index, self.world.share(folder.read_record()))
+            self._record_start()
+        else:
+            if not path:
+                folder.refuse_to_lose_export()
+            self._start(source := source or _load_source(self.settings))
+            if path and self.world.is_main:
+                files.remove(folder.export)
+                files.remove(path.rename(path.with_name(".replaced.partial")))
+            self._record_start()
+            self.checkpointer.save(0)
+        if self.verdict and not self.verdict.has_result:
+            self.checkpointer.finish()  # a folder with an export and no checkpoint could not be resumed
+            if not self.verdict.offer(self.extractor, self.state.step):
+                self.verdict.fall_back(self._extractor_of(source or _load_source(self.settings)))
+
+    def train(self) -> None:
+        state, folder, world = self.state, self.folder, self.world
+        steps_per_epoch, log_steps = state.cursor.steps_per_epoch, self.settings.monitor.log_steps
+        log.info(
+            "%d images, %d steps per epoch, %d × %s", len(self.index), steps_per_epoch, world.size, world.device.type
+        )
+        with Journal(folder.path, state.step, self.last_step, steps_per_epoch, log_steps, world) as journal:
+            finished = Loop(self.settings, state, self.context, self.prepared.monitor, journal, self.checkpointer).run()
+            self.checkpointer.finish()
+        if finished:
+            self._export()
+        if world.is_main:
+            folder.update(state="done" if finished else "stopped")
+        if not finished:
+            raise Stopped
+        log.info("done at step %d; the encoder is %s", state.step, folder.export)
+
+    def _start(self, source: Encoder | None) -> None:
+        settings, index = self.settings, self.index
+        if settings.keep_best:
+            began = time.perf_counter()
+            name = absolute_name(str(settings.init_from))
+            self.verdict = Verdict.begin(self.folder, index, self._extractor_of(source), name)
+            seconds_per_view = (time.perf_counter() - began) / (2 * min(len(index), MEASURED_IMAGES))
+            log.info("this will take %s", describe_duration(settings, len(index), seconds_per_view))
+        start(self.extractor, source, self.state.bank, settings, index, self._check_stop)
+
+    def _record_start(self) -> None:
+        index, facts = self.index, self.verdict.facts if self.verdict else {}
+        if self.world.is_main:
+            data = {"fingerprint": index.fingerprint, "images": len(index), "classes": len(index.classes)}
+            self.folder.start("train", self.settings.stored(), self.world, data=data, last_step=self.last_step, **facts)
+            save_run_list(index, self.folder.path)
+
+    def _export(self) -> None:
+        if self.verdict:
+            if self.state.step != self.verdict.facts["result"]["step"] and self.state.step:
+                self.verdict.offer(self.extractor, self.state.step)
+            log.info("%s", self.verdict.facts["verdict"])
+        elif self.world.is_main:
+            enter_phase("exporting")
+            self.state.encoder.step = self.state.step
+            self.state.encoder.save(self.folder.export)
+
+    def _extractor_of(self, source: Encoder | None) -> Extractor:
+        assert source, "`check_fit` refuses keep_best without init_from"
+        return replace(self.extractor, encoder=source.place(self.world.device))
+
+    def _check_stop(self) -> None:
+        """For the work before the first checkpoint, which the next start does again."""
+        if self.context.should_stop():
+            raise Stopped
+
+
+def _load_source(settings: TrainSettings) -> Encoder | None:
+    return load_encoder(settings.init_from, settings.image.model_dump()) if settings.init_from else None

@@ -3,9 +3,9 @@
 import shlex
 from typing import Any, Literal
 
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from dist_la.config import JobSettings, Location
+from dist_la.config import JobSettings, Location, Settings
 from dist_la.data.cursor import StreamSettings
 from dist_la.data.locations import Source, for_storage, redact_line
 from dist_la.data.views import AugmentSettings, ImageSettings
@@ -21,27 +21,10 @@ from dist_la.jobs.train.method import (
     SecondViewSettings,
 )
 from dist_la.models.build import ModelSettings
-from dist_la.optim.optimizer import OptimizerSettings, ScheduleSettings
+from dist_la.optim.optimizer import LayerwiseOptimizerSettings, ScheduleSettings
 from dist_la.runtime.world import World
 
 MIN_IMAGES_PER_RANK = 8
-
-# What may differ when a run resumes. The training images are compared by their fingerprint instead.
-FREE_TO_CHANGE = (
-    "out",
-    "max_steps",
-    "device",
-    "precision",
-    "compile",
-    "la.search",
-    "hang_seconds",
-    "data",
-    "checkpoint",
-    "monitor",
-    "evaluate",
-)
-# And what may differ as long as no step has used it, so that several runs can share a warm-up.
-FREE_UNTIL_AGGREGATION = ("ir_epochs", "la", "clustering")
 
 
 class DataSettings(StreamSettings):
@@ -53,19 +36,32 @@ class DataSettings(StreamSettings):
     """Labelled images that vote in kNN and train the probes, where `train` has no labels."""
 
 
+class AdapterSettings(Settings):
+    """How the adapter of `model.features=adapted` is trained on stored features. Its loss is the run's."""
+
+    epochs: NonNegativeInt = 6
+    """Passes over the stored features that train the adapter. With 0 it only whitens them."""
+    images: PositiveInt = 20_000
+    """The most images whose features are stored to train the adapter."""
+    lr: PositiveFloat = 0.002
+    """The adapter's peak learning rate, under AdamW."""
+    dropout: float = Field(0.1, ge=0, lt=1)
+    """The share of each stored vector that is zeroed at random while the adapter trains."""
+
+
 class TrainSettings(JobSettings):
     out: Location
     """The run folder."""
     method: Literal["la", "ir"] = "la"
-    """Local Aggregation, or the instance term alone."""
-    epochs: PositiveInt = 200
-    """In all. Raise it to continue a finished run."""
+    """`la` is Local Aggregation, and `ir` the baseline that only learns to tell each image from the others."""
+    epochs: NonNegativeInt = 200
+    """Passes over the images, in all. Raise it to continue a finished run. With 0, `adapt` trains only its adapter."""
     ir_epochs: NonNegativeInt = 10
-    """The epochs with which `la` starts that have the instance term alone."""
+    """The first epochs are a warm-up without Local Aggregation: this many of them."""
     max_steps: NonNegativeInt | None = None
     """Stop after this step, without changing the schedule."""
     batch_size: PositiveInt = 128
-    """Over all ranks."""
+    """Images in each step, over all ranks."""
     sync_batchnorm: bool = False
     """Take BatchNorm statistics over all ranks. GPUs only."""
     compile: bool = False
@@ -74,18 +70,25 @@ class TrainSettings(JobSettings):
     """Keep the backbone's BatchNorm statistics as `init_from` has them."""
     init_from: str | None = None
     """An encoder whose weights a new run starts from. The bank then starts from its embeddings."""
+    tuned_share: float = Field(1.0, gt=0, le=1)
+    """The share of the backbone's layers that is trained, counted from its output. The others stay as they are."""
+    keep_best: bool = False
+    """Measure `init_from` and the trained encoder without labels, and let the run stand for no worse an encoder than
+    it started from."""
     derive: Literal["auto", "adapt"] | None = None
-    """Choose the sizes, the rate and the schedule that are not given: to train from scratch, or to tune `init_from`."""
+    """Choose the settings that are not given from the images and the hardware: `auto` to train from scratch, and
+    `adapt` to fit a pretrained encoder to the images."""
     data: DataSettings
     image: ImageSettings
     augment: AugmentSettings
     model: ModelSettings
+    adapter: AdapterSettings
     bank: BankSettings
     ir: InstanceSettings
     la: AggregationSettings
     clustering: ClusteringSettings
     second_view: SecondViewSettings
-    optimizer: OptimizerSettings
+    optimizer: LayerwiseOptimizerSettings
     schedule: ScheduleSettings
     checkpoint: SavingSettings
     monitor: MonitorSettings
@@ -120,7 +123,7 @@ def check_fit(settings: TrainSettings, num_images: int, world: World) -> None:
             f"try clustering.num_clusters={max(1, num_images // 40)} "
             f"la.k={max(2, min(settings.la.k, num_images // 10))}"
         )
-    if settings.method == "la" and settings.ir_epochs >= settings.epochs:
+    if settings.method == "la" and 0 < settings.epochs <= settings.ir_epochs:
         problems.append(
             f"ir_epochs={settings.ir_epochs} leaves none of epochs={settings.epochs} to Local Aggregation; "
             f"try ir_epochs={settings.epochs * 2 // 3}, or method=ir"
@@ -138,9 +141,15 @@ def check_fit(settings: TrainSettings, num_images: int, world: World) -> None:
             f"{MIN_IMAGES_PER_RANK}; try batch_size={enough} optimizer.lr={rate:g} "
             "schedule.ramp_epochs=5, fewer ranks, or on GPUs sync_batchnorm=true"
         )
-    if settings.freeze_batchnorm and not settings.init_from:
-        problems.append("freeze_batchnorm needs the statistics of an encoder; add init_from=...")
+    needing_a_start = {
+        "freeze_batchnorm": settings.freeze_batchnorm,
+        "keep_best": settings.keep_best,
+        "tuned_share": settings.tuned_share < 1,
+        "model.head=adapter": settings.model.head == "adapter",
+    }
+    if not settings.init_from and (names := [name for name, used in needing_a_start.items() if used]):
+        problems.append(f"{' and '.join(names)}: only for a run that starts from an encoder; add init_from=...")
     if settings.model.head == "none":
-        problems.append("training needs model.head=linear or model.head=mlp")
+        problems.append("training needs a head, such as model.head=linear")
     if problems:
         raise UsageError("\n  ".join(["these settings do not fit:", *problems]))

@@ -2,24 +2,28 @@
 
 import logging
 
-import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
-from safetensors.torch import load_file
 
-from dist_la import load_encoder
 from dist_la.config import flatten, read_yaml
+from dist_la.data.views import ImageSettings
+from dist_la.encoders.encoder import Encoder
 from dist_la.errors import UsageError
-from dist_la.jobs.train.derive import derive
+from dist_la.jobs.train.derive import Workload, complete, describe_duration
 from dist_la.jobs.train.monitor import effective_rank
 from dist_la.jobs.train.settings import check_fit
+from dist_la.models.build import ModelSettings
 from dist_la.runtime.world import World
 from tests.cli.test_cli import parse
 from tests.jobs.train.test_training import series
-from tests.support import assert_same_checkpoint, results, run, run_on_ranks, train_words
+from tests.support import assert_same_checkpoint, run, run_on_ranks, train_words
+
+
+def chosen(recipe, num_images, *words, side=None, ranks=1, device="cpu"):
+    settings = parse("train", recipe, "data.train=x", "out=/nowhere", *words)
+    return complete(settings, Workload(num_images, side, World(0, ranks, torch.device(device))))
 
 
 @given(
@@ -29,11 +33,53 @@ from tests.support import assert_same_checkpoint, results, run, run_on_ranks, tr
     st.sampled_from(["cpu", "cuda"]),
 )
 def test_the_choices_fit_any_number_of_images_and_ranks(finished_run, recipe, per_rank, ranks, device):
-    start = [f"init_from={finished_run}"] * (recipe == "adapt")
-    images, world = (7 + per_rank) * ranks, World(0, ranks, torch.device(device))
-    settings = derive(parse("train", recipe, "data.train=x", "out=/nowhere", *start), images, world)
-    check_fit(settings, images, world)
-    assert settings.la.k <= images // 2 and settings.schedule.ramp_epochs < settings.epochs
+    start, images = [f"init_from={finished_run}"] * (recipe == "adapt"), (7 + per_rank) * ranks
+    settings = chosen(recipe, images, *start, ranks=ranks, device=device)
+    check_fit(settings, images, World(0, ranks, torch.device(device)))
+    assert settings.la.k <= images // 2 and settings.schedule.ramp_epochs <= settings.epochs / 10
+    assert max(settings.clustering.cluster_counts(images)) <= 32_000
+
+
+@pytest.mark.parametrize(
+    ("num_images", "ranks", "device", "wanted"),
+    [
+        (5000, 1, "cpu", ("small-whitened", 20, 12, 128, 0.03, 1.0, 1)),
+        (50_000, 1, "cpu", ("small-whitened", 7, 4, 128, 0.03, 0.1, 1)),
+        (320_000, 1, "cuda", ("resnet50", 31, 18, 128, 0.013, 0.31, 0.5)),
+        (1_280_000, 8, "cuda", ("resnet50", 62, 37, 1024, 0.013, 0.62, 0.12)),
+    ],
+)
+def test_the_schedules_that_auto_chooses(num_images, ranks, device, wanted):
+    found = chosen("auto", num_images, ranks=ranks, device=device)
+    schedule = found.epochs, found.ir_epochs, found.batch_size, found.optimizer.lr, found.schedule.ramp_epochs
+    assert (found.model.backbone, *schedule, found.la.search_share) == wanted
+    assert (found.schedule.kind, found.la.loss) == ("linear", "neighbours")
+
+
+@pytest.fixture(scope="module")
+def transformer(tmp_path_factory):
+    """An export with patches of 16 px that, like a downloaded network, was not trained here."""
+    path = tmp_path_factory.mktemp("transformer") / "model.safetensors"
+    Encoder(ModelSettings(backbone="timm:test_vit"), ImageSettings(size=512)).save(path)
+    return path
+
+
+@pytest.mark.parametrize(("side", "size", "crop"), [(32, 96, 1), (100, 112, 1), (3000, 224, 0.875), (None, 224, 0.875)])
+def test_adapt_sizes_a_transformer_to_the_images_and_lowers_the_rate(transformer, side, size, crop):
+    found = chosen("adapt", 2000, f"init_from={transformer}", side=side)
+    assert (found.image.size, found.image.crop_fraction, found.optimizer.lr) == (size, crop, 5e-5)
+
+
+def test_adapt_tunes_the_backbone_only_as_far_as_the_budget_allows(transformer):
+    found = [chosen("adapt", count, f"init_from={transformer}") for count in (2000, 50_000, 10**7)]
+    assert found[0].epochs == 4 > found[1].epochs > found[2].epochs == 0
+    assert describe_duration(found[0], 2000, 0.001) == "a minute or less"
+    assert describe_duration(found[2], 10**7, 0.0036) == "about 10 hours"
+
+
+def test_auto_gives_a_transformer_views_that_it_can_take():
+    assert chosen("auto", 1000, "model.backbone=timm:test_vit", "image.size=70").augment.size == 64
+    assert chosen("auto", 1000, "model.backbone=timm:swin_tiny_patch4_window7_224").augment.size == 160
 
 
 def test_auto_needs_no_labels_prints_its_choices_and_keeps_them_on_other_ranks(data, tmp_path, caplog):
@@ -42,7 +88,7 @@ def test_auto_needs_no_labels_prints_its_choices_and_keeps_them_on_other_ranks(d
     run(*words, "device=cpu", "max_steps=3")
     first = flatten(read_yaml(tmp_path / "config.yaml"))
     assert (first["la.k"], first["batch_size"]) == ("7", "8") and "batch_size=8 " in caplog.text
-    assert "of the views find their partner, effective rank" in caplog.text and "la.k=" not in caplog.text
+    assert "la.k=" not in caplog.text
     with pytest.raises(UsageError, match="batch_size was 8 and is now 16"):
         run(*words, "batch_size=16")
 
@@ -50,27 +96,7 @@ def test_auto_needs_no_labels_prints_its_choices_and_keeps_them_on_other_ranks(d
     run_on_ranks(2, *words, "device=cpu", "max_steps=1")
     run(*words, "device=cpu", "max_steps=8")  # alone, it would choose 8
     assert read_yaml(tmp_path / "wide/config.yaml")["batch_size"] == "16"
-    assert list(series(tmp_path / "wide", "features/effective_rank")) == [0, 1, 7, 8]
-
-
-def test_adapt_starts_the_bank_from_the_features_and_keeps_their_statistics(data, finished_run, tmp_path):
-    start = load_encoder(finished_run)
-    words = ["train", "adapt", f"data.train={data / 'shards'}", f"data.val={data / 'val'}", f"out={tmp_path}"]
-    words += [f"init_from={finished_run}", "precision=fp32", "device=cpu", "epochs=2"]
-    run(*words, "max_steps=0")
-    run("embed", finished_run, f"data={data / 'shards'}", f"out={tmp_path / 'vectors'}")
-    features = torch.from_numpy(np.load(tmp_path / "vectors/features.npy"))
-    left, spreads, _ = torch.linalg.svd(features - features.mean(dim=0), full_matrices=False)
-    plain, rows = F.normalize(left * spreads.sqrt()), load_file(*tmp_path.glob("checkpoints/*/bank*"))["rows"]
-    torch.testing.assert_close(rows @ rows.T, plain @ plain.T, rtol=0, atol=0.01)
-
-    run(*words)
-    run("eval", "knn", tmp_path)
-    tuned = load_encoder(tmp_path)
-    torch.testing.assert_close(*(dict(each.backbone.named_buffers()) for each in (start, tuned)), rtol=0, atol=0)
-    assert not torch.equal(*(next(each.parameters()) for each in (start, tuned))) and tuned.image == start.image
-    assert series(tmp_path, "losses/aggregation") and not series(tmp_path, "losses/instance")
-    assert results(tmp_path, "knn")["top1"] >= 90
+    assert {0, 1, 8} <= set(series(tmp_path / "wide", "features/effective_rank"))
 
 
 def test_runs_can_share_a_warm_up_but_not_undo_aggregation(data, finished_run, tmp_path):

@@ -1,0 +1,93 @@
+"""Train an encoder's adapter on features that are extracted once. That takes seconds, as the backbone is not run."""
+
+import math
+from collections.abc import Callable, Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dist_la.bank.clustering import cluster
+from dist_la.bank.memory import MemoryBank
+from dist_la.data.index import Index
+from dist_la.data.plan import cheap_sample
+from dist_la.data.views import CentreCrop
+from dist_la.encoders.extractor import Extractor
+from dist_la.jobs.train.calibration import run_network
+from dist_la.jobs.train.settings import TrainSettings
+from dist_la.losses.aggregation import local_aggregation
+from dist_la.losses.instance import InstanceScores
+from dist_la.models.adapter import Adapter
+from dist_la.optim.optimizer import ScheduleSettings, set_rate
+from dist_la.runtime.watchdog import enter_phase
+from dist_la.runtime.world import World
+
+_BATCH_SIZE, _FEWEST_BATCHES = 256, 8
+_SEARCHED_ROWS = 10_000  # in each step; the rows of a larger sample take turns
+_KMEANS_ITERATIONS = 5
+
+
+def fit_adapter(
+    extractor: Extractor, index: Index, settings: TrainSettings, check_stop: Callable[[], None] = lambda: None
+) -> tuple[Tensor, Tensor]:
+    """Train the adapter afresh on a sample of the images. Returns their ids [n] and the adapter's embeddings [n, D].
+
+    Every rank calls this. They share the extraction, and then each trains on the whole sample.
+    """
+    encoder, world = extractor.encoder, extractor.world
+    assert encoder.adapter
+    world.synchronise(encoder.buffers())
+    sample = cheap_sample(index, settings.adapter.images)
+    ids, (summaries,) = run_network(extractor, encoder.summarise, index, CentreCrop(encoder.image), sample, check_stop)
+    encoder.adapter.calibrate(summaries)
+    whitened = encoder.adapter.whiten(summaries)
+    for _ in train_adapter(encoder.adapter, whitened, settings):
+        enter_phase("training the adapter")
+        check_stop()
+    world.synchronise(encoder.adapter.state_dict().values())  # on GPUs, the ranks' copies drift apart
+    with torch.no_grad():
+        return ids, encoder.adapter.embed(encoder.adapter.whiten(summaries))
+
+
+def train_adapter(adapter: Adapter, whitened: Tensor, settings: TrainSettings) -> Iterator[float]:
+    """Take the steps of `settings.adapter` on the rows `whitened` [n, C], and yield each one's loss.
+
+    The loss is the run's own, against a bank of these rows alone. This makes no collective call.
+    """
+    wanted, la, num_rows = settings.adapter, settings.la, len(whitened)
+    if num_rows < 2 * _FEWEST_BATCHES:
+        return
+    world = World(device=whitened.device)
+    with torch.no_grad():
+        bank = MemoryBank(adapter.embed(whitened), num_rows, world, "dense")
+    was_trained = adapter.linear.weight.requires_grad
+    optimizer = torch.optim.AdamW(adapter.requires_grad_().parameters(), weight_decay=0, fused=True)
+    steps_per_epoch = max(_FEWEST_BATCHES, math.ceil(num_rows / _BATCH_SIZE))
+    schedule = ScheduleSettings(kind="linear", ramp_epochs=10 / steps_per_epoch)
+    counts = [min(count, num_rows) for count in settings.clustering.cluster_counts(num_rows)]
+    torch.manual_seed(settings.seed)
+
+    for epoch in range(wanted.epochs):
+        if settings.method == "la":
+            seed = hash((settings.seed, epoch))
+            labels = cluster(bank, counts, settings.clustering.repeats, _KMEANS_ITERATIONS, seed, "sharded").labels
+        batches = torch.randperm(num_rows).to(world.device).tensor_split(steps_per_epoch)
+        for step, ids in enumerate(batches, epoch * steps_per_epoch):
+            embeddings = adapter.embed(F.dropout(whitened[ids], wanted.dropout))
+            queries = bank.gather(embeddings[None], ids)
+            if settings.method == "la":
+                subset = bank.subset(_SEARCHED_ROWS / num_rows, step)
+                terms, _ = local_aggregation(
+                    queries, bank, labels, la.k, la.temperature, la.loss, la.agreement_power, subset
+                )
+            else:
+                negatives = torch.randint(num_rows, (settings.ir.negatives,)).to(world.device)
+                terms = InstanceScores(queries, bank, negatives, settings.ir.temperature).info_nce()
+            set_rate(optimizer, wanted.lr * schedule.factor_at(step, steps_per_epoch, wanted.epochs))
+            optimizer.zero_grad()
+            embeddings.backward(terms.gradients[0] / len(ids))
+            optimizer.step()
+            bank.absorb(ids, queries.vectors[0], queries.weights != 0, settings.bank.mix)
+            yield float(terms.values.mean())
+    optimizer.zero_grad()
+    adapter.requires_grad_(was_trained)

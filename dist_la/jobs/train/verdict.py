@@ -1,0 +1,117 @@
+"""Hand back a trained encoder only if it is no worse than the one that the run started from."""
+
+import logging
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dist_la.data.index import Index
+from dist_la.data.plan import cheap_sample
+from dist_la.data.views import AugmentSettings, RandomCrops
+from dist_la.encoders.encoder import Encoder
+from dist_la.encoders.extractor import Extractor
+from dist_la.jobs.train.calibration import run_network
+from dist_la.storage.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+Measures = dict[str, float]
+MEASURED_IMAGES = 512
+_CROPS = AugmentSettings(min_area=0.25)
+_NEAR = {"crops_among_nearest_1_percent": 0.01, "crops_among_nearest_10_percent": 0.1}
+_RECORDED = ("start", "measures", "verdict", "result")
+
+
+def measure(extractor: Extractor, index: Index) -> Measures:
+    """How well the encoder recognises two crops of one image, which needs no labels. Every rank calls this."""
+    crops = RandomCrops(_CROPS, extractor.encoder.image, count=2)
+    extractor.world.synchronise(extractor.encoder.buffers())
+    _, features = run_network(extractor, extractor.encoder, index, crops, cheap_sample(index, MEASURED_IMAGES))
+    measures: Measures = extractor.world.share(crops_matched(features))
+    return measures
+
+
+def crops_matched(features: Tensor) -> Measures:
+    """The percentages of crops whose partner is among their nearest 1% and 10%. `features` are [2, n, C]."""
+    first, second = F.normalize(features.nan_to_num(0, 0, 0).double(), dim=2)
+    cosines = first @ second.T
+    partners = cosines.diagonal()
+    # Ties count against the partner, or an encoder that gives all images one vector would be perfect.
+    ranks = torch.cat([(cosines >= partners[:, None]).sum(dim=1), (cosines >= partners).sum(dim=0)])
+    return {name: 100 * float((ranks <= max(1, near * len(first))).double().mean()) for name, near in _NEAR.items()}
+
+
+def is_worse(new: Measures, old: Measures, num_images: int) -> bool:
+    """Whether any measure has fallen by more than two standard errors of the old one, or than two images' worth."""
+    count = min(num_images, MEASURED_IMAGES)
+    return any(
+        new[name] < value - max(2 * math.sqrt(value * (100 - value) / count), 200 / count)
+        for name, value in old.items()
+    )
+
+
+class Verdict:
+    """Keeps the latest encoder that was no worse than the earlier ones as the run's export, and says which that is.
+
+    `facts` are its part of run.json. Every rank makes each call.
+    """
+
+    def __init__(self, folder: RunFolder, index: Index, facts: Mapping[str, Any]) -> None:
+        self._folder, self._index = folder, index
+        self.facts = {key: facts[key] for key in _RECORDED if key in facts}
+
+    @classmethod
+    def begin(cls, folder: RunFolder, index: Index, source: Extractor, name: str) -> "Verdict":
+        """Measure the encoder that the run starts from, which is called `name`."""
+        start = {"encoder": name, "image": source.encoder.image.model_dump(mode="json")}
+        return cls(folder, index, {"start": start, "measures": {"before": measure(source, index)}})
+
+    @property
+    def has_result(self) -> bool:
+        return "result" in self.facts
+
+    def offer(self, extractor: Extractor, step: int) -> bool:
+        """Make the extractor's encoder the run's result, unless it is worse. Returns whether it was taken."""
+        found, known = measure(extractor, self._index), self.facts["measures"]
+        if any(is_worse(found, earlier, len(self._index)) for earlier in known.values()):
+            self.facts["refused"] = found
+            if self.has_result:
+                self._record(extractor.world.is_main, None)
+            return False
+        self.facts |= {"measures": known | {"after": found}}
+        self.facts["result"] = {"encoder": "tuned" if step else "untuned", "step": step}
+        extractor.encoder.step = step
+        self._record(extractor.world.is_main, extractor.encoder)
+        return True
+
+    def fall_back(self, source: Extractor) -> None:
+        """Make the encoder that the run started from its result."""
+        before = self.facts["measures"]["before"]
+        self.facts |= {"measures": {"before": before, "after": before}, "result": {"encoder": "start", "step": None}}
+        self._record(source.world.is_main, source.encoder)
+
+    def _record(self, is_main: bool, result: Encoder | None) -> None:
+        self.facts["verdict"] = _in_words(self.facts["result"], self.facts["measures"], self.facts.pop("refused", None))
+        if is_main:
+            if result:
+                result.save(self._folder.export)
+            self._folder.update(**self.facts)
+
+
+def _in_words(result: Mapping[str, Any], measures: Mapping[str, Measures], refused: Measures | None) -> str:
+    def shown(found: Measures) -> str:
+        return " and ".join(f"{found[name]:.0f}%" for name in _NEAR)
+
+    choice = {
+        "start": "The result is the starting encoder, unchanged",
+        "untuned": "The result is the adapter on the unchanged backbone",
+        "tuned": "The result is the tuned encoder",
+    }[result["encoder"]]
+    figures = f"{shown(measures['after'])} of crops have another crop of their image among their nearest 1% and 10%"
+    if result["encoder"] != "start":
+        figures += f", against {shown(measures['before'])} at the start"
+    return f"{choice}: {figures}" + (f"; another candidate did worse, with {shown(refused)}." if refused else ".")

@@ -1,0 +1,153 @@
+"""`adapt`: the adapter, the tuned layers, and the verdict on both."""
+
+import json
+import os
+import signal
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from safetensors.torch import load_file
+
+from dist_la import load_encoder
+from dist_la.errors import UsageError
+from dist_la.jobs.train import adapter as adapter_training
+from dist_la.jobs.train import verdict
+from dist_la.jobs.train.adapter import train_adapter
+from dist_la.jobs.train.verdict import crops_matched, is_worse
+from dist_la.models.adapter import Adapter
+from dist_la.runtime.stop import Stopped
+from tests.cli.test_cli import parse
+from tests.jobs.train.test_training import series
+from tests.support import assert_same_checkpoint, run, run_on_ranks, train_words
+
+GOOD, BAD = (dict.fromkeys(crops_matched(torch.eye(4).expand(2, 4, 4)), value) for value in (90.0, 40.0))
+
+
+@pytest.fixture
+def words(data, finished_run):
+    small = ["model.hidden=16", "model.dim=16", "adapter.epochs=1", "epochs=1", "batch_size=26", "monitor.images=0"]
+    return ["train", "adapt", f"data.train={data / 'shards'}", f"init_from={finished_run}", "device=cpu", *small]
+
+
+@pytest.fixture
+def measures(monkeypatch):
+    """The measures that the next encoders get, in turn, so that no test rests on what a tiny run learns."""
+    queue = []
+    monkeypatch.setattr(verdict, "crops_matched", lambda features: queue.pop(0))
+    return queue
+
+
+def record(folder):
+    return json.loads((folder / "run.json").read_text())
+
+
+@torch.no_grad()
+def features(name, data, layer="pooled"):
+    encoder = load_encoder(name)
+    images = torch.stack([encoder.transform(Image.open(path)) for path in sorted(data.glob("train/*/*"))])
+    return encoder(images) if layer == "pooled" else encoder.outputs(images, [layer])[layer]
+
+
+def test_adapt_tunes_the_last_layers_and_its_adapter_gives_the_features(words, measures, data, finished_run, tmp_path):
+    measures += [GOOD] * 3
+    run(*words, f"out={tmp_path / 'run'}")
+    start, tuned = load_encoder(finished_run), load_encoder(tmp_path / "run")
+    torch.testing.assert_close(*(dict(each.backbone.named_buffers()) for each in (start, tuned)), rtol=0, atol=0)
+    same = [torch.equal(*pair) for pair in zip(start.backbone.parameters(), tuned.backbone.parameters(), strict=True)]
+    assert same[0] and not same[-1] and same == sorted(same, reverse=True)
+    assert series(tmp_path / "run", "losses/aggregation") and not series(tmp_path / "run", "losses/instance")
+    assert record(tmp_path / "run")["result"] == {"encoder": "tuned", "step": 4}
+
+    run("embed", tmp_path / "run", f"data={data / 'train'}", f"out={tmp_path / 'vectors'}")
+    found = features(tmp_path / "run", data)
+    torch.testing.assert_close(torch.from_numpy(np.load(tmp_path / "vectors/features.npy")), found, atol=1e-3, rtol=0)
+    torch.testing.assert_close(found[:, :16] * 3**0.5, features(tmp_path / "run", data, "embedding"))
+    assert found.shape[1] == tuned.num_features and features(tmp_path / "run", data, "backbone").shape[1] == 16
+
+
+def test_with_no_epochs_the_backbone_stays_and_the_bank_holds_all_embeddings(
+    words, measures, data, finished_run, tmp_path
+):
+    measures += [GOOD] * 2
+    words += [f"data.train={data / 'train'}", f"out={tmp_path}", "epochs=0", "adapter.images=60", "precision=fp32"]
+    run(*words)
+    torch.testing.assert_close(features(tmp_path, data, "backbone"), features(finished_run, data, "backbone"))
+    rows = load_file(*tmp_path.glob("checkpoints/*/bank*"))["rows"]
+    torch.testing.assert_close(rows, features(tmp_path, data, "embedding"), atol=1e-3, rtol=0)
+    with pytest.raises(UsageError, match="method was la and is now ir"):  # the adapter is work that must not be lost
+        run(*words, "method=ir")
+    measures += [GOOD]
+    run(*words, "epochs=1")
+    assert record(tmp_path)["result"]["encoder"] == "tuned"
+
+
+@pytest.mark.parametrize(
+    ("found", "result"), [((GOOD, GOOD, BAD), "untuned"), ((GOOD, BAD, BAD), "start"), ((GOOD, BAD, GOOD), "tuned")]
+)
+def test_the_run_stands_for_no_encoder_that_is_worse(words, measures, data, finished_run, tmp_path, found, result):
+    measures += found
+    run(*words, f"out={tmp_path}", "checkpoint.keep=2")
+    untuned, tuned = sorted((tmp_path / "checkpoints").iterdir())
+    wanted = features({"start": finished_run, "untuned": untuned, "tuned": tuned}[result], data)
+    for name in (tmp_path, tmp_path / "export/model.safetensors"):
+        torch.testing.assert_close(features(name, data), wanted, atol=0, rtol=0)
+    facts = record(tmp_path)
+    assert (facts["result"]["encoder"], facts["measures"]) == (result, {"before": GOOD, "after": GOOD})
+    assert ("did worse, with 40% and 40%" in facts["verdict"]) == (result != "tuned")
+
+
+def test_a_stopped_run_ends_like_an_unbroken_one(words, tmp_path, monkeypatch):
+    run(*words, f"out={tmp_path / 'whole'}")
+    with monkeypatch.context() as patch, pytest.raises(Stopped):
+        patch.setattr(adapter_training, "enter_phase", lambda name: os.kill(os.getpid(), signal.SIGUSR1))
+        run(*words, f"out={tmp_path / 'broken'}")
+    for limit in ("max_steps=0", "max_steps=2", "max_steps=null"):
+        run(*words, f"out={tmp_path / 'broken'}", limit)
+    assert_same_checkpoint(tmp_path / "whole", tmp_path / "broken")
+    assert record(tmp_path / "whole")["measures"]["before"] == record(tmp_path / "broken")["measures"]["before"]
+
+
+@pytest.mark.slow
+def test_several_ranks_train_the_same_adapter_and_tune_it(words, tmp_path):
+    words += ["precision=fp32", "checkpoint.keep=2"]
+    run(*words, f"out={tmp_path / 'one'}", "max_steps=0")
+    run_on_ranks(2, *words, f"out={tmp_path / 'two'}")
+    one, two = (load_encoder(min((tmp_path / name / "checkpoints").iterdir())) for name in ("one", "two"))
+    torch.testing.assert_close(one.adapter.state_dict(), two.adapter.state_dict(), atol=0.01, rtol=0)
+    assert record(tmp_path / "two")["state"] == "done" and "The result is" in record(tmp_path / "two")["verdict"]
+
+
+def test_a_run_from_scratch_trains_its_adapter_at_the_end(data, tmp_path):
+    changes = ["model.features=adapted", "model.adapter_maps=conv2", "epochs=2", "adapter.epochs=1", "monitor.images=0"]
+    run(*train_words(data / "shards", tmp_path, *changes))
+    earlier, last = (load_encoder(path).adapter for path in sorted((tmp_path / "checkpoints").iterdir()))
+    assert earlier.centre.any() and not earlier.mlp[-1].weight.any() and last.mlp[-1].weight.any()
+
+
+@pytest.mark.parametrize("changes", [["la.loss=neighbours"], ["la.loss=paper"], ["method=ir"]])
+def test_training_the_adapter_lowers_its_loss(changes):
+    torch.manual_seed(0)
+    rows, adapter = torch.randn(8, 24).repeat(30, 1) + torch.randn(240, 24), Adapter([24], 32, 4, 0.15)
+    adapter.calibrate(rows)
+    words = ["data.train=x", "out=/nowhere", "clustering.sizes=20", "clustering.repeats=1", "ir.negatives=64", *changes]
+    losses = list(
+        train_adapter(adapter, adapter.whiten(rows), parse("train", "cifar10-paper", *words, "adapter.lr=0.01"))
+    )
+    assert len(losses) == 48 and np.mean(losses[-8:]) < 0.95 * np.mean(losses[:8])
+
+
+def test_crops_are_matched_by_rank_and_a_constant_encoder_scores_nothing():
+    first = F.normalize(torch.randn(100, 64, generator=torch.Generator().manual_seed(0)))
+    second = first.clone()
+    second[:25] *= -1
+    assert list(crops_matched(torch.stack([first, second])).values()) == [75, 75]
+    assert not any(crops_matched(torch.ones(2, 100, 8)).values())
+    assert not any(crops_matched(torch.full((2, 100, 8), torch.nan)).values())
+
+
+def test_only_a_fall_beyond_the_noise_of_the_sample_is_worse():
+    assert is_worse({"a": 87, "b": 99}, {"a": 90, "b": 95}, 5000)
+    assert not is_worse({"a": 88}, {"a": 90}, 5000) and not is_worse({"a": 87}, {"a": 90}, 100)
