@@ -7,7 +7,7 @@ import torch
 
 from dist_la.cli import commands
 from dist_la.data.plan import Leg
-from dist_la.jobs.train.derive import derive
+from dist_la.jobs.train.derive import Workload, complete
 from dist_la.jobs.train.loop import Loop
 from dist_la.jobs.train.state import State
 from dist_la.runtime.context import Context
@@ -15,7 +15,7 @@ from dist_la.runtime.context import Context
 
 def settings_of(recipe, changes, num_images, world):
     _, settings = commands.parse(["train", recipe, "data.train=nowhere", "out=nowhere", *changes])
-    return derive(settings, num_images, world)
+    return complete(settings, Workload(num_images, None, world)) if settings.derive else settings
 
 
 def bare_loop(settings, encoder, num_images, world, aggregating, timed=lambda phase: contextlib.nullcontext()):

@@ -142,7 +142,7 @@ class Encoder(nn.Module):
             raise UsageError(f"{self.model.backbone} cannot take images of {size} px: {error}") from None
 
     def outputs(self, images: Tensor, layers: Collection[str]) -> dict[str, Tensor]:
-        """Several layers from one pass: feature maps [B, C, H, W], and the vectors `backbone`, `pooled`, `embedding`."""
+        """Several layers from one pass: feature maps [B, C, H, W], `backbone`, `pooled` and `embedding`."""
         through_adapter = {POOLED, EMBEDDING} if self.model.head == "adapter" else {POOLED}
         adapter = self.adapter if through_adapter.intersection(layers) else None
         needed = {POOLED if layer in (BACKBONE, EMBEDDING) else layer for layer in layers}

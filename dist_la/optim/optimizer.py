@@ -1,6 +1,7 @@
 """The optimiser and its learning rate."""
 
 import math
+from collections import defaultdict
 from typing import Any, Literal
 
 import torch

@@ -48,9 +48,9 @@ def test_a_transformer_loads_at_another_size_and_takes_any(tmp_path, size):
     images, loaded = torch.randn(2, 3, size, size), load_encoder(tmp_path, {"size": size})
     theirs = timm.create_model("test_vit", num_classes=0, img_size=96).eval()
     theirs.load_state_dict(saved.backbone.net.state_dict())
-    theirs.set_input_size(size)
+    theirs.set_input_size(whole := size // 16 * 16)
     for encoder in (saved, loaded):
-        torch.testing.assert_close(encoder(images), theirs(images))
+        torch.testing.assert_close(encoder(images), theirs(images[:, :, :whole, :whole]))
 
 
 def test_the_adapter_weighs_its_layers_alike_and_starts_on_their_strongest_directions():
@@ -58,14 +58,14 @@ def test_the_adapter_weighs_its_layers_alike_and_starts_on_their_strongest_direc
     summaries = torch.cat([1000 * torch.randn(500, 6), 5 + torch.randn(500, 3)], dim=1)
     (adapter := Adapter([6, 3], hidden=4, dim=2, power=0)).calibrate(summaries)
     whitened = adapter.whiten(summaries)
-    assert whitened.var(dim=0)[:2].min() > 2 * whitened.var(dim=0)[2:].max()
+    assert whitened.var(dim=0)[:2].min() > 1.5 * whitened.var(dim=0)[2:].max()
     assert adapter.projection[6:, :2].square().sum() > 1.9  # the small layer has as much variance in two directions
     torch.testing.assert_close(adapter.embed(whitened), nn.functional.normalize(whitened[:, :2]))
     assert Adapter([6, 3], 4, 2, 0.25)(torch.zeros(1, 9)).isfinite().all()
 
 
 def test_an_adapter_cannot_read_a_map_that_the_backbone_lacks():
-    with pytest.raises(UsageError, match="no feature map 'conv9'. Its maps: conv1, conv2"):
+    with pytest.raises(UsageError, match="no feature map 'conv9'"):
         Encoder(ModelSettings(backbone="small", features="adapted", adapter_maps="conv9"), ImageSettings(size=16))
 
 

@@ -4,14 +4,13 @@ import math
 from collections.abc import Callable, Iterator
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from dist_la.bank.clustering import cluster
 from dist_la.bank.memory import MemoryBank
 from dist_la.data.index import Index
 from dist_la.data.plan import cheap_sample
-from dist_la.data.views import CentreCrop
+from dist_la.data.views import AugmentSettings, CentreCrop, RandomCrops
 from dist_la.encoders.extractor import Extractor
 from dist_la.jobs.train.calibration import run_network
 from dist_la.jobs.train.settings import TrainSettings
@@ -38,28 +37,39 @@ def fit_adapter(
     assert encoder.adapter
     world.synchronise(encoder.buffers())
     sample = cheap_sample(index, settings.adapter.images)
-    ids, (summaries,) = run_network(extractor, encoder.summarise, index, CentreCrop(encoder.image), sample, check_stop)
-    encoder.adapter.calibrate(summaries)
-    whitened = encoder.adapter.whiten(summaries)
+    ids, centres = run_network(extractor, encoder.summarise, index, CentreCrop(encoder.image), sample, check_stop)
+    encoder.adapter.calibrate(centres[0])
+    views = list(centres)
+    if settings.adapter.crops and settings.adapter.epochs:
+        crops = RandomCrops(_stored_crops(settings.augment), encoder.image, settings.adapter.crops)
+        cropped_ids, cropped = run_network(extractor, encoder.summarise, index, crops, ids.cpu().numpy(), check_stop)
+        places = torch.searchsorted(ids, cropped_ids)  # an image that has become unreadable keeps its centre
+        views += [centres[0].index_copy(0, places, each) for each in cropped]
+    whitened = torch.stack([encoder.adapter.whiten(view) for view in views])
     for _ in train_adapter(encoder.adapter, whitened, settings):
         enter_phase("training the adapter")
         check_stop()
     world.synchronise(encoder.adapter.state_dict().values())  # on GPUs, the ranks' copies drift apart
     with torch.no_grad():
-        return ids, encoder.adapter.embed(encoder.adapter.whiten(summaries))
+        return ids, encoder.adapter.embed(encoder.adapter.whiten(centres[0]))
+
+
+def _stored_crops(augment: AugmentSettings) -> AugmentSettings:
+    """As large as the centre crop, and milder than training's, since a frozen backbone cannot learn to bear those."""
+    return augment.model_copy(update={"size": None, "min_area": max(augment.min_area, 0.4)})
 
 
 def train_adapter(adapter: Adapter, whitened: Tensor, settings: TrainSettings) -> Iterator[float]:
-    """Take the steps of `settings.adapter` on the rows `whitened` [n, C], and yield each one's loss.
+    """Take the steps of `settings.adapter` on the stored views `whitened` [V, n, C], and yield each one's loss.
 
-    The loss is the run's own, against a bank of these rows alone. This makes no collective call.
+    The loss is the run's own, against a bank of these n images alone. This makes no collective call.
     """
-    wanted, la, num_rows = settings.adapter, settings.la, len(whitened)
+    wanted, la, num_rows = settings.adapter, settings.la, whitened.shape[1]
     if num_rows < 2 * _FEWEST_BATCHES:
         return
     world = World(device=whitened.device)
     with torch.no_grad():
-        bank = MemoryBank(adapter.embed(whitened), num_rows, world, "dense")
+        bank = MemoryBank(adapter.embed(whitened[0]), num_rows, world)
     was_trained = adapter.linear.weight.requires_grad
     optimizer = torch.optim.AdamW(adapter.requires_grad_().parameters(), weight_decay=0, fused=True)
     steps_per_epoch = max(_FEWEST_BATCHES, math.ceil(num_rows / _BATCH_SIZE))
@@ -73,7 +83,8 @@ def train_adapter(adapter: Adapter, whitened: Tensor, settings: TrainSettings) -
             labels = cluster(bank, counts, settings.clustering.repeats, _KMEANS_ITERATIONS, seed, "sharded").labels
         batches = torch.randperm(num_rows).to(world.device).tensor_split(steps_per_epoch)
         for step, ids in enumerate(batches, epoch * steps_per_epoch):
-            embeddings = adapter.embed(F.dropout(whitened[ids], wanted.dropout))
+            views = torch.randint(len(whitened), ids.shape).to(world.device)
+            embeddings = adapter.embed(whitened[views, ids])
             queries = bank.gather(embeddings[None], ids)
             if settings.method == "la":
                 subset = bank.subset(_SEARCHED_ROWS / num_rows, step)

@@ -75,7 +75,8 @@ def describe_duration(settings: TrainSettings, num_images: int, seconds_per_view
     steps = settings.last_step(steps_per_epoch := math.ceil(num_images / settings.batch_size))
     trained_views = steps / steps_per_epoch * num_images * settings.num_views
     measured_views = 2 * min(num_images, MEASURED_IMAGES) * (4 if steps else 2)
-    views = num_images + measured_views + trained_views * (1.3 + 2.5 * settings.tuned_share)
+    stored_crops = min(num_images, settings.adapter.images) * settings.adapter.crops
+    views = num_images + stored_crops + measured_views + trained_views * (1.3 + 2.5 * settings.tuned_share)
     adapter_seconds = 2e-4 * min(num_images, settings.adapter.images) * settings.adapter.epochs
     minutes = (views * seconds_per_view + adapter_seconds) / 60
     if minutes < 1.5:
@@ -173,14 +174,14 @@ def _neighbours(given: Mapping[str, Any], load: Workload) -> dict[str, Any]:
     return {
         "la.loss": "neighbours",
         "la.k": _within(num_images / 5, min(32, num_images // 2), 4096),
-        "la.search_share": _rounded(min(1, max(1 / 8, 160_000 / num_images))),
+        "la.search_share": _rounded(min(1, max(1 / 16, 160_000 / num_images))),
         "clustering.sizes": () if "clustering.num_clusters" in given else sizes,
         "adapter.images": 100_000 if load.on_gpus else 20_000,
     }
 
 
 def _size_to_adapt(start: Encoder, side: int | None) -> int:
-    """The images' own size, in whole patches, but no more than the encoder's, and not so little that it sees nothing."""
+    """The images' own size in whole patches, between the least that a network needs and the encoder's own size."""
     patch_size, is_ours = start.backbone.patch_size, start.step is not None
     most = start.image.size if is_ours or patch_size == 1 else min(start.image.size, 224)
     wanted = max(side or most, 64, 6 * patch_size)

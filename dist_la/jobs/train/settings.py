@@ -43,10 +43,10 @@ class AdapterSettings(Settings):
     """Passes over the stored features that train the adapter. With 0 it only whitens them."""
     images: PositiveInt = 20_000
     """The most images whose features are stored to train the adapter."""
+    crops: int = Field(1, ge=0, le=16)
+    """How many random crops of each image are stored beside its centre. Each costs one pass through the backbone."""
     lr: PositiveFloat = 0.002
     """The adapter's peak learning rate, under AdamW."""
-    dropout: float = Field(0.1, ge=0, lt=1)
-    """The share of each stored vector that is zeroed at random while the adapter trains."""
 
 
 class TrainSettings(JobSettings):

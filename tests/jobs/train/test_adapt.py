@@ -127,16 +127,16 @@ def test_a_run_from_scratch_trains_its_adapter_at_the_end(data, tmp_path):
     assert earlier.centre.any() and not earlier.mlp[-1].weight.any() and last.mlp[-1].weight.any()
 
 
-@pytest.mark.parametrize("changes", [["la.loss=neighbours"], ["la.loss=paper"], ["method=ir"]])
-def test_training_the_adapter_lowers_its_loss(changes):
+@pytest.mark.parametrize("change", ["la.loss=neighbours", "la.loss=paper", "method=ir"])
+def test_the_adapter_learns_to_ignore_what_differs_between_stored_views(change):
     torch.manual_seed(0)
-    rows, adapter = torch.randn(8, 24).repeat(30, 1) + torch.randn(240, 24), Adapter([24], 32, 4, 0.15)
-    adapter.calibrate(rows)
-    words = ["data.train=x", "out=/nowhere", "clustering.sizes=20", "clustering.repeats=1", "ir.negatives=64", *changes]
-    losses = list(
-        train_adapter(adapter, adapter.whiten(rows), parse("train", "cifar10-paper", *words, "adapter.lr=0.01"))
-    )
-    assert len(losses) == 48 and np.mean(losses[-8:]) < 0.95 * np.mean(losses[:8])
+    content = torch.randn(8, 8).repeat(30, 1) + 0.3 * torch.randn(240, 8)
+    views = F.normalize(torch.cat([content.expand(4, -1, -1), torch.randn(4, 240, 8)], dim=2), dim=2)
+    adapter = Adapter([16], hidden=16, dim=16, power=0)
+    words = ["data.train=x", "out=/nowhere", "clustering.sizes=20", "clustering.repeats=1", "ir.negatives=64", change]
+    assert len(list(train_adapter(adapter, views, parse("train", "cifar10-paper", *words, "adapter.lr=0.02")))) == 48
+    weight = adapter.linear.weight
+    assert weight[:, 8:].norm() < 0.8 * weight[:, :8].norm()  # they start equal
 
 
 def test_crops_are_matched_by_rank_and_a_constant_encoder_scores_nothing():
