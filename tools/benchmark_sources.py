@@ -2,8 +2,8 @@
 
 python -m tools.benchmark_sources [--images FOLDER]   # its JPEGs, repeated; else two photographs at ImageNet's size
 
-A server in another process adds `--latency` to each request and each new connection. An epoch ends in augmented batches,
-with the paper's augmentation and a worker for each core.
+A server in another process adds `--latency` to each request and each new connection. An epoch ends in batches
+with the paper's augmentation, made by a worker for each core.
 """
 
 import logging
@@ -106,7 +106,7 @@ def contenders(args, folder, url):
 def main(args, folder):
     with remote(folder, args.latency) as (url, traffic):
         # Before `datasets` is imported, so that it talks to no other server.
-        os.environ.update(HF_ENDPOINT=url, HF_UPDATE_DOWNLOAD_COUNTS="0", HF_HUB_DISABLE_TELEMETRY="1")
+        os.environ.update(HF_ENDPOINT=f"{url}/hub", HF_UPDATE_DOWNLOAD_COUNTS="0", HF_HUB_DISABLE_TELEMETRY="1")
         total = write_sets(args, folder)
         for kind, epochs in contenders(args, folder, url).items():
             size = sum(path.stat().st_size for path in (folder / kind).iterdir())
