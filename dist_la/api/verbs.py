@@ -72,6 +72,15 @@ def report(*runs: StrPath, **settings: Unpack[keywords.Report]) -> Path:
     return call("report", run=runs, **settings)
 
 
+@with_settings_of("suggest")
+def suggest(encoder: StrPath, **settings: Unpack[keywords.Suggest]) -> Rows:
+    """Choose the images of `data` that are most worth labelling, and write label.html and labels.csv into `out`.
+
+    `encoder` may be a classifier. Returns a row for each image: `key`, `reason`, `guess` and `probability`.
+    """
+    return call("suggest", encoder=encoder, **settings)
+
+
 @with_settings_of("neighbours")
 def neighbours(encoder: StrPath, *images: StrPath, **settings: Unpack[keywords.Neighbours]) -> Rows:
     """Find the images of `data` that are most like each of the image files `images`. Returns a row for each match."""

@@ -11,6 +11,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import PIL
@@ -25,6 +26,7 @@ from dist_la.data.indexing import fingerprint_of
 from dist_la.encoders.extractor import Extractor
 from dist_la.errors import UsageError
 from dist_la.runtime.watchdog import enter_phase
+from dist_la.runtime.world import World
 from dist_la.storage import files
 
 log = logging.getLogger(__name__)
@@ -114,13 +116,25 @@ class _Wanted:
         return self._order[self._starts[self._open]]
 
 
+class Digests(NamedTuple):
+    """An image that `pack` has shrunk counts as a copy of its original, but has features of its own."""
+
+    original: np.ndarray  # [N]
+    stored: np.ndarray  # [N] of the bytes that are decoded
+
+
+def digests_of(index: Index, world: World) -> Digests:
+    stored, listed = content_digests(index, world, as_stored=True), index.places["digest"]
+    return Digests(np.where(listed == NO_DIGEST, stored, listed), stored)
+
+
 def feature_blocks(
     extractor: Extractor, index: Index, layer: str, digests: np.ndarray, known: Iterator[Block] | None = None
 ) -> Iterator[Block]:
     """Yield the id and features of each readable image once, in any order, and embed only those never seen before.
 
-    `digests` are those of `index`, and `known` has further digests with their features. Every rank runs this to its
-    end, but only the main rank is given anything.
+    `digests` are those that `digests_of` gives as `stored`, and `known` has further ones with their features. Every
+    rank runs this to its end, but only the main rank is given anything.
     """
     world, wanted, cache = extractor.world, _Wanted(digests), FeatureCache(extractor, layer)
     done = np.zeros(len(index), bool)
@@ -137,7 +151,7 @@ def feature_blocks(
             raise UsageError(f"the features of {index.source} hold NaN or infinity, so the encoder is damaged")
         if len(new) * vectors[0].nbytes <= cache.limit:
             # A file that was replaced meanwhile must not leave its new features under its old digest.
-            same = (content_digests(index, ids=ids) == digests[ids]) & (digests[ids] != NO_DIGEST)
+            same = (content_digests(index, ids=ids, as_stored=True) == digests[ids]) & (digests[ids] != NO_DIGEST)
             cache.add(digests[ids[same]], vectors[same])
         ids, vectors = wanted.serve(digests[ids], vectors)
         done[ids] = True

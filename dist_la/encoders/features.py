@@ -8,7 +8,6 @@ from tempfile import TemporaryFile
 import numpy as np
 
 from dist_la.data.class_names import UNLABELLED, doubt_about, number_classes, some
-from dist_la.data.digests import content_digests
 from dist_la.data.index import Index, open_index
 from dist_la.data.index_cache import cache_folder
 from dist_la.data.labels import require_labels
@@ -16,7 +15,7 @@ from dist_la.data.lists import ABSENT, read_list
 from dist_la.data.loader import LoaderSettings
 from dist_la.data.locations import LIST_ROOT, redact, split_list
 from dist_la.encoders.extractor import Extractor
-from dist_la.encoders.feature_cache import feature_blocks
+from dist_la.encoders.feature_cache import digests_of, feature_blocks
 from dist_la.encoders.stored_features import Features, StoredFeatures
 from dist_la.errors import UsageError
 from dist_la.runtime.world import World
@@ -82,9 +81,9 @@ def features_of(
 
 
 def _features_of_images(extractor: Extractor, index: Index, layer: str) -> Features:
-    digests = content_digests(index, extractor.world)
+    digests, stored = digests_of(index, extractor.world)
     vectors, readable = np.zeros((0, 0), np.float32), np.zeros(len(index), bool)
-    for ids, block in feature_blocks(extractor, index, layer, digests):
+    for ids, block in feature_blocks(extractor, index, layer, stored):
         if not len(vectors):
             vectors = _allocate(len(index), block.shape[1])
         vectors[ids], readable[ids] = block, True

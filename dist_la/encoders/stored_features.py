@@ -11,13 +11,13 @@ import numpy as np
 
 from dist_la.config import as_stored
 from dist_la.data.class_names import UNLABELLED, number_classes
-from dist_la.data.digests import NO_DIGEST, content_digests
+from dist_la.data.digests import NO_DIGEST
 from dist_la.data.index import Index
 from dist_la.data.indexing import fingerprint_of
 from dist_la.data.views import ImageSettings
 from dist_la.encoders.encoder import Encoder
 from dist_la.encoders.extractor import Extractor
-from dist_la.encoders.feature_cache import Block, feature_blocks
+from dist_la.encoders.feature_cache import Block, digests_of, feature_blocks
 from dist_la.errors import UsageError
 from dist_la.runtime.watchdog import enter_phase
 from dist_la.storage import files, outputs
@@ -152,18 +152,19 @@ def store_features(
     extractor.settle_range(index)
     if world.is_main:
         _check_folder(out, extractor.encoder, layer, index, named)
-    digests, provenance = content_digests(index, world), _provenance(extractor.encoder, layer)
-    about = {**provenance, **named, "index": index.fingerprint, "data": fingerprint_of([index.fingerprint], digests)}
+    (digests, stored), provenance = digests_of(index, world), _provenance(extractor.encoder, layer)
+    about = {**provenance, **named, "index": index.fingerprint, "data": fingerprint_of([index.fingerprint], stored)}
+    about["shrunk"] = bool((digests != stored).any())  # then `digests` do not tell which features can be used again
     old = files.read_json(out / ABOUT) if world.is_main and (out / ABOUT).exists() else {}
     if world.share(about.items() <= old.items() and all((out / name).exists() for name in (VECTORS, ITEMS, DIGESTS))):
         return
     if world.is_main:
         if old.get("format", 1) > 1:
             outputs.check(out / ITEMS, "embed")  # someone may have typed labels into it
-        known = _stored_blocks(out) if provenance.items() <= old.items() else None
-        _write(out, feature_blocks(extractor, index, layer, digests, known), index, digests, about)
+        known = _stored_blocks(out) if {**provenance, "shrunk": False}.items() <= old.items() else None
+        _write(out, feature_blocks(extractor, index, layer, stored, known), index, digests, about)
     else:
-        deque(feature_blocks(extractor, index, layer, digests), maxlen=0)
+        deque(feature_blocks(extractor, index, layer, stored), maxlen=0)
         enter_phase("writing features", unbounded=True)
     world.barrier()
 

@@ -55,6 +55,7 @@ _JOBS = [
     Job("compare", "encoder ...", "jobs.evaluate.compare", "Measure several encoders on the same labels.", True),
     Job("embed", "encoder", "jobs.embed", "Write each image's features to a folder.", distributed=True),
     Job("export", "encoder", "jobs.export", "Write an encoder as one file, also for other libraries."),
+    _exploring("suggest", "encoder", "Choose the images most worth labelling, and write a page to label them on."),
     _classifier("fit", "encoder", "fit", "Make a classifier from labelled images."),
     _classifier("add", "folder", "add", "Give a classifier more images or classes, or correct its labels."),
     _classifier("remove", "folder", "remove", "Make a classifier forget classes."),

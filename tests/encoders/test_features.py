@@ -81,6 +81,14 @@ def test_other_weights_layers_sizes_and_contents_are_embedded_anew(finished_run,
     assert embedded[4 * 23 :] == ["red/000.jpg"]
 
 
+def test_shrunk_images_are_copies_with_features_of_their_own(finished_run, tmp_path, embedded):
+    (tmp_path / "large").mkdir()
+    picture(0, size=(64, 64), noise=80).save(tmp_path / "large/a.png")
+    run("pack", tmp_path / "large", tmp_path / "small", "max_side=32")
+    large, small = (found(finished_run, tmp_path / name) for name in ("large", "small"))
+    assert large.digests == small.digests and len(embedded) == 2
+
+
 def test_a_file_replaced_while_it_is_embedded_leaves_nothing_stale(finished_run, tree, embedded, monkeypatch):
     batches = Extractor.batches
     replace_in_place(path := tree / "red/000.jpg", 0)

@@ -1,0 +1,187 @@
+import csv
+import json
+import os
+import re
+import shlex
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+import dist_la
+from dist_la.errors import UsageError
+from dist_la.jobs.explore import picking
+from tests.support import run, wait_for, write_tree
+
+
+def rows(path):
+    return list(csv.DictReader(path.read_text().splitlines()))
+
+
+def colour(key):
+    return re.search("blue|green|red|yellow", key)[0]
+
+
+def fill(found, label=colour):
+    found.labels.write_text("key,label\n" + "".join(f"{row['key']},{label(row['key'])}\n" for row in found))
+    return {row["key"] for row in found}
+
+
+def content_of(page):
+    return json.loads(re.search(r'<script id="round" type="application/json">(.*?)</script>', page.read_text())[1])
+
+
+def blobs(sizes, seed=0):
+    groups = np.repeat(np.arange(len(sizes)), sizes)
+    return (np.eye(16)[groups] + np.random.default_rng(seed).normal(0, 0.05, (len(groups), 16))).astype("f"), groups
+
+
+def test_picks_are_varied_and_typical_and_avoid_what_is_labelled():
+    vectors, groups = blobs([200, 150, 100, 100, 80, 1])
+    picks = [row for row, _ in picking.pick(vectors.__getitem__, np.arange(631), vectors[:0], 5)]
+    assert sorted(groups[picks]) == [0, 1, 2, 3, 4]
+    from_centre = np.linalg.norm(vectors - np.eye(16)[groups], axis=1)
+    assert (from_centre[picks] < np.quantile(from_centre, 0.25)).all()
+    later = picking.pick(vectors.__getitem__, np.setdiff1d(np.arange(631), picks[:3]), vectors[picks[:3]], 2)
+    assert {groups[row] for row, _ in later} == set(groups[picks[3:]])
+
+
+def test_the_lazy_choice_is_the_plain_greedy_one():
+    vectors = np.random.default_rng(0).normal(size=(300, 8)).astype("f")
+    cover = picking._Cover(vectors, vectors[:0], 40)
+    points, covered, expected = cover._placed(vectors), torch.zeros(300), []
+    kernel = cover._kernel(points, points)
+    for _ in range(40):
+        expected.append(int((kernel - covered).clamp(min=0).sum(dim=1).argmax()))
+        covered = covered.maximum(kernel[expected[-1]])
+    assert cover.extend(vectors, 40) == expected
+
+
+@pytest.mark.parametrize("size", [1, 3, 70])
+def test_images_that_are_all_alike_are_each_picked_once(size):
+    vectors, doubts = np.ones((size, 4), "f"), picking.Doubts(np.zeros(size), np.zeros(size))
+    for given in (None, doubts):
+        picks = picking.pick(vectors.__getitem__, np.arange(size), vectors[:1], 100, given)
+        assert sorted(row for row, _ in picks) == list(range(size))
+
+
+def test_with_a_classifier_picks_are_doubted_or_far():
+    vectors, groups = blobs([100, 100, 95, 20])
+    doubts = picking.Doubts(np.where(groups < 2, 0.1, 0.9), np.where(groups == 3, 5.0, 1.0))
+    picks = picking.pick(vectors.__getitem__, np.arange(315), vectors[:0], 8, doubts)
+    assert {(groups[row], why) for row, why in picks} == {(0, "unsure"), (1, "unsure"), (3, "unfamiliar")}
+
+
+def test_two_rounds_find_a_new_class_and_repeat_nothing(data, finished_run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tiles = shutil.copytree(data / "val", tmp_path / "tiles")
+    first = dist_la.suggest(finished_run, data="tiles", count=9, out="round1")
+    assert rows(first.labels) == [{"key": row["key"], "label": ""} for row in first]
+    labelled = fill(first)
+    assert set(map(colour, labelled)) == {"blue", "green", "red"}
+    run(*shlex.split(first.describe().splitlines()[-1])[1:])
+
+    write_tree(tiles, {"yellow": 4})
+    for number, key in enumerate(sorted(labelled)):
+        shutil.copy(tiles / key, tiles / f"red/copy-{number}.jpg")
+    second = dist_la.suggest("sorter", data="tiles", count=4, out="round2")
+    assert [colour(row["key"]) for row in second if row["reason"] == "unfamiliar"] == ["yellow"]
+    assert all(row["guess"] == colour(row["key"]) for row in second if "yellow" not in row["key"])
+    assert content_of(second.page)["classes"] == ["blue", "green", "red"]
+    labelled |= fill(second)
+    run(*shlex.split(second.describe().splitlines()[-1])[1:])
+    rest = dist_la.suggest("sorter", data="tiles", count=100, out="round3")
+    assert len(rest) == 27 - 13 and not any(row["key"] in labelled or "copy" in row["key"] for row in rest)
+
+
+def test_labelled_and_skipped_images_are_left_out_without_a_classifier(data, finished_run, tmp_path):
+    first = dist_la.suggest(finished_run, data=data / "val", count=6, out=tmp_path / "1")
+    shown = fill(first, lambda key: "red" * ("red" in key))
+    second = dist_la.suggest(finished_run, data=data / "val", count=99, out=tmp_path / "2", exclude=[tmp_path / "1"])
+    assert len(second) == 17 and not shown & fill(second) and content_of(second.page)["classes"] == ["red"]
+    skipped = dist_la.suggest(finished_run, data=f"{first.labels}::{data / 'val'}", out=tmp_path / "3")
+    assert {row["key"] for row in skipped} == {key for key in shown if "red" not in key}
+    with pytest.raises(UsageError, match="labelled or excluded already"):
+        dist_la.suggest(finished_run, data=f"{second.labels}::{data / 'val'}", out=tmp_path / "4")
+
+    partly = shutil.copytree(data / "val", tmp_path / "partly")
+    (partly / "red/000.jpg").rename(partly / "loose.jpg")
+    (partly / "red/001.jpg").rename(partly / os.fsdecode(b"latin-\xe9.jpg"))
+    assert [row["key"] for row in dist_la.suggest(finished_run, data=partly, out=tmp_path / "5")] == ["loose.jpg"]
+    assert len(dist_la.suggest(finished_run, data=partly, out=tmp_path / "5", ignore_labels=True)) == 22
+
+
+def test_stored_features_give_the_same_round_and_typed_labels_stay(data, finished_run, tmp_path):
+    tiles = shutil.copytree(data / "shards", tmp_path / "tiles")
+    vectors = dist_la.embed(finished_run, data=tiles, out=tmp_path / "vectors")
+    pages = [content_of(dist_la.suggest(finished_run, data=each, out=tmp_path / "1").page) for each in (tiles, vectors)]
+    tiles.rename(moved := tmp_path / "moved")
+    pages.append(content_of(dist_la.suggest(finished_run, data=vectors, out=tmp_path / "1", pictures=moved).page))
+    assert pages[0]["items"] == pages[1]["items"] == pages[2]["items"]
+    assert all(item["picture"] and len(item["similar"]) == 6 for item in pages[0]["items"])
+    found = dist_la.suggest(finished_run, data=vectors, out=tmp_path / "1")
+    assert not any(item["picture"] for item in content_of(found.page)["items"])
+    fill(found)
+    typed = found.labels.read_text()
+    with pytest.raises(UsageError, match="no typed label is lost"):
+        dist_la.suggest(finished_run, data=vectors, out=tmp_path / "1")
+    assert found.labels.read_text() == typed
+
+
+@pytest.mark.slow
+def test_from_the_first_key_to_the_fitted_classifier(data, finished_run, tmp_path, monkeypatch, browser):
+    from selenium.webdriver import ActionChains, Keys
+
+    def press(*keys):
+        ActionChains(browser).send_keys(*keys).perform()
+
+    def text(id):
+        return browser.find_element("id", id).text
+
+    def save_and_run(found, *keys):
+        press(*keys)
+        wait_for((saved := tmp_path / "downloads/labels.csv").exists)
+        saved.replace(found.labels)
+        run(*shlex.split(text("command"))[1:])
+
+    monkeypatch.chdir(tmp_path)
+    names = {"red": "</script><b>$red", "green": '=grün, "1"', "blue": "Blue"}
+    (tiles := tmp_path / "my tiles").mkdir()
+    for path in data.glob("val/*/*"):
+        shutil.copy(path, tiles / f'=<i>"{path.parent.name}", {path.name}')
+    first = dist_la.suggest(finished_run, data=tiles, count=10, out="round1")
+    browser.get(shutil.copy(first.page, tmp_path / "alone.html").as_uri())
+    assert (
+        browser.execute_script("return [...document.querySelectorAll('main img')].map(i => i.width > 50)") == [True] * 7
+    )
+
+    press("Blues", Keys.ENTER, "Blue", Keys.ENTER)  # a name is taken as typed, though it begins another
+    assert text("latest") == "Image 2: Blue"
+    press(Keys.LEFT, Keys.DELETE, Keys.LEFT, Keys.DELETE)  # and a class goes with its last image
+    assert text("counts") == "0 of 10 labelled" and not text("choices")
+    typed = []
+    for number, row in enumerate(first):
+        assert text("key") == row["key"]
+        name = names[colour(row["key"])]
+        if number == 9:
+            press(Keys.RIGHT)
+        elif name not in typed:
+            typed.append(name)
+            press(name, Keys.ENTER)
+        else:
+            press(*[[str(typed.index(name) + 1)], [name[:3], Keys.TAB], [name.upper(), Keys.ENTER]][number % 3])
+        if number == 4:
+            browser.refresh()
+    assert text("summary") == "9 of 10 labelled, 1 skipped" and not browser.find_elements("css selector", "b b, i")
+    save_and_run(first, Keys.ENTER)
+    sorter = dist_la.Classifier.load("sorter")
+    assert sorter.predict([tiles / row["key"] for row in first]) == [names[colour(row["key"])] for row in first]
+
+    second = dist_la.suggest(sorter, data=tiles, count=3, out="round2")
+    browser.get(second.page.as_uri())
+    assert "guess" in text("choices") and len(browser.find_elements("css selector", "#choices button")) == 3
+    save_and_run(second, Keys.ENTER, Keys.ENTER, "other", Keys.ENTER, Keys.ENTER)
+    assert sorter.classes == sorted([*names.values(), "other"])
+    assert [row["label"].lstrip("'") for row in rows(second.labels)][:2] == [row["guess"] for row in second[:2]]
+    assert not browser.get_log("browser")
