@@ -10,7 +10,7 @@ from typing import Any
 from dist_la.api.calling import settings_tree
 from dist_la.api.keywords import StrPath
 from dist_la.cli.commands import find_command, read_words
-from dist_la.cli.submit.checks import can_evaluate, check_evaluations, check_job, plan_evaluations
+from dist_la.cli.submit.checks import check_job, plan_evaluations
 from dist_la.cli.submit.job import JobFolder, Order, jobs_folder
 from dist_la.cli.submit.profile import Profile
 from dist_la.cli.submit.queue import batch_script, code_folder, copy_code, enqueue
@@ -97,10 +97,7 @@ def _make_order(profile: Profile, job: Job, tree: dict[str, Any]) -> tuple[Order
     profile = profile if job.distributed else profile.for_one_process()
     prepared, evaluations = check_job(job, settings, profile), {}
     if isinstance(settings, TrainSettings):
-        if "jobs" in settings.evaluate.model_fields_set or can_evaluate(settings):
-            check_evaluations(evaluations := plan_evaluations(settings), settings, prepared.encoder, for_evaluation)
-        else:
-            log.info("no evaluations will follow: they need data.val, and its classes in data.train or data.gallery")
+        evaluations = plan_evaluations(settings, prepared and prepared.encoder, for_evaluation)
     if profile.gpus_per_node and getattr(settings, "device", None) == "auto":
         tree["device"] = "cuda"  # a node whose driver fails must not quietly train on its CPUs
     order = Order(

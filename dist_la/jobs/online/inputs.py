@@ -19,13 +19,13 @@ def as_pixels(images: Any, settings: ImageSettings) -> Tensor:
     """uint8 [B, size, size, 3]: the centre crops of a batch of Pillow images, arrays or tensors."""
     if isinstance(images, Image.Image) or getattr(images, "ndim", 4) != 4:
         raise UsageError("expected several images: a list, or an array [B, H, W, 3] or [B, 3, H, W]")
-    crops = [CentreCrop(settings)(_as_picture(image), [])[0] for image in images]
+    crops = [CentreCrop(settings)(_as_picture(image, settings), [])[0] for image in images]
     return torch.from_numpy(np.array(crops, np.uint8).reshape(-1, settings.size, settings.size, 3))
 
 
-def _as_picture(image: Any) -> Image.Image:
+def _as_picture(image: Any, settings: ImageSettings) -> Image.Image:
     if isinstance(image, Image.Image):
-        return as_rgb(image)
+        return as_rgb(image, settings)
     if isinstance(image, Tensor):
         image = (image.float() if image.is_floating_point() else image).numpy(force=True)
     if not isinstance(image, np.ndarray) or image.ndim != 3 or not {1, 3} & {image.shape[0], image.shape[2]}:

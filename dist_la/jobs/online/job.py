@@ -33,14 +33,16 @@ def check(settings: OnlineSettings, context: Context) -> tuple[Stream, OnlineLea
     if (more / f"seed-{settings.seed + settings.repeats}").exists():
         count = 1 + len(list(more.glob("seed-*")))
         raise UsageError(f"{folder} has {count} seeds, whose result this would replace. Add repeats={count}")
-    latest, stream = folder.check_usable("online"), Stream.open(settings, context.world.device)
+    stream = Stream.open(settings, context.world.device, latest := folder.check_usable("online"))
     if not latest:
         folder.refuse_to_lose_export()
-        wanted = settings.model_dump(include=set(LearnerSettings.model_fields))
+        wanted = stream.settings.model_dump(include=set(LearnerSettings.model_fields))
         return stream, OnlineLearner(**wanted | {"device": context.world.device.type})
-    if changed := [name for name, now in _fingerprints(stream).items() if now != latest.facts["data"][name]]:
-        raise UsageError(f"data.{changed[0]} does not hold the images that {folder} began with. Choose another `out`")
-    folder.refuse_changes(find_changes(OnlineSettings, latest.facts["settings"], settings.stored(), FREE_TO_CHANGE))
+    if latest.facts["data"].get("labels") not in (None, stream.fingerprints()["labels"]):
+        raise UsageError(f"the labels of data.train have changed since {folder} began. Choose another `out`")
+    before = latest.facts["settings"]
+    free = FREE_TO_CHANGE + ("image.value_range",) * (not before["image"].get("value_range"))
+    folder.refuse_changes(find_changes(OnlineSettings, before, stream.settings.stored(), free))
     return stream, None
 
 
@@ -67,7 +69,10 @@ def _pass_over_stream(settings: OnlineSettings, top: RunFolder, context: Context
     (stream, learner), folder = check(settings, context), RunFolder(settings.out)
     current = Pass(stream, context, learner)
     data = {"fingerprint": stream.train.fingerprint, "images": len(stream.train), "classes": len(stream.train.classes)}
-    folder.start("online", settings.stored(), context.world, data=data, last_step=current.last_step)
+    folder.start("online", stream.settings.stored(), context.world, data=data, last_step=current.last_step)
+    stream.save_lists()
+    if count := stream.copies["val_in_train"] + stream.copies["within_val"]:
+        log.info("leaving out %d test images that are copies of training images or of each other", count)
     with MetricsLog(folder.path, current.step) as metrics, Progress("stream", current.last_step, current.step) as bar:
         while current.step < current.last_step:
             if context.should_stop():
@@ -91,7 +96,7 @@ class Pass:
         self.predictions: dict[str, torch.Tensor] = {}  # of the latest test, and its `labels`
         planned = stream.steps_before(self.settings.tasks)
         self.last_step = planned if self.settings.max_steps is None else min(planned, self.settings.max_steps)
-        facts, keep = {"settings": self.settings.stored(), "data": _fingerprints(stream)}, self.settings.checkpoint.keep
+        facts, keep = {"settings": self.settings.stored(), "data": stream.fingerprints()}, self.settings.checkpoint.keep
         self._checkpointer = Checkpointer(self.folder.checkpoints, "online", {"learner": self}, context, facts, keep)
         if learner:
             self.learner = learner
@@ -165,10 +170,6 @@ class Pass:
         return {name: score_test(found[name], found["labels"], stream.task_of_class, task) for name in learner.readouts}
 
 
-def _fingerprints(stream: Stream) -> dict[str, str]:
-    return {"train": stream.train.fingerprint, "val": stream.val.fingerprint}
-
-
 def _write_results(passes: list[Pass]) -> None:
     """Into the first one's folder, once all have finished."""
     first, stream = passes[0], passes[0].stream
@@ -183,6 +184,7 @@ def _write_results(passes: list[Pass]) -> None:
     classes = np.array(stream.train.classes)
     details: dict[str, Any] = readouts["ncm"] | {
         "by_readout": readouts,
+        "copies": stream.copies,
         "seeds": [each.settings.seed for each in passes],
         "tasks": [classes[stream.task_of_class == task].tolist() for task in range(first.settings.tasks)],
         "protocol": {key: value for key, value in first.settings.stored().items() if key not in FREE_TO_CHANGE},

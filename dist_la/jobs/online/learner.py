@@ -1,5 +1,6 @@
 """A classifier that learns from a stream, with no task boundaries and no number of classes known ahead."""
 
+import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -28,7 +29,7 @@ from dist_la.models.build import ModelSettings
 from dist_la.runtime.hardware import autocast, choose_device
 from dist_la.storage import files
 from dist_la.storage.checkpointer import all_finite, require_finite_loss
-from dist_la.storage.checkpoints import Part, list_checkpoints
+from dist_la.storage.checkpoints import STATE, Part, list_checkpoints
 from dist_la.storage.run_folder import LEARNER, RunFolder
 
 Readout = Literal["ncm", "softmax"]
@@ -43,7 +44,7 @@ class OnlineLearner:
     """
 
     def __init__(self, **settings: Any) -> None:
-        plain = {key: str(value) if isinstance(value, Path) else value for key, value in settings.items()}
+        plain = {key: os.fspath(value) if isinstance(value, os.PathLike) else value for key, value in settings.items()}
         wanted = build(LearnerSettings, nest(plain.items()))
         self._set_up(wanted, _first_encoder(wanted))
 
@@ -182,9 +183,11 @@ class OnlineLearner:
         return NCM(device=self.device).fit(F.normalize(sums).numpy(), present.numpy())
 
     def save(self, path: str | Path) -> None:
-        """Write one file, with the buffer's images in it."""
-        tensors, about = self.as_part()
-        files.write_tensors(Path(path).expanduser(), tensors, **about)
+        """Write one file, with the buffer's images in it. It replaces no file but another saved learner."""
+        path, (tensors, about) = Path(path).expanduser(), self.as_part()
+        if path.exists() and ("learner" not in files.read_tensors(path)[1] or path.with_name(STATE).exists()):
+            raise UsageError(f"{path} exists, and is not a learner that `save` wrote. Choose another name")
+        files.write_tensors(path, tensors, **about)
 
     def as_part(self) -> Part:
         weights, encoder = self.encoder.as_part()
@@ -222,14 +225,16 @@ class OnlineLearner:
 
 def _first_encoder(settings: LearnerSettings) -> Encoder:
     model, image = settings.model.model_dump(), settings.image.model_dump()
-    if settings.model.whiten:
-        raise UsageError("model.whiten needs a sample of all the images, which a stream does not have")
+    if model["whiten"] or model.get("features") == "adapted":
+        raise UsageError(
+            "model.whiten and model.features=adapted need a sample of all the images, which a stream does not have"
+        )
     if settings.method == "er":
         model["head"] = "none"
     old = load_encoder(settings.init_from) if settings.init_from else None
     if old:
         model |= {"backbone": old.model.backbone, "widths": old.model.widths}
-        image |= {"mean": old.image.mean, "std": old.image.std}
+        image |= {"mean": old.image.mean, "std": old.image.std, "bands": image["bands"] or old.image.bands}
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(settings.seed)
         encoder = Encoder(build(ModelSettings, model), build(ImageSettings, image))

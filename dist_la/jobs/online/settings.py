@@ -33,17 +33,17 @@ class _Checkpoint(CheckpointSettings): ...
 
 class LearnerSettings(JobSettings):
     method: Literal["scr", "er"] = "scr"
-    """Supervised Contrastive Replay, or experience replay: cross-entropy without augmentation."""
+    """`scr` is Supervised Contrastive Replay, and `er` experience replay: cross-entropy without augmentation."""
     memory: int = Field(1000, ge=1, le=10_000_000)
     """How many images the buffer keeps as exemplars."""
     batch_size: int = Field(10, ge=1, le=8192)
-    """New images in a step."""
+    """How many new images a step learns from."""
     replay_size: int | None = Field(None, ge=1, le=8192)
-    """Exemplars in a step. By default the paper's: 100 for `scr`, and 10 for `er`."""
+    """How many exemplars a step replays. By default the paper's: 100 for `scr`, and 10 for `er`."""
     lr: PositiveFloat = 0.1
-    """Of plain SGD."""
+    """The learning rate of plain SGD."""
     temperature: float = Field(0.1, ge=0.003)
-    """τ of the contrastive loss."""
+    """The temperature of the contrastive loss (τ)."""
     init_from: str | None = None
     """An encoder to start from. Its backbone and its normalisation replace those of `model` and `image`."""
     compile: bool = False
@@ -66,15 +66,15 @@ class StreamData(LoaderSettings):
 
 class OnlineSettings(LearnerSettings):
     out: Location
-    """The run folder."""
+    """The run folder, for checkpoints and results."""
     tasks: PositiveInt = 10
     """The classes, in sorted order, are cut into this many groups, which come one after another."""
     images_per_class: PositiveInt | None = None
-    """Shorten the stream to this many."""
+    """Shorten the stream to this many images of each class."""
     review: bool | None = None
     """End each task with a pass over the buffer at a tenth of the rate. By default for `scr` alone."""
     repeats: PositiveInt = 1
-    """Runs, with the seeds `seed`, `seed` + 1, ... Two or more give intervals. It may be raised later."""
+    """How many runs to make, with the seeds `seed`, `seed` + 1, ... Two give intervals. It may be raised later."""
     max_steps: NonNegativeInt | None = None
     """Stop after this step."""
     data: StreamData

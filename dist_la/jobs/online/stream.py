@@ -2,22 +2,29 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from dist_la.data.class_names import some
+from dist_la.data.depth import with_range
 from dist_la.data.index import Index, open_index
-from dist_la.data.labels import match_labels, some
+from dist_la.data.indexing import fingerprint_of
+from dist_la.data.labels import labels_like, require_labels
 from dist_la.data.loader import Batch, load
-from dist_la.data.plan import Leg, Plan, block_size
+from dist_la.data.plan import Leg, Plan
 from dist_la.data.randomness import uniform
-from dist_la.data.views import CentreCrop
+from dist_la.data.run_list import open_run_list, save_run_list
+from dist_la.data.views import CentreCrop, ImageSettings
+from dist_la.encoders.copies import Copies, ImageSet, contents_of
 from dist_la.errors import UsageError
 from dist_la.jobs.online.settings import OnlineSettings
 from dist_la.runtime.world import World
+from dist_la.storage.checkpoints import Checkpoint
 
+_TEST_LIST = "test-images"  # the folder, inside the run's, that keeps the list of data.val
 _SHORTENING = 303  # a random stream
 _MIXED = 4096  # images that are held undecoded for mixing. Fixed, so that a resumed task keeps its order.
 
@@ -30,39 +37,72 @@ class Stream:
     val_labels: np.ndarray  # as positions in the training set's classes
     task_of_class: np.ndarray
     ids: list[np.ndarray]  # each task's training images
+    test_ids: np.ndarray  # the labelled images of `val` that are no copies
+    copies: dict[str, int]
     num_workers: int
 
     @classmethod
-    def open(cls, settings: OnlineSettings, device: torch.device) -> "Stream":
-        train, val = (open_index(source, reading=settings.data) for source in (settings.data.train, settings.data.val))
-        val_labels, num_classes = match_labels(train, val), len(train.classes)
-        if train.fingerprint == val.fingerprint:
-            raise UsageError("data.val holds the same images as data.train. Test on images that the stream lacks")
+    def open(cls, settings: OnlineSettings, device: torch.device, latest: Checkpoint | None) -> "Stream":
+        """A run that has a `latest` checkpoint gets the images, and the range of their values, that it began with."""
+        train, val = (_open_set(name, settings, latest) for name in ("train", "val"))
+        val_labels, num_classes = labels_like(val, train), len(train.classes)
         if settings.tasks > num_classes:
             raise UsageError(f"tasks={settings.tasks} is more than the {num_classes} classes; try tasks={num_classes}")
+        copies = Copies(ImageSet(contents_of(train), train.labels), ImageSet(contents_of(val), val_labels))
+        if not len(test_ids := copies.val.ids[~copies.val.among(copies.shared)]):
+            raise UsageError("data.val holds the same images as data.train. Test on images that the stream lacks")
         task_of_class = np.arange(num_classes) * settings.tasks // num_classes
-        if len(untested := np.flatnonzero(~np.isin(task_of_class, task_of_class[val_labels]))):
+        if len(untested := np.flatnonzero(~np.isin(task_of_class, task_of_class[val_labels[test_ids]]))):
             raise UsageError(f"data.val has no image of a whole task: {some([train.classes[n] for n in untested])}")
         kept = _shorten(train.labels, settings.images_per_class or len(train), settings.seed)
         ids = [kept[task_of_class[train.labels[kept]] == task] for task in range(settings.tasks)]
         # One reader keeps up with the steps, and the order then depends on the seed alone.
-        return cls(settings, train, val, val_labels, task_of_class, ids, min(1, settings.data.num_workers(device)))
+        workers = min(1, settings.data.num_workers(device))
+        settings = settings.model_copy(update={"image": _with_value_range(settings.image, [train, val], latest)})
+        return cls(settings, train, val, val_labels, task_of_class, ids, test_ids, copies.counts, workers)
+
+    def save_lists(self) -> None:
+        save_run_list(self.train, self.settings.out)
+        save_run_list(self.val, self.settings.out / _TEST_LIST)
+
+    def fingerprints(self) -> dict[str, str]:
+        """The labels decide the tasks, so a stream cannot go on with others."""
+        labels = fingerprint_of([self.train.classes], self.train.labels)
+        return {"train": self.train.fingerprint, "val": self.val.fingerprint, "labels": labels}
 
     def steps_before(self, task: int) -> int:
         return sum(-(-len(ids) // self.settings.batch_size) for ids in self.ids[:task])
 
     def task(self, task: int, step: int) -> AbstractContextManager[Iterator[Batch]]:
         """The task's shuffled batches that come after the stream's first `step`."""
-        leg = Leg(1, 1, block_size(self.train), _MIXED, step - self.steps_before(task))
+        leg = replace(Leg.of(self.train, 1, 1, _MIXED), steps=step - self.steps_before(task))
         return self._load(Plan(self.train, self.ids[task], self.settings.batch_size, leg, (self.settings.seed, task)))
 
     def tests(self, task: int) -> AbstractContextManager[Iterator[Batch]]:
         """The test images of this task and of those before it."""
-        ids = np.flatnonzero(self.task_of_class[self.val_labels] <= task)
+        ids = self.test_ids[self.task_of_class[self.val_labels[self.test_ids]] <= task]
         return self._load(Plan(self.val, ids, min(256, len(ids)), Leg(1, 1, 1, 0), key=None))
 
     def _load(self, plan: Plan) -> AbstractContextManager[Iterator[Batch]]:
         return load(plan, CentreCrop(self.settings.image), World(), self.num_workers)
+
+
+def _open_set(name: str, settings: OnlineSettings, latest: Checkpoint | None) -> Index:
+    source, folder = getattr(settings.data, name), settings.out / ("" if name == "train" else _TEST_LIST)
+    if latest:
+        index = open_run_list(source, folder, latest.facts["data"][name], reading=settings.data)
+    else:
+        index = open_index(source, reading=settings.data)
+    if not index.classes:
+        require_labels(index)
+    return index
+
+
+def _with_value_range(image: ImageSettings, sets: list[Index], latest: Checkpoint | None) -> ImageSettings:
+    stored = latest.facts["settings"]["image"] if latest else {}
+    if kept := stored.get("value_range"):
+        return image.model_copy(update={"value_range": image.value_range or tuple(kept)})
+    return with_range(image, sets, World(), unmeasured=bool(latest) and "value_range" not in stored)
 
 
 def real_images(batch: Batch) -> tuple[Tensor, np.ndarray]:
@@ -75,4 +115,4 @@ def _shorten(labels: np.ndarray, per_class: int, seed: int) -> np.ndarray:
     """The ids of a random `per_class` images of each class, sorted."""
     order = np.lexsort((uniform((seed, _SHORTENING), np.arange(len(labels)))[:, 0], labels))
     place_in_class = np.arange(len(order)) - np.searchsorted(labels[order], labels[order])
-    return np.sort(order[place_in_class < per_class])
+    return np.sort(order[(place_in_class < per_class) & (labels[order] >= 0)])

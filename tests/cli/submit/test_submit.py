@@ -40,7 +40,7 @@ def test_a_dry_run_prints_the_script_in_which_paths_stay_text(data, profile, tmp
         ("data.train=/no/such/place", "found nothing"),
         ("evaluate.jobs=knn kk=3", "did you mean k"),
         ("evaluate.jobs=linear recipe=paper data.val=.", "no layer 'conv4'"),
-        ("evaluate.jobs=knn", "add data.val"),
+        ("evaluate.jobs=detect data=.", "cannot read the split"),
         ("init_from=timm:nothing", "timm has no model"),
         ("out=100%", "Avoid %"),
     ],
@@ -68,6 +68,14 @@ def test_a_profiles_options_are_spelt_as_slurm_does(data, tmp_path, text, option
         tmp_path / "profile.yaml", "train", "cifar10", **train_keywords(data / "shards", tmp_path / "run"), dry_run=True
     )
     assert re.findall(r"^#SBATCH (--(?:exclusive|contiguous|gpus|requeue|no-requeue).*)", script, re.M) == options
+
+
+def test_a_remote_source_is_left_to_the_job_to_index(data, profile, tmp_path):
+    source = f"pipe:touch {tmp_path}/ran; cat {data}/shards/shard-000000.tar"
+    assert "srun" in run("submit", profile, *train_words(source, tmp_path / "run"), "--dry-run")
+    assert not (tmp_path / "ran").exists()
+    with pytest.raises(UsageError, match="timm has no model"):
+        run("submit", profile, *train_words(source, tmp_path / "run", "init_from=timm:nothing"), "--dry-run")
 
 
 def test_a_profile_cannot_add_lines_to_the_script(data, profile, tmp_path):

@@ -1,9 +1,11 @@
 import os
+import shutil
 import signal
 
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from dist_la import OnlineLearner, load_encoder
 from dist_la.data.images import decode
@@ -105,13 +107,34 @@ def test_what_cannot_work_is_refused(data, own_run, tmp_path):
     run(*words, "max_steps=2", "model.backbone=resnet18-slim")
     for changes, message in [
         (["tasks=4"], "more than the 3 classes"),
-        ([f"data.val={data / 'shards'}"], "same images"),
-        ([f"data.train={data / 'train/red'}"], "no labels"),
+        ([f"data.val={data / 'shards'}", f"out={tmp_path / 'other'}"], "same images"),
+        ([f"data.train={data / 'train/red'}", f"out={tmp_path / 'other'}"], "no labels"),
         (["memory=5"], "memory was 30 and is now 5"),
-        ([f"data.val={data / 'train'}"], "data.val does not hold"),
+        ([f"data.val={data / 'train'}"], "train does not hold the images"),
         ([f"out={own_run}"], "a run of `train`"),
     ]:
         with pytest.raises(UsageError, match=message):
             run(*words, "seed=0", *changes)
     with pytest.raises(UsageError, match="a run of `online`"):
         run(*train_words(data / "shards", tmp_path / "stream"))
+
+
+def test_a_stream_keeps_its_images_and_is_not_tested_on_copies_of_them(data, tmp_path):
+    train, val = (shutil.copytree(data / name, tmp_path / name) for name in ("train", "val"))
+    shutil.copy(train / "red/000.jpg", val / "red/copy.jpg")
+    words = online_words(data, tmp_path / "run", f"data.train={train}", "seed=0", f"data.val={val}")
+    run(*words, "max_steps=2")
+    (train / "green/001.jpg").unlink()
+    shutil.copy(val / "red/001.jpg", val / "red/new.jpg")
+    run(*words)
+    assert results(tmp_path / "run", "online")["copies"] == {"within_train": 0, "within_val": 0, "val_in_train": 1}
+    assert len(load_file(next((tmp_path / "run").glob("checkpoints/*12/predictions*")))["labels"]) == 23
+
+
+def test_a_learner_is_not_saved_over_another_file(finished_run, tmp_path):
+    export = shutil.copy(finished_run / "export/model.safetensors", tmp_path)
+    learner = OnlineLearner(model={"backbone": "small"})
+    for _ in range(2):
+        learner.save(tmp_path / "learner.safetensors")
+    with pytest.raises(UsageError, match="is not a learner"):
+        learner.save(export)
