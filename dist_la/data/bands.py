@@ -19,6 +19,14 @@ FIRST_PAGE_ONLY = "only the first page or frame of each file is used"
 _ORIENTATION, _GDAL_NO_DATA = 274, 42113  # TIFF tags
 _PNM_HEADER = re.compile(rb"P([2356])" + 3 * rb"(?:\s|#[^\r\n]*+)++(\d++)" + rb"\s")
 _JPEG_2000_START = b"\xff\x4f\xff\x51"
+# Ranges that files often use, each with the share of it that the values must span to be taken for it.
+_USUAL_FLOATS = [(0, 1, 0.5), (-1, 1, 0.9), (0, 255, 0.5), (0, 65535, 0.5)]
+_USUAL_INTEGERS = [
+    (0, 255, 0.5),
+    *((0, 2**bits - 1, 0.9) for bits in range(9, 16)),
+    *((-(2**bits), 2**bits - 1, 0.9) for bits in range(7, 16)),
+    (0, 65535, 0.5),
+]
 
 
 @dataclass(frozen=True)
@@ -172,11 +180,9 @@ def range_of(values: np.ndarray, whole_numbers: bool) -> tuple[float, float]:
         levels = distinct * 255 / top
         if high <= top and levels[-1] > 15 and np.allclose(levels, levels.round(), rtol=0, atol=1e-3):
             return 0, top  # these are 8-bit pictures in a deeper type
-    # Each top, with the share of it that the values must span. A type's own range needs less evidence.
-    usual = {255: 0.5, 65535: 0.5} | ({2**bits - 1: 0.9 for bits in range(9, 16)} if whole_numbers else {1: 0.5})
-    tops = [top for top in sorted(usual) if low >= 0 and high <= top]
-    if filled := [top for top in tops if high - low >= usual[top] * top or high == low]:
-        return 0, filled[0]
+    for bottom, top, share in _USUAL_INTEGERS if whole_numbers else _USUAL_FLOATS:
+        if bottom <= low and high <= top and (high - low >= share * (top - bottom) or high == low):
+            return bottom, top
     return low, high if high > low else low + max(1, abs(low))
 
 

@@ -80,7 +80,7 @@ def _measure(index: Index, image: PixelSettings) -> _Measured | None:
 
 
 def _check_fit(found: _Measured, image: PixelSettings, index: Index) -> None:
-    """Refuse a range that leaves nothing of a source's images, and warn of one that leaves little."""
+    """Warn of a range that leaves little of a source's images, and refuse one that is plainly for other units."""
     low, high = image.value_range or ()
     shared = min(high, found.high) - max(low, found.low)
     share = shared / max(high - low, found.high - found.low)
@@ -90,6 +90,8 @@ def _check_fit(found: _Measured, image: PixelSettings, index: Index) -> None:
             f"and white at {high:g}, so its images lose nearly all their contrast. If they are of another kind than "
             f"those that the model has seen, set image.value_range={found.low:.9g},{found.high:.9g}"
         )
-        if share < 0.01 and found.num_files >= 8:  # a few images may well be blank
+        # Blank images and a narrow window also leave little, and are no mistake.
+        other_units = (found.high <= 1 and not found.whole_numbers) != (high <= 1) or shared < low - high
+        if other_units and share < 0.01 and found.num_files >= 8:
             raise UsageError(message)
         log.warning("%s", message)

@@ -15,7 +15,6 @@ from pydantic import Field, PositiveInt, field_validator
 
 from dist_la.config import Many, Settings
 from dist_la.data.bands import FIRST_PAGE_ONLY, Bands, check_size, range_of, read_bands, shrunk_tiff
-from dist_la.data.bands import MAX_PIXELS as MAX_PIXELS
 
 # Files of the first kinds always decode to 8 bits.
 SHALLOW_SUFFIXES = (
@@ -35,8 +34,10 @@ SHALLOW_SUFFIXES = (
 _PNM_SUFFIXES = (".pnm", ".ppm", ".pgm", ".pbm", ".pfm")
 _JPEG_2000_SUFFIXES = (".jp2", ".j2k", ".j2c", ".jpf", ".jpx")
 IMAGE_SUFFIXES = (*SHALLOW_SUFFIXES, ".png", ".apng", ".tif", ".tiff", *_PNM_SUFFIXES, *_JPEG_2000_SUFFIXES)
-# Keys in a decoded picture's `info`: what the user should be told about its file, and a reduced JPEG's own size.
-REMARKS, FULL_SIZE = "dist_la remarks", "dist_la full size"
+# Keys in a decoded picture's `info`:
+REMARKS = "dist_la remarks"  # what the user should be told about its file
+FULL_SIZE = "dist_la full size"  # a reduced JPEG's width and height in its file
+BOX = "dist_la box"  # where in a reduced JPEG the picture lies, since its sides were rounded up
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "JPEG2000")  # not EPS, which runs Ghostscript
 _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
@@ -118,7 +119,7 @@ def decode_bands(content: bytes, settings: PixelSettings) -> Bands | None:
 
 def as_rgb(image: Image.Image, settings: PixelSettings = _DEFAULTS) -> Image.Image:
     """What `decode` makes of a file, for an image that Pillow has opened."""
-    if image.format in ("PNG", "TIFF", "PPM", "JPEG2000") and image.mode in ("RGB", "RGBA", "I;16", "I;16B", "I", "F"):
+    if image.format in ("PNG", "TIFF", "PPM", "JPEG2000"):
         with suppress(
             OSError, ValueError, Unreadable
         ):  # Pillow drops the low bits of deep colours, so go back to the file
@@ -181,7 +182,7 @@ def _load(content: bytes, min_side: int | None) -> Image.Image:
         image.info[REMARKS] = (FIRST_PAGE_ONLY,)
     if min_side and min(image.size) >= 2 * min_side:
         image.info[FULL_SIZE] = image.size
-        image.draft(None, (min_side, min_side))
+        image.info[BOX] = reduced[1] if (reduced := image.draft(None, (min_side, min_side))) else None
     image.load()
     return image
 
@@ -219,9 +220,13 @@ def _upright(image: Image.Image, orientation: Any) -> Image.Image:
         return image
     image = image.transpose(_TURNS[orientation])
     # Without its metadata, nothing turns it a second time.
-    image.info = {key: value for key, value in image.info.items() if key in ("transparency", REMARKS, FULL_SIZE)}
-    if FULL_SIZE in image.info and orientation > 4:
-        image.info[FULL_SIZE] = image.info[FULL_SIZE][::-1]
+    image.info = {key: value for key, value in image.info.items() if key in ("transparency", REMARKS, FULL_SIZE, BOX)}
+    if box := image.info.get(BOX):
+        order = -1 if orientation > 4 else 1  # these orientations swap the sides
+        (width, height), image.info[FULL_SIZE] = box[2:][::order], image.info[FULL_SIZE][::order]
+        left = image.width - width if orientation in (2, 3, 6, 7) else 0
+        top = image.height - height if orientation in (3, 4, 7, 8) else 0
+        image.info[BOX] = left, top, left + width, top + height
     return image
 
 

@@ -3,8 +3,8 @@
 import struct
 from dataclasses import dataclass
 
-import imagecodecs
 import numpy as np
+from imagecodecs import Jpeg8Error, jpeg8_decode
 
 from dist_la.data.bands import MAX_PIXELS
 from dist_la.data.images import Unreadable, open_image, orientation_of
@@ -31,13 +31,16 @@ class PlainJpeg:
         start, found, has_metadata = 2, None, False
         while start + 10 < len(content):
             marker, length, bits, height, width, bands = struct.unpack_from(">HHBHHB", content, start)
-            if marker == _SCAN or marker < 0xFFC0:
+            if marker == _SCAN:
+                turned = found and has_metadata and orientation_of(open_image(content)) in range(2, 9)
+                return None if turned else found
+            if not 0xFFC0 <= marker < 0xFFFF:
                 break
             if marker in _FRAME_HEADERS and bits == 8 and bands in (1, 3) and 0 < width * height <= MAX_PIXELS:
                 found = cls(content, width, height, start + 5)
             has_metadata |= marker == _METADATA
             start += 2 + length
-        return None if found and has_metadata and orientation_of(open_image(content)) in range(2, 9) else found
+        return None
 
     def top_rows(self, count: int) -> np.ndarray:
         """[at least `count`, width, 3] the pixels that `decode` gives. Raises `Unreadable`.
@@ -48,6 +51,6 @@ class PlainJpeg:
         content = bytearray(self.content)
         struct.pack_into(">H", content, self.height_at, min(self.height, count + _CONTEXT_ROWS))
         try:
-            return imagecodecs.jpeg8_decode(content, outcolorspace="RGB")
-        except (imagecodecs.Jpeg8Error, ValueError) as error:
+            return jpeg8_decode(content, outcolorspace="RGB")
+        except (Jpeg8Error, ValueError) as error:
             raise Unreadable(str(error)) from None

@@ -12,7 +12,7 @@ from PIL import Image
 from pydantic import Field
 
 from dist_la.config import IfNotStored, Many, Settings, Share, as_stored, build
-from dist_la.data.images import FULL_SIZE, REMARKS, PixelSettings, decode
+from dist_la.data.images import BOX, REMARKS, PixelSettings, decode
 from dist_la.data.jpeg import PlainJpeg
 
 Positive = Annotated[float, Field(gt=0)]
@@ -178,7 +178,7 @@ class CentreCrop:
 
     def cut(self, content: bytes, draws: list[list[float]], out: np.ndarray) -> tuple[str, ...]:
         image = _picture(content, self.min_side, self.image)
-        out[:] = self._crops(image, image.info.get(FULL_SIZE, image.size))
+        out[:] = self._crops(image, image.info.get(BOX))
         return image.info.get(REMARKS, ())
 
     def of_file(self, content: bytes) -> np.ndarray:
@@ -188,12 +188,13 @@ class CentreCrop:
 
     def __call__(self, image: Image.Image, draws: list[list[float]]) -> list[np.ndarray]:
         """`count` views [size, size, 3] of an RGB image. Nothing is random, so `draws` may be empty."""
-        return self._crops(image, image.size)
+        return self._crops(image, None)
 
-    def _crops(self, image: Image.Image, full_size: tuple[int, int]) -> list[np.ndarray]:
-        """The crops lie where they would at `full_size`, whose proportions a reduced JPEG has only roughly."""
-        size, short = self.size, self.image.resized_side
-        width, height = (side * short // min(full_size) for side in full_size)
+    def _crops(self, image: Image.Image, box: tuple[float, float, float, float] | None) -> list[np.ndarray]:
+        """The views of the part of `image` within `box`, which is all of it by default."""
+        size, short, box = self.size, self.image.resized_side, box or (0, 0, *image.size)
+        sides = box[2] - box[0], box[3] - box[1]
+        width, height = (int(side * short // min(sides)) for side in sides)
         right, bottom = width - size, height - size
         corners = [(round(right / 2), round(bottom / 2)), (0, 0), (right, 0), (0, bottom), (right, bottom)]
         corners = corners[: self.count]
@@ -202,9 +203,9 @@ class CentreCrop:
             boxes = [
                 (a * x, b * y, min((a + size) * x, image.width), min((b + size) * y, image.height)) for a, b in corners
             ]
-            views = [pixels(image.resize((size, size), self.image.resample, box)) for box in boxes]
+            views = [pixels(image.resize((size, size), self.image.resample, each)) for each in boxes]
         else:
-            whole = pixels(image.resize((width, height), self.image.resample))
+            whole = pixels(image.resize((width, height), self.image.resample, box))
             views = [whole[top : top + size, left : left + size] for left, top in corners]
         return views if self.count == 1 else views + [view[:, ::-1] for view in views]
 

@@ -1,53 +1,102 @@
-"""`dist-la export`: an encoder's weights in one file, for this package, torchvision or timm."""
+"""`dist-la export`: an encoder in one file, for this package, torchvision or timm; or it or a classifier as ONNX."""
 
 import logging
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
 
 from dist_la.config import Location, Settings
 from dist_la.encoders.encoder import Encoder
-from dist_la.encoders.loading import load_encoder, locate
+from dist_la.encoders.loading import OWN_KEYS, load_encoder, locate
+from dist_la.encoders.stored_classifier import StoredClassifier
 from dist_la.errors import UsageError
-from dist_la.models.convert import export_weights, foreign_name
+from dist_la.models.backbone import POOLED
+from dist_la.models.convert import creation_options, export_weights, foreign_name
 from dist_la.runtime.context import Context
-from dist_la.storage import files
+from dist_la.storage import files, outputs
 
 log = logging.getLogger(__name__)
 
 
 class ExportSettings(Settings):
     encoder: str
-    """A run folder, one of its checkpoints, an export, or timm:<name>."""
+    """A run folder, one of its checkpoints, an export, timm:<name>, or your own weights as FILE::timm:<name> or
+    FILE::torchvision:<name>. With format=onnx, also a classifier's folder."""
     out: Location
-    """The .safetensors file to write."""
-    format: Literal["dist_la", "torchvision", "timm"] = "dist_la"
-    """`dist_la` keeps the head too. The others hold the backbone under that library's names."""
+    """The file to write, ending in .onnx for that format and otherwise in .safetensors."""
+    format: Literal["dist_la", "torchvision", "timm", "onnx"] = "dist_la"
+    """`dist_la` holds the whole encoder. `torchvision` and `timm` hold the backbone under that library's names.
+    `onnx` is a model that takes pictures of any size, and runs without Python."""
 
 
-def check(settings: ExportSettings, context: Context) -> Encoder:
-    if settings.out.suffix != ".safetensors":
-        raise UsageError(f"out={settings.out} must end in .safetensors")
-    if (weights := locate(settings.encoder).weights) and weights.resolve() == settings.out.resolve():
-        raise UsageError(f"out={settings.out} is the encoder itself")
-    return load_encoder(settings.encoder)
+def check(settings: ExportSettings, context: Context) -> Encoder | StoredClassifier:
+    out, as_onnx = settings.out, settings.format == "onnx"
+    if out.suffix != (suffix := ".onnx" if as_onnx else ".safetensors"):
+        remedy = ", or else add format=onnx" if out.suffix == ".onnx" else ""
+        raise UsageError(f"for format={settings.format}, out={out} must end in {suffix}{remedy}")
+    if as_onnx and not (find_spec("onnx") and find_spec("onnxscript")):
+        raise UsageError("format=onnx needs two more packages: pip install 'dist-la[onnx]'")
+    if StoredClassifier.lies_in(settings.encoder):
+        if not as_onnx:
+            raise UsageError(f"{settings.encoder} is a classifier, which is exported with format=onnx")
+        outputs.check(out, "export")
+        return StoredClassifier.open(settings.encoder)
+    outputs.check(out, "export", inputs=filter(None, [locate(settings.encoder).weights]))
+    encoder = load_encoder(settings.encoder)
+    if settings.format in ("torchvision", "timm"):
+        foreign_name(encoder.model.backbone, settings.format)
+    return encoder
 
 
 def run(settings: ExportSettings, context: Context) -> Path:
-    encoder = check(settings, context)
-    if settings.format == "dist_la":
-        encoder.save(settings.out)
-        log.info("wrote %s", settings.out)
-        return settings.out
-    name = foreign_name(encoder.model.backbone, settings.format)
-    _, about = encoder.as_part()
-    about = {
-        **about,
-        "model": {**about["model"], "head": "none", "whiten": 0},
-        "library": settings.format,
-        "name": name,
-    }
-    files.write_tensors(settings.out, export_weights(encoder.backbone, settings.format), **about)
-    log.info(
-        "wrote %s, for %s's %s with strict=False: only the classifier is left out", settings.out, settings.format, name
-    )
+    subject = check(settings, context)
+    with outputs.writing(settings.out, "export") as aside:
+        if isinstance(subject, StoredClassifier) or settings.format == "onnx":
+            about = _write_onnx(subject, aside)
+        elif settings.format == "dist_la":
+            subject.save(aside)
+            about = "the whole encoder"
+        else:
+            about = _write_for_library(subject, settings.format, aside)
+    log.info("wrote %s: %s", settings.out, about)
     return settings.out
+
+
+def _write_onnx(subject: Encoder | StoredClassifier, path: Path) -> str:
+    """Returns what the file holds, in words."""
+    from dist_la.encoders.to_onnx import to_onnx  # its packages are optional
+
+    if isinstance(subject, StoredClassifier):
+        encoder, gives = subject.encoder, "`features` and `probabilities`, whose `classes` are in its metadata"
+        path.write_bytes(to_onnx(encoder, subject.layer, subject.as_module(), subject.classes))
+    else:
+        encoder, gives = subject, "`features`"
+        path.write_bytes(to_onnx(encoder, POOLED))
+    about = f"it takes `images`, uint8 [batch, height, width, 3], and gives {gives}"
+    if ends := encoder.image.value_range:
+        about += f". Scale deeper values first, so that {ends[0]:g} becomes 0 and {ends[1]:g} becomes 255"
+    if encoder.image.bands:
+        about += f". Give it the bands {', '.join(map(str, encoder.image.bands))}"
+    return about
+
+
+def _write_for_library(encoder: Encoder, library: str, path: Path) -> str:
+    """Returns what the file holds, in words."""
+    name, description = foreign_name(encoder.model.backbone, library), encoder.describe()
+    description["model"]["head"] = "none"  # the head serves only the training loss
+    own = {key: each for key, each in encoder.state_dict().items() if not key.startswith(("backbone.", "head."))}
+    files.write_tensors(
+        path,
+        export_weights(encoder.backbone, library) | {OWN_KEYS + key: each for key, each in own.items()},
+        **description,
+        library=library,
+        name=name,
+        options=creation_options(encoder.backbone, encoder.image.size),
+    )
+    about = f"{library}'s {name} without its classifier, so load it with strict=False"
+    if parts := sorted({key.partition(".")[0] for key in own}):
+        about += (
+            f". That network alone does not give this encoder's features: they also need its {' and '.join(parts)}, "
+            f"which the file holds under {OWN_KEYS}* (docs/export.md has the lines)"
+        )
+    return about

@@ -18,7 +18,7 @@ _TIMM_VGG = {"classifier.0": "pre_logits.fc1", "classifier.3": "pre_logits.fc2"}
 
 
 def foreign_name(backbone: str, library: str) -> str:
-    """What `library` calls the network."""
+    """What `library`, torchvision or timm, calls the network that `model.backbone` names."""
     name = backbone.removeprefix(PREFIX).removeprefix(from_torchvision.PREFIX).split(".")[0]
     if name in _IN_BOTH or backbone == "vgg16":
         names = {"torchvision": name, "timm": name}
@@ -31,8 +31,18 @@ def foreign_name(backbone: str, library: str) -> str:
     else:
         names = {"torchvision": name} if name == "alexnet" else {}
     if library not in names:
-        raise UsageError(f"{library} has no network like {backbone}. Use format={next(iter(names), 'dist_la')}")
+        raise UsageError(f"{library} has no network like {backbone}. Use format={next(iter(names), 'dist_la')} or onnx")
     return names[library]
+
+
+def creation_options(backbone: Backbone, image_size: int) -> dict[str, int]:
+    """What the library must be told, beside the name, to create a network that the weights fit."""
+    net = getattr(backbone, "net", None)
+    if isinstance(net, torchvision.models.VisionTransformer):
+        return {"image_size": image_size}
+    if backbone.patch_size > 1:  # only with a fixed size does timm pass over what is left beyond the last whole patch
+        return {"img_size": image_size, "dynamic_img_size": False}
+    return {"img_size": image_size} if getattr(net, "pretrained_cfg", {}).get("fixed_input_size") else {}
 
 
 @torch.no_grad()

@@ -39,12 +39,13 @@ def load_own_weights(backbone: Backbone, path: Path, architecture: str) -> None:
 
     shared, unused = [key for key in wanted if key in found], [key for key in found if key not in wanted]
     own_parts = {key.partition(".")[0] for key in wanted} - set(_HEADS)
+    resampled = backbone.patch_size > 1  # on loading, to the image size
     problems = {
         "missing": [key for key in wanted if key not in found],
         "of another shape": [
             f"{key} {list(found[key].shape)} for {list(wanted[key].shape)}"
             for key in shared
-            if found[key].shape != wanted[key].shape
+            if found[key].shape != wanted[key].shape and not (key == "pos_embed" and resampled)
         ],
         # A deeper network's first blocks would fit, and give wrong features.
         "of layers that it lacks": [key for key in unused if key.partition(".")[0] in own_parts],
@@ -53,7 +54,10 @@ def load_own_weights(backbone: Backbone, path: Path, architecture: str) -> None:
     if lines := [f"{len(keys)} {problem}: {_some(keys)}" for problem, keys in problems.items() if keys]:
         heading = f"the weights in {path} do not fit {architecture}. The file's keys are like {_some(tensors, 2)}"
         raise UsageError("\n  ".join([heading, *lines]))
-    backbone.load_state_dict({key: found[foreign_key(key)] for key in backbone.state_dict()})
+    try:
+        backbone.load_state_dict({key: found[foreign_key(key)] for key in backbone.state_dict()})
+    except RuntimeError as error:
+        raise UsageError(f"pos_embed in {path} does not fit {architecture}: {error}") from None
     log.info("took %d tensors from %s%s", len(wanted), path, f", under {prefix}" if prefix else "")
     if unused:
         only_heads = all(key.partition(".")[0] in _HEADS for key in unused)

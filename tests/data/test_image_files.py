@@ -169,8 +169,14 @@ def test_dim_8_bit_pictures_in_a_deeper_type_are_not_stretched(gain, kind):
     np.testing.assert_array_equal(decode(tiff(scaled(DIM + 30, gain, 0, kind))), DIM + 30)
 
 
+def test_blank_images_are_not_refused(tmp_path):
+    index = source(tmp_path, [tiff(scaled(RGB // 16, 1, 400))] * 8)
+    assert with_range(PixelSettings(value_range="300,4000"), [index], World()).value_range == (300, 4000)
+
+
 def test_outliers_and_blank_images_leave_a_usable_range():
     assert range_of(np.r_[np.arange(1000, 3001), 60_000, 65_535], whole_numbers=True) == (1000, 3000)
+    assert range_of(np.arange(-900, 1000.0), whole_numbers=True) == (-1024, 1023)
     assert range_of(np.full(9, 0.25), whole_numbers=False) == (0, 1)
     low, high = range_of(np.full(9, -3e38), whole_numbers=False)
     assert low < high

@@ -1,10 +1,12 @@
 """Cropping and colour, against Pillow's and torchvision's plain ways."""
 
+import io
+
 import numpy as np
 import pytest
 import torch
 import torchvision.transforms.functional as TF
-from PIL import Image
+from PIL import Image, ImageOps
 from scipy.stats import ks_2samp
 from torchvision import transforms
 
@@ -62,6 +64,7 @@ def turned_jpeg(image):
 JPEGS = {
     "4:2:0": encoded,
     "4:4:4": lambda image: encoded(image, subsampling=0),
+    "rgb": lambda image: encoded(image, keep_rgb=True),
     "grey": lambda image: encoded(image.convert("L")),
     "cmyk": lambda image: encoded(image.convert("CMYK")),
     "progressive": lambda image: encoded(image, progressive=True),
@@ -84,12 +87,14 @@ def test_views_cut_from_a_jpeg_are_those_of_its_whole_picture(write, capfd):
     assert not capfd.readouterr().err
 
 
-def test_a_large_jpeg_is_reduced_unless_the_encoder_was_stored_without_that():
-    content = encoded(picture(4, size=(12, 9), noise=60).resize((1200, 900), Image.Resampling.BICUBIC))
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_large_jpeg_is_reduced_unless_the_encoder_was_stored_without_that(orientation):
+    (exif := Image.Exif())[0x0112] = orientation
+    content = encoded(picture(4, size=(12, 9), noise=60).resize((1001, 754), Image.Resampling.BICUBIC), exif=exif)
     stored = build(ImageSettings, as_stored(ImageSettings, {"size": 64}))
-    (exact,) = CentreCrop(stored)(decode(content), [])
+    (exact,) = CentreCrop(stored)(ImageOps.exif_transpose(Image.open(io.BytesIO(content))), [])
     np.testing.assert_array_equal(CentreCrop(stored).of_file(content), exact)
-    assert 0 < abs(CentreCrop(ImageSettings(size=64)).of_file(content) - exact.astype(int)).mean() < 2
+    assert 0 < abs(CentreCrop(ImageSettings(size=64)).of_file(content) - exact.astype(int)).mean() < 1
 
 
 @pytest.mark.parametrize("at_once", [1, 60])

@@ -1,0 +1,189 @@
+"""Exports give the encoder's features in their own libraries, and replace nothing of the user's."""
+
+import csv
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import timm
+import torch
+import torchvision
+from PIL import Image
+from safetensors.torch import load_file
+from torch import nn
+
+from dist_la import load_encoder
+from dist_la.data.views import CentreCrop, ImageSettings
+from dist_la.encoders.encoder import Encoder
+from dist_la.errors import UsageError
+from dist_la.models.build import ModelSettings
+from tests.support import COLOURS, picture, run
+
+ONNX_LINES, TIMM_LINES = re.findall(
+    r"^```py\n(.*?)^```", (Path(__file__).parents[2] / "docs/export.md").read_text(), re.S | re.M
+)
+PICTURE = picture(0, size=(90, 70), noise=80)
+ADAPTED = {"features": "adapted", "head": "adapter", "hidden": 16, "dim": 8, "whiten": 0.3}
+
+
+@torch.no_grad()
+def saved_encoder(folder, backbone, size=64, **model):
+    """With BatchNorm statistics, a whitening and an adapter that an export could not lose unnoticed."""
+    torch.manual_seed(0)
+    encoder = Encoder(ModelSettings(backbone=backbone, **model), ImageSettings(size=size)).eval()
+    for module in encoder.modules():
+        if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d):
+            for tensor in (module.weight, module.running_var):
+                nn.init.uniform_(tensor, 0.7, 1.2)
+            for tensor in (module.bias, module.running_mean):
+                nn.init.normal_(tensor, 0, 0.1)
+    for key, tensor in encoder.state_dict().items():
+        if key.startswith(("whitening.", "adapter.")):
+            tensor.add_(torch.randn_like(tensor), alpha=0.1)
+    encoder.save(folder / "model.safetensors")
+    return encoder
+
+
+def assert_near(found, expected, tolerance=1e-4):
+    found, expected = torch.as_tensor(found), torch.as_tensor(expected)
+    assert found.shape == expected.shape and (found - expected).norm() < tolerance * expected.norm()
+
+
+@pytest.mark.parametrize(
+    ("backbone", "library", "name"),
+    [
+        ("resnet18", "torchvision", "resnet18"),
+        ("resnet18-preact", "timm", "resnetv2_18"),
+        ("timm:resnet18", "torchvision", "resnet18"),
+        ("timm:test_convnext", "timm", "test_convnext"),
+        ("timm:test_vit", "timm", "test_vit"),
+        ("torchvision:mobilenet_v3_small", "torchvision", "mobilenet_v3_small"),
+        pytest.param("resnet50", "timm", "resnet50", marks=pytest.mark.slow),
+        pytest.param("resnet50-preact", "timm", "resnetv2_50", marks=pytest.mark.slow),
+        pytest.param("alexnet", "torchvision", "alexnet", marks=pytest.mark.slow),
+        pytest.param("vgg16", "torchvision", "vgg16", marks=pytest.mark.slow),
+        pytest.param("vgg16", "timm", "vgg16", marks=pytest.mark.slow),
+    ],
+)
+@torch.no_grad()
+def test_a_backbone_gives_the_same_features_in_its_library_and_here(tmp_path, backbone, library, name):
+    encoder = saved_encoder(tmp_path, backbone, {"vgg16": 224, "timm:test_vit": 160}.get(backbone, 64))
+    out = run("export", tmp_path, f"format={library}", f"out={tmp_path}/backbone.safetensors")
+    if library == "timm":
+        theirs = timm.create_model(name, num_classes=0)
+    elif hasattr(theirs := torchvision.models.get_model(name), "fc"):
+        theirs.fc = nn.Identity()
+    else:
+        theirs.classifier[-1] = nn.Identity()
+    theirs.load_state_dict(load_file(out), strict=True)
+    expected = encoder(images := encoder.transform(PICTURE)[None])
+    assert expected.shape == (1, encoder.backbone.num_features) and expected.std() > 0
+    for model in (theirs.eval(), load_encoder(out)):
+        assert_near(model(images), expected, 1e-3)
+
+    layers = [*encoder.backbone.map_names(), "pooled"]
+    outputs = encoder.outputs(images, layers)
+    assert all(outputs[layer].ndim == 4 for layer in layers[:-1]) and (":" in backbone or len(layers) == 6)
+    torch.testing.assert_close(outputs["pooled"], expected)
+
+
+@pytest.mark.parametrize(
+    ("backbone", "model", "part"),
+    [
+        ("timm:test_resnet", {"whiten": 0.3}, "whitening"),
+        ("resnet18", {**ADAPTED, "adapter_maps": "conv3,conv4"}, "adapter"),
+        ("timm:test_vit", {**ADAPTED, "adapter_maps": "block2"}, "adapter"),
+    ],
+)
+@torch.no_grad()
+def test_the_manuals_lines_give_embeds_features(backbone, model, part, tmp_path, monkeypatch, caplog):
+    monkeypatch.chdir(tmp_path)
+    saved_encoder(tmp_path, backbone, size=56, **model)
+    PICTURE.save("a.png")
+    expected = np.array(run("embed", "model.safetensors", "data=*.png", "out=vectors").vectors)
+    with caplog.at_level("INFO", "dist_la"):
+        run("export", "model.safetensors", "format=timm", "out=backbone.safetensors")
+    assert f"they also need its {part}" in caplog.text
+    exec(TIMM_LINES, names := {"picture": PICTURE})
+    assert_near(names["features"], expected)
+    assert_near(load_encoder("backbone.safetensors")(names["images"]), expected)
+
+
+def test_only_an_unchanged_export_is_replaced(own_run, tmp_path):
+    out, checkpoint = tmp_path / "a.safetensors", max(own_run.glob("checkpoints/*/model.safetensors"))
+    for _ in range(2):
+        run("export", own_run, f"out={out}")
+    assert load_encoder(out).fingerprint() == load_encoder(own_run).fingerprint()
+    out.write_bytes(b"changed")
+    for path in (out, checkpoint, own_run / "export/model.safetensors"):
+        before = path.read_bytes()
+        with pytest.raises(UsageError, match="another `out`"):
+            run("export", own_run, f"out={path}")
+        assert path.read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("format=torchvision out=x.safetensors", "no network like small"),
+        ("out=x.onnx", "add format=onnx"),
+        ("format=onnx out=x.safetensors", r"must end in \.onnx"),
+    ],
+)
+def test_a_format_that_does_not_fit_is_refused(words, message, finished_run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(UsageError, match=message):
+        run("export", finished_run, *words.split())
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("interpolation", ["bilinear", "bicubic"])
+def test_onnx_cuts_the_centre_crop_from_any_size(interpolation):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    from dist_la.encoders.to_onnx import centre_crop_model
+
+    image = ImageSettings(size=28, interpolation=interpolation)
+    session = onnxruntime.InferenceSession(centre_crop_model(image, ir_version=10).SerializeToString())
+    for size in [(50, 37), (37, 91), (5, 3), (1, 1), (32, 32), (33, 32), (35, 32), (640, 480)]:
+        ((crop,),) = session.run(None, {"images": np.asarray(each := picture(1, size=size))[None]})
+        np.testing.assert_allclose(crop.transpose(1, 2, 0), CentreCrop(image)(each, [])[0], atol=1)
+
+
+@pytest.mark.parametrize("method", ["ncmml", *(pytest.param(each, marks=pytest.mark.slow) for each in ("ncm", "ncmc"))])
+def test_an_onnx_classifier_predicts_as_the_command_does(method, finished_run, data, tmp_path, monkeypatch):
+    pytest.importorskip("onnxruntime")
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(data / "val", "labelled")
+    Path("labelled/red").rename('labelled/"röd", 1')
+    Path("new").mkdir()
+    for number, share in enumerate(np.linspace(0, 1, 9)):  # from blue to green, so that some are doubtful
+        colour = np.array(COLOURS["blue"]) * (1 - share) + np.array(COLOURS["green"]) * share
+        picture(number, colour, size=(15 + 7 * number, 40)).save(f"new/{number}.png")
+    run("classifier", "fit", finished_run, "data=labelled", "out=sorter", f"method={method}")
+    run("classifier", "predict", "sorter", "data=new", "out=found.csv")
+    run("export", "sorter", "format=onnx", "out=sorter.onnx")
+    exec(ONNX_LINES, names := {"picture": picture(0, COLOURS["red"])})
+    assert (
+        names["name"] == '"röd", 1'
+        and str(Path(torch.__file__).parent).encode() not in Path("sorter.onnx").read_bytes()
+    )
+    for row in csv.DictReader(Path("found.csv").read_text(encoding="utf-8-sig").splitlines()):
+        images = np.asarray(Image.open(f"new/{row['key']}"))[None].repeat(3, axis=0)
+        (probabilities,) = names["session"].run(["probabilities"], {"images": images})
+        for place in (1, 2):
+            found = probabilities[:, names["classes"].index(row[f"class_{place}"])]
+            np.testing.assert_allclose(found, float(row[f"probability_{place}"]), atol=0.02)
+    with pytest.raises(UsageError, match="is a classifier"):
+        run("export", "sorter", "out=a.safetensors")
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_an_adapted_vit_as_onnx(tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    encoder = saved_encoder(tmp_path, "timm:test_vit", size=56, **ADAPTED, adapter_maps="block2")
+    session = onnxruntime.InferenceSession(run("export", tmp_path, "format=onnx", f"out={tmp_path}/a.onnx"))
+    (features,) = session.run(None, {"images": np.asarray(PICTURE)[None]})
+    assert_near(features, encoder(encoder.transform(PICTURE)[None]), 5e-3)
