@@ -128,7 +128,7 @@ def main(args, folder):
 if __name__ == "__main__":
     torch.set_num_threads(1)
     logging.getLogger("dist_la").setLevel(logging.ERROR)
-    sizes = {"workers": cores_per_rank(), "shards": 1, "batch": 125, "rounds": 1, "latency": 0.03}
+    sizes = {"workers": cores_per_rank(), "shards": 1, "batch": 125, "rounds": 2, "latency": 0.03}
     args = arguments(__doc__, images=None, **sizes)
     with TemporaryDirectory() as sets, TemporaryDirectory() as cache:
         os.environ.update(DIST_LA_CACHE=cache, HF_HOME=cache, no_proxy="127.0.0.1")

@@ -68,7 +68,7 @@ def doubt_about(classes: Sequence[str]) -> str | None:
         parts = [part.strip(" '\"") for part in re.split("[,;|]", name.strip("[]"))]
         if re.fullmatch(r"\[?\d+([\s,;|]+\d+)+\]?", name) or (len(parts) > 1 and known.issuperset(parts)):
             return f"the label {name!r} seems to be several, and an image can have only one"
-        if name in _NO_VALUE:
+        if name in _NO_VALUE or re.fullmatch(r"#[A-Z/0]+[!?]", name):  # or a spreadsheet's error
             return f"{name!r} would be a class. Leave the label empty where an image has none"
         if (other := spellings.setdefault(plain_spelling(name), name)) != name:
             return f"{other!r} and {name!r} would be two classes. Spell them alike"
@@ -88,7 +88,9 @@ def plain_spelling(name: str) -> str:
     """The same for names that differ by a slip: `River` and `river`, `sea_lake` and `Sea Lake`, `3.0` and `03`."""
     if number := re.fullmatch(r"0*(\d+)(\.0)?", name):
         return number[1]
-    return name if len(name) == 1 else re.sub(r"[\s_]+", "", name.casefold())  # as letters, `a` and `A` do differ
+    if len(name) == 1:  # as letters, `a` and `A` do differ
+        return name
+    return re.sub(r"[\s_]+|\.$", "", unicodedata.normalize("NFKC", name).casefold())
 
 
 def some(names: Sequence[str], most: int = 8) -> str:

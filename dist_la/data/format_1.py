@@ -46,6 +46,8 @@ def find_format_1_index(
     if not (tables := world.share(next(matching, None) if world.is_main else None)):
         return None
     index = index_from(source, Resolved(list(shards)), tables, reading)
+    if index.keys() == today.keys():  # only the labels differ
+        return replace(today, fingerprint=fingerprint)
     name_of = {key: today.class_name(id) for id, key in enumerate(today.keys())}
     labels, classes = number_classes(list(map(name_of.get, index.keys())))
     return replace(index, labels=labels, classes=classes, label_problem=today.label_problem, by_format_1_rules=True)

@@ -122,9 +122,10 @@ def open_index(source: str, world: World | None = None, reading: ReadingSettings
         index, is_declared = _apply_list(index, found.listed), False
     if not index.label_problem and not reading.trust_labels and not is_declared:
         doubt = tables.about.get("doubt") or doubt_about(index.classes)
-        index = replace(index, label_problem=doubt and f"{doubt}, or set trust_labels=true if the names are right")
+        index = replace(index, label_problem=doubt and f"{doubt}. If the names are right, set trust_labels=true")
     if index.label_problem:
-        return replace(index, classes=[], labels=np.full(len(index), UNLABELLED, np.int32))
+        labels, fingerprint = np.full(len(index), UNLABELLED, np.int32), fingerprint_of([index.fingerprint])
+        return replace(index, classes=[], labels=labels, fingerprint=fingerprint)
     return index
 
 
@@ -166,8 +167,9 @@ def _choose_blocks(index: Index, is_shuffled: bool, block_size: int | None) -> t
         return shard.block or block_size or LOCAL_BLOCK, OPEN_BLOCKS
     first_labels = index.labels[:10_000]
     if is_shuffled or np.count_nonzero(np.diff(first_labels)) > len(first_labels) / 3:
-        even_part = -(-group // max(1, group // 600))  # of a shard, with 600 to 1,200 images
-        return max(1, min(even_part, 120 * _MEGABYTE // image_bytes)), 2
+        # Equal parts of a shard, of at least 600 images if they fit in one request.
+        parts = min(max(group * image_bytes // (80 * _MEGABYTE), group // 2048) + 1, max(1, group // 600))
+        return max(1, min(-(-group // parts), 120 * _MEGABYTE // image_bytes)), 2
     return max(1, min(128, 32 * _MEGABYTE // image_bytes)), OPEN_BLOCKS // 2
 
 

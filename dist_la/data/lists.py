@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+import re
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -40,6 +41,15 @@ class LabelList:
             whole[key] = key
         labels = {whole.get(key, key) if key in self.odd_lines else key: name for key, name in self.labels.items()}
         return replace(self, labels=labels, odd_lines={key: n for key, n in self.odd_lines.items() if key not in whole})
+
+    def with_accents_as_stored(self, exists: Callable[[str], bool]) -> "LabelList":
+        """macOS spells accents in another way than other systems, so a list and its files may differ in that."""
+
+        def stored(key: str) -> str:
+            spellings = (key, unicodedata.normalize("NFC", key), unicodedata.normalize("NFD", key))
+            return next(filter(exists, spellings), key) if len(set(spellings)) > 1 else key
+
+        return replace(self, labels={key if key.isascii() else stored(key): name for key, name in self.labels.items()})
 
     def find_in(self, keys: Sequence[str], source: str) -> tuple["LabelList", np.ndarray]:
         """The list with its keys completed, and each one's position among the `keys` of `source`, or ABSENT."""
@@ -81,6 +91,10 @@ def read_list(location: str, reading: ReadingSettings) -> LabelList:
         listed = replace(listed, labels={key: name and name.split()[0] for key, name in listed.labels.items()})
     elif table.is_spaced and not reading.trust_labels:
         listed = _without_split_words(listed)
+    names = set(filter(None, listed.labels.values()))
+    if not reading.trust_labels and names and all(re.fullmatch(r"\d+\.0", name) for name in names):
+        # pandas writes whole numbers like this when some rows have none.
+        listed = replace(listed, labels={key: name and name[:-2] for key, name in listed.labels.items()})
     return replace(listed, problem=problem or listed.problem)
 
 

@@ -11,7 +11,7 @@ class ReadingSettings(Settings):
     """Every section of settings that names a source has these, and hands itself to `open_index`."""
 
     member: str | None = None
-    """Which image to use where a sample in a tar shard has several: the end of its name, such as `left.jpg`."""
+    """Which image to use where a sample in a tar shard has several: the end of its name (`left.jpg`), or `all`."""
     label_field: str | None = None
     """Where a sample in a tar shard has its label: a field of its .json (`meta.class`), or a file (`fine.cls`)."""
     image_column: str | None = None

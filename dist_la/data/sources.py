@@ -53,7 +53,7 @@ def resolve(source: str, reading: ReadingSettings) -> Resolved:
     listed, images = split_list(source)
     listed, images = listed and _absolute(listed), _absolute(images)
     if listed is None and _is_list(images):
-        listed, images = images, join(folder, "") if is_remote(folder := split(images)[0]) else folder
+        listed, images = images, _as_folder(split(images)[0])
     found = _resolve_list(read_list(listed, reading), images) if listed else _resolve_images(images)
     if reading.cache_dir and is_remote(images):
         cache = NodeCache(reading.cache_dir, int(reading.cache_gb * 1e9))
@@ -63,6 +63,10 @@ def resolve(source: str, reading: ReadingSettings) -> Resolved:
 
 def _absolute(location: str) -> str:
     return location if is_remote(location) else str(Path(location).expanduser().absolute())
+
+
+def _as_folder(location: str) -> str:
+    return join(location, "") if is_remote(location) else location
 
 
 def _kind_of(name: str) -> type[Shard] | None:
@@ -90,7 +94,9 @@ def _refuse_other_formats(name: str, shown: str) -> None:
 def _resolve_list(listed: LabelList, images: str) -> Resolved:
     """A list whose keys are paths in the folder `images`, or else the keys of that source."""
     if not _is_folder(images):
-        return replace(_resolve_images(images), listed=listed)
+        if isinstance((found := _resolve_images(images)).shards[0], Folder):  # a pattern, which has its folder
+            return _resolve_list(listed, _as_folder(found.shards[0].file.location))
+        return replace(found, listed=listed)
     entries = list_remote(images) if is_remote(images) and not is_http(images) else {}
 
     def exists(key: str) -> bool:
@@ -103,6 +109,8 @@ def _resolve_list(listed: LabelList, images: str) -> Resolved:
     if listed.odd_lines:
         with suppress(Refused):  # a server need have no index page
             listed = listed.with_suffixes(filter(is_image_name, entries or list_files(images).paths))
+    if not is_http(images):
+        listed = listed.with_accents_as_stored(exists)
     if paths := listed.in_folder(exists):
         return _listed_files(paths, images, entries)
     with suppress(Refused):
@@ -166,6 +174,8 @@ def _choose_files(listing: Listing, source: str) -> Resolved:
     others = [path for path in listing.paths if not is_image_name(path)] if len(images) < len(listing.paths) else []
     kind = next((kind for kind in KINDS if any(_kind_of(path) is kind for path in others)), None)
     shards = [path for path in others if kind and _kind_of(path) is kind]
+    if kind is Parquet and re.search(r"-\d+-of-\d+", shards[0]):  # a Hugging Face set, whose images illustrate its page
+        images, others = [], listing.paths
     if unfinished := [path for path in others if path.endswith(UNFINISHED)]:
         _refuse_unfinished(split(join(root, unfinished[0]))[0])
     if images and kind is Tar:

@@ -27,7 +27,8 @@ SOURCES = [
         "pipe:cat DISK/gzipped/*-00000{0,1,2}.tar.gz",
     ),
     *(f"WEB/{name}" for name in ("train", "train.csv", "shards/", SHARDS, "gzipped/*.gz", "parquet/", "train.zip")),
-    *(f"s3://bucket/{name}" for name in ("train/", "shards", SHARDS, "gzipped", "parquet/train-*", "train.zip")),
+    *(f"s3://bucket/{name}" for name in ("shards", SHARDS, "gzipped", "parquet/train-*", "train.zip")),
+    pytest.param("s3://bucket/train/", marks=pytest.mark.slow),
 ]
 
 
@@ -87,10 +88,12 @@ def test_a_resumed_run_on_a_store_ends_like_an_unbroken_one_and_features_agree(p
     assert found[0][1] == found[1][1]
 
 
-@pytest.mark.parametrize("source", ["DISK/train", "DISK/shards", "DISK/parquet", "WEB/train.zip", "s3://bucket/train"])
+@pytest.mark.parametrize(
+    "source", ["DISK/train/*/*.jpg", "DISK/shards", "DISK/parquet", "WEB/train.zip", "s3://bucket/train/red"]
+)
 def test_a_list_chooses_and_labels_the_images_of_any_source(place, tmp_path, source):
     everything = contents(place(source))
-    keys = sorted(everything)[::25]
+    keys = sorted(everything)[::8][:5]
     rows = [f"{key},{label}" for key, label in zip(keys, ["x", "", "y", "x", ""], strict=True)]
     (tmp_path / "labels.csv").write_text("\n".join(["key,label", *rows, "gone.jpg,"]))
     listed = f"{tmp_path}/labels.csv::{place(source)}"
@@ -112,6 +115,7 @@ def test_parquet_splits_are_not_mixed_and_a_test_split_has_no_labels(tmp_path):
     write_parquet(tmp_path, [(JPEG, None, "Cardigan"), (JPEG, None, "cardigan")], 9, 9)
     table = pq.read_table(next(tmp_path.iterdir()))
     pq.write_table(table.set_column(1, "label", pa.array([-1, -1])), tmp_path / "test-00000-of-00001.parquet")
+    write_files(tmp_path, {"banner.png": JPEG})
     with pytest.raises(UsageError, match="would mix test and train"):
         opened(tmp_path)
     assert items(tmp_path / "train-*") == [

@@ -19,7 +19,7 @@ LISTS = {
 
 @pytest.fixture
 def listed(tmp_path):
-    return write_files(tmp_path, dict.fromkeys(["a/1 x.jpg", "b/2.JPG", "#1.jpg"], JPEG)) / "list.csv"
+    return write_files(tmp_path, dict.fromkeys(["a/1 x.jpg", "b/2.JPG", "#1.jpg", "é.jpg"], JPEG)) / "list.csv"
 
 
 @pytest.mark.parametrize("style", LISTS)
@@ -39,6 +39,8 @@ def test_lists_as_people_save_them(listed, style):
         ("a/1 x.jpg 3 train\nb/2.JPG 4 train", [("a/1 x.jpg", "3"), ("b/2.JPG", "4")]),
         ("a/1 x.jpg,cat,train\nb/2.JPG,dog,val", [("a/1 x.jpg", "cat"), ("b/2.JPG", "dog")]),
         ("a/1 x.jpg freight train\nb/2.JPG dog", [("a/1 x.jpg", "freight train"), ("b/2.JPG", "dog")]),
+        ("a/1 x.jpg,\nb/2.JPG,3.0", [("a/1 x.jpg", None), ("b/2.JPG", "3")]),
+        ("e\u0301.jpg,cat\nb/2.JPG,dog", [("é.jpg", "cat"), ("b/2.JPG", "dog")]),
         ("a/1 x.jpg\nb/2.JPG,\nb/2.JPG,dog", [("a/1 x.jpg", None), ("b/2.JPG", "dog")]),
         ('path,label,note\nb/2.JPG,dog,"two\nlines"\n#1.jpg,cat,', [("b/2.JPG", "dog"), ("#1.jpg", "cat")]),
     ],

@@ -94,3 +94,5 @@ def test_a_run_of_format_1_finds_its_images_although_the_rules_have_changed(tmp_
         assert set(index.classes) <= set(opened(source).classes)
         with pytest.raises(UsageError, match="does not hold the images"):
             open_run_list(source, tmp_path / "run", "0" * 16)
+        save_run_list(index, tmp_path / "run")
+        assert epoch(open_run_list(source, tmp_path / "run", fingerprint)) == epoch(index)

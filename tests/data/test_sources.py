@@ -144,6 +144,7 @@ SHARDS = {  # members, settings, the images' contents, their labels
     "masks": (samples("depth.png", "jpg", "seg.png", ("cls", "{}")), {}, "jpg", NUMBERS),
     "masks with no tag": (samples("png", "jpg"), {}, "jpg", [None] * 4),
     "masks wanted": (samples("jpg", "seg.png", ("cls", "{}")), {"member": ".seg.png"}, "seg.png", NUMBERS),
+    "both eyes": (samples("left.jpg", ("right.jpg", "left.jpg"), count=2), {"member": "all"}, "left.jpg", [None] * 4),
     "stereo": (samples("left.jpg", "right.jpg"), {"member": "right.jpg"}, "right.jpg", [None] * 4),
     "input and output": (samples("input.jpg", ("output.cls", "{}")), {}, "input.jpg", NUMBERS),
     "two labels": (samples("jpg", ("a.cls", "9"), ("b.cls", "{}")), {"label_field": "b.cls"}, "jpg", NUMBERS),

@@ -17,7 +17,10 @@ from dist_la.errors import UsageError
 from dist_la.storage.files import FORMAT
 
 PACKED_NOTE = b'{"dist_la"'  # how the .json files of `pack` begin
-_AUXILIARY = re.compile(r"(^|[._-])(seg\w*|masks?|depth|disp\w*|normals?|labels?|gt|ann\w*|alpha|flow|thumb\w*)[._-]")
+_AUXILIARY = re.compile(  # roles of images that describe another one
+    r"(^|[._-])((sem)?seg(m|mentation)?|masks?|depth|disp(arity)?|normals?|labels?|gt|ann(otations?)?|alpha|flow"
+    r"|thumb(nail)?)[._-]"
+)
 _MAIN = re.compile(r"(image|img|rgb|input|colou?r)\.")
 _MAX_LABEL = 1000  # characters
 
@@ -59,29 +62,28 @@ class Found:
 def find_samples(members: Sequence[Member], reading: ReadingSettings, shard: str) -> Found:
     """The images in the order of storage, each with its label. `shard` is the tar's name in messages."""
     groups, found = _group(members), Found()
-    roles = _recurring_roles(groups)
-    described = captioned = 0  # images with a .json of their own, and with any other file
+    wanted = reading.member and _role(reading.member)
+    roles = set() if wanted == "all" else _recurring_roles(groups)
+    if wanted and roles and wanted not in {member.role for member in members}:
+        raise UsageError(f"the samples of {shard} have no member {wanted!r}, but {', '.join(sorted(roles))}")
+    with_json = with_others = 0  # images that have a .json of their own, and that have any other file
     for group in groups:
         images = [member for member in group if member.is_image]
         others = {member.role: member for member in group if not member.is_image}
-        chosen = _choose_images(images, roles, reading.member) if len(images) > 1 else images
-        if len(chosen) < len(images):
-            left = (image.role for image in images if image not in chosen)
-            found.passed_over.update(f".{role} (choose with `member`)" for role in left)
-        if reading.member and roles and len(images) == 1 and images[0].role in roles - {_role(reading.member)}:
-            found.passed_over[f".{images[0].role} (choose with `member`)"] += 1
-            continue
-        for image in chosen:
+        chosen = images if wanted == "all" or (len(images) == 1 and not wanted) else _choose(images, roles, wanted)
+        chosen_names = {image.name for image in chosen}
+        for image in images:
+            if image.name not in chosen_names:
+                found.passed_over[f".{image.role} (choose with `member`)"] += 1
+                continue
             found.samples.append(_label(image, others, len(chosen) == 1, reading, found, shard))
-            described += "json" in others or f"{image.role.rpartition('.')[0]}.json" in others
-            captioned += bool(others)
+            with_json += "json" in others or f"{image.role.rpartition('.')[0]}.json" in others
+            with_others += bool(others)
     found.samples.sort(key=lambda sample: sample.image.offset)
-    if reading.member and roles and _role(reading.member) not in roles:
-        raise UsageError(f"the samples of {shard} have no member {reading.member!r}, but {', '.join(sorted(roles))}")
     unused = [member.name for member in members if not member.is_image and not member.role.endswith(("cls", "json"))]
     found.passed_over.update(count_suffixes(unused))
-    if not any(sample.note for sample in found.samples) and 2 * described <= len(found.samples):
-        found.naming = "folders" if 2 * captioned > len(found.samples) else "shard"
+    if not any(sample.note for sample in found.samples) and 2 * with_json <= len(found.samples):
+        found.naming = "folders" if 2 * with_others > len(found.samples) else "shard"
     elif reading.label_field and not found.is_packed and not any(sample.name for sample in found.samples):
         found.label_problem = found.label_problem or f"no sample of {shard} has label_field={reading.label_field}"
     return found
@@ -112,13 +114,13 @@ def _recurring_roles(groups: Sequence[Sequence[Member]]) -> set[str]:
     return roles if len(roles) > 1 else set()
 
 
-def _choose_images(images: list[Member], roles: set[str], member: str | None) -> list[Member]:
-    """Those to use among the images whose names begin alike."""
-    if member and (named := [image for image in images if image.role == _role(member)]):
+def _choose(images: list[Member], roles: set[str], wanted: str | None) -> list[Member]:
+    """Of images whose names begin alike, those to use: the `wanted` role, or else one of the recurring `roles`."""
+    if named := [image for image in images if image.role == wanted]:
         return named
     images = [image for image in images if not _AUXILIARY.search(image.role)] or images
     rivals = [image for image in images if image.role in roles]
-    best = [] if member else sorted(rivals, key=_preference)[:1]
+    best = [] if wanted else sorted(rivals, key=_preference)[:1]
     return best + [image for image in images if image.role not in roles]
 
 
@@ -149,9 +151,10 @@ def _label(
     else:
         note = others.get(_role(wanted)) if wanted else others.get(f"{tag}cls") or others.get("cls")
         if not note and not wanted and is_alone:
-            note, *more = [member for role, member in others.items() if role.endswith(".cls")] or [None]
-            if note and more and more[0]:
-                choices = f"{note.role} and {more[0].role}"
+            labels = [member for role, member in others.items() if role.endswith(".cls")]
+            note = labels[0] if labels else None
+            if len(labels) > 1:
+                choices = f"{labels[0].role} and {labels[1].role}"
                 found.label_problem = f"the samples of {shard} have both {choices}. Choose one with label_field"
         name = (note.note or b"").decode("utf-8-sig", errors="replace").strip() if note else ""
     if len(name) > _MAX_LABEL:

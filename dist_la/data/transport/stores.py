@@ -86,7 +86,7 @@ def safe_errors() -> Iterator[None]:
     """Turn whatever a driver raises into `Refused` or `Busy`."""
     try:
         yield
-    except (Refused, Busy):
+    except (UsageError, Busy):
         raise
     except FileNotFoundError:
         raise Refused("it does not exist") from None
