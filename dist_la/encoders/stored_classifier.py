@@ -23,12 +23,13 @@ from torch import Tensor, nn
 from dist_la.classifiers import load_estimator, storage
 from dist_la.classifiers.base import MeanClassifier
 from dist_la.classifiers.features import Features
-from dist_la.classifiers.preparation import Preparation, Prepared
+from dist_la.classifiers.preparation import Preparation, Prepared, wants_root
 from dist_la.data.indexing import fingerprint_of
 from dist_la.encoders.encoder import Encoder
 from dist_la.encoders.known_examples import KnownExamples
 from dist_la.encoders.loading import load_encoder
 from dist_la.errors import UsageError
+from dist_la.models.backbone import POOLED
 from dist_la.models.whitening import FeatureWhitening
 from dist_la.storage import files, outputs
 
@@ -49,6 +50,15 @@ class Preparing(NamedTuple):
 
     root: bool
     head: bool
+
+    @classmethod
+    def suiting(cls, encoder: Encoder, layer: str, vectors: np.ndarray, layer_was_named: bool = False) -> "Preparing":
+        """For that `layer`'s features `vectors` [N, D]. An adapter's features hold the embedding already."""
+        lacks_embedding = layer == POOLED and encoder.model.head != "none" and encoder.adapter is None
+        return cls(root=wants_root(vectors), head=lacks_embedding and not layer_was_named)
+
+    def module(self, encoder: Encoder) -> nn.Module:
+        return Preparation(self.root, _HeadOfPooled(encoder) if self.head else None)
 
 
 @dataclass(frozen=True)
@@ -136,9 +146,7 @@ class StoredClassifier:
 
     @cached_property
     def preparation(self) -> nn.Module:
-        if self.preparing is None:
-            return nn.Identity()
-        return Preparation(self.preparing.root, _HeadOfPooled(self.encoder) if self.preparing.head else None)
+        return self.preparing.module(self.encoder) if self.preparing else nn.Identity()
 
     def prepared(self, vectors: np.ndarray) -> Features:
         """What the estimator takes, from the `layer`'s features [N, D]. Rows are computed as they are read."""

@@ -1,6 +1,5 @@
 """`dist-la classifier fit`: make a classifier's folder from labelled images."""
 
-from dist_la.classifiers.preparation import wants_root
 from dist_la.classifiers.settings import EstimatorSettings, Method
 from dist_la.config import Location
 from dist_la.data.labels import require_labels
@@ -55,9 +54,8 @@ def run(settings: FitSettings, context: Context) -> Outcome:
     extractor = Extractor(encoder, context.world, settings.data, settings.precision, settings.batch_size)
     found = features_of(extractor, data, layer, labelled_only=True)
     enter_phase("fitting the classifier", unbounded=True)
-    with_head = settings.layer is None and layer == POOLED and _head_adds_to_pooled(encoder)
     estimator = settings.estimator.build(settings.method, context.world.device, settings.seed)
-    preparing = Preparing(root=wants_root(found.vectors), head=with_head)
+    preparing = Preparing.suiting(encoder, layer, found.vectors, layer_was_named=settings.layer is not None)
     classifier = StoredClassifier(out, encoder, layer, preparing, estimator, KnownExamples.none(out))
     given = Distinct.of(found, classifier)
     require_all_classes(data, given.batch)
@@ -81,8 +79,3 @@ def _check_folder(settings: FitSettings) -> None:
             f"{settings.out} already holds a classifier, which may know more than a new fit would. "
             "Use `classifier add`, delete the folder, or choose another `out`"
         ) from None
-
-
-def _head_adds_to_pooled(encoder: Encoder) -> bool:
-    """A head that training has taught to group similar images is worth most when labels are few."""
-    return encoder.model.head != "none" and getattr(encoder.model, "features", "backbone") == "backbone"
