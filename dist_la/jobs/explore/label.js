@@ -161,7 +161,7 @@ function drawChoices() {
   element("choices").replaceChildren(...buttons);
   buttons[chosen]?.scrollIntoView({ block: "nearest" });
   element("hint").textContent = allClasses().length
-    ? "Type to search, or to add a class. Right-click a class of this round to rename it."
+    ? "Type to search or to add a class (after a space, if it starts with a digit). Right-click a new class to rename it."
     : "Type what the large image shows, and press Enter. Each class then gets a digit as its key.";
 }
 
@@ -208,7 +208,7 @@ function go(place) {
   drawProgress();
   if (isFinished) return;
   drawItem(items[position]);
-  thumbnails[position].scrollIntoView({ block: "nearest", inline: "center" });
+  element("strip").scrollLeft = thumbnails[position].offsetLeft - element("strip").clientWidth / 2;
   typed.focus({ preventScroll: true });
 }
 
