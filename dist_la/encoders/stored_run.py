@@ -19,11 +19,11 @@ from dist_la.data.locations import Source, from_storage
 from dist_la.data.reading import ReadingSettings
 from dist_la.data.run_list import open_run_list
 from dist_la.encoders.encoder import Encoder
-from dist_la.encoders.loading import load_encoder, locate
+from dist_la.encoders.loading import Origin, load_encoder, locate
 from dist_la.errors import UsageError
 from dist_la.runtime.world import World
 from dist_la.storage import files
-from dist_la.storage.checkpoints import STATE, require_sound
+from dist_la.storage.checkpoints import STATE, list_checkpoints, require_sound
 
 _WHAT_TO_READ = ("member", "label_field", "image_column", "label_column", "trust_labels")
 _WINDOW = 1 << 16  # rows of a bank's file that are mapped into memory at a time
@@ -55,10 +55,17 @@ class StoredRun:
     world: World = field(default_factory=World)
 
     @cached_property
+    def origin(self) -> Origin:
+        return locate(self.path)
+
+    @cached_property
     def checkpoint(self) -> Path:
-        if not (checkpoint := locate(self.path).checkpoint):
+        """The one that goes with the weights, or the newest if the run has kept better weights than that one's."""
+        if self.origin.checkpoint:
+            return self.origin.checkpoint
+        if not (self.origin.run and (checkpoints := list_checkpoints(self.origin.run.checkpoints))):
             raise UsageError(f"{self.path} is not a checkpoint or a run with one. An export holds no bank")
-        return checkpoint
+        return checkpoints[-1]
 
     @cached_property
     def state(self) -> dict[str, Any]:
@@ -66,7 +73,7 @@ class StoredRun:
 
     @cached_property
     def encoder(self) -> Encoder:
-        return load_encoder(self.checkpoint).place(self.world.device)
+        return load_encoder(self.origin.weights or self.path).place(self.world.device)
 
     @cached_property
     def train(self) -> Index:
@@ -93,14 +100,14 @@ class StoredRun:
 
     @property
     def has_bank(self) -> bool:
-        """Whether there is a bank, and each of its rows has been written at least once."""
-        return bool(locate(self.path).checkpoint and self._bank_files) and self._has_seen_every_image
+        """Whether the weights have a bank, and each of its rows has been written at least once."""
+        return bool(self._bank_files) and self._has_seen_every_image
 
     @cached_property
     def size(self) -> int:
         """The number of rows in the bank."""
         if not self._bank_files:
-            raise UsageError(f"{self.checkpoint} holds no bank")
+            raise UsageError(f"{self.path} holds no bank that goes with its weights")
         if not self._has_seen_every_image:
             raise UsageError(f"{self.path} has not finished its first epoch, so part of its bank is still random")
         require_sound(self.checkpoint, "bank", self.world)
@@ -121,7 +128,7 @@ class StoredRun:
 
     @cached_property
     def _bank_files(self) -> list[Path]:
-        return sorted(self.checkpoint.glob("bank-*.safetensors"))
+        return sorted(self.checkpoint.glob("bank-*.safetensors")) if self.origin.checkpoint else []
 
     @property
     def _has_seen_every_image(self) -> bool:

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 
 from dist_la.encoders import stored_run
+from dist_la.encoders.loading import Origin
 from dist_la.encoders.stored_run import StoredRun
 from dist_la.storage import files
 
@@ -15,7 +16,8 @@ def run_with_bank(folder, rows, labels, num_ranks, monkeypatch):
         files.write_tensors(folder / f"bank-{rank:05d}.safetensors", tensors, size=len(rows), ranks=num_ranks)
     monkeypatch.setattr(stored_run, "require_sound", lambda *words: None)
     run = StoredRun(folder)
-    run.checkpoint, run.state = folder, {"step": 1, "settings": {"batch_size": len(rows), "init_from": None}}
+    run.origin = Origin(None, checkpoint=folder)
+    run.state = {"step": 1, "settings": {"batch_size": len(rows), "init_from": None}}
     return run
 
 

@@ -9,7 +9,6 @@ from PIL import Image
 
 import dist_la
 from dist_la.data.index import open_index
-from dist_la.data.run_list import save_run_list
 from dist_la.encoders.stored_run import StoredRun
 from dist_la.errors import UsageError
 from dist_la.jobs.explore import clusters, neighbours, search
@@ -109,7 +108,6 @@ def test_a_run_whose_bank_is_still_random_or_whose_images_have_changed(data, tmp
     for steps in (1, 2):
         run(*train_words(tree, tmp_path / f"{steps}", f"max_steps={steps}", "batch_size=12"))
     assert dist_la.neighbours(tmp_path / "1", tree / "red/000.jpg", top=1)[0]["key"] == "red/000.jpg"
-    save_run_list(open_index(str(tree)), tmp_path / "2")
     for name in ("blue/000.jpg", "blue/001.jpg"):
         (tree / name).unlink()
     shutil.copy(data / "train/red/030.jpg", tree / "new.jpg")

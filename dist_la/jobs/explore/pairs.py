@@ -23,7 +23,7 @@ MIN_LIKENESS = 0.95
 # A pair's `gap` is its cosine distance, as a share of the distance to the farthest neighbour that was looked at.
 _PROPOSED_GAP, _PROPOSED_COSINE, _FEWEST_PROPOSED = 0.5, 0.98, 20_000
 _SURE_GAP, _SURE_COSINE = 0.1, 0.99999  # for pairs whose pixels cannot be read
-_MOST_EXACT_PAIRS, _REDUCED_WIDTH, _CELLS_SEARCHED = 10_000**2, 128, 12
+_MOST_EXACT_PAIRS, _REDUCED_WIDTH, _CELLS_SEARCHED = 20_000**2, 128, 12
 _SKETCH_SIDE, _SMALL_SIDE, _COLOUR_WEIGHT = 32, 128, 8
 
 

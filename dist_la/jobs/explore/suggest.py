@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from pydantic import Field
 
-from dist_la.classifiers.preparation import Preparation, Prepared, wants_root
+from dist_la.classifiers.preparation import Prepared
 from dist_la.config import Location, Many
 from dist_la.data.class_names import UNLABELLED, number_classes
 from dist_la.data.digests import NO_DIGEST
@@ -20,7 +20,7 @@ from dist_la.data.locations import LIST_ROOT, Source, redact, split_list
 from dist_la.data.randomness import sample
 from dist_la.encoders.features import Data, open_data
 from dist_la.encoders.loading import absolute_name
-from dist_la.encoders.stored_classifier import StoredClassifier
+from dist_la.encoders.stored_classifier import Preparing, StoredClassifier
 from dist_la.encoders.stored_features import Features, StoredFeatures
 from dist_la.errors import UsageError
 from dist_la.jobs.explore import label_page
@@ -135,7 +135,11 @@ def _choose(features: Features, is_seen: np.ndarray, lens: Lens, settings: Sugge
         if not len(candidates):
             raise UsageError(f"every image of {features.source} is labelled or excluded already")
         log.warning("only %d images of %s are left to label", len(candidates), features.source)
-    preparation = classifier.preparation if classifier else Preparation(root=wants_root(features.vectors))
+    if classifier:
+        preparation = classifier.preparation
+    else:  # as the classifier will that is fitted to these labels
+        encoder = lens.extractor.encoder
+        preparation = Preparing.suiting(encoder, lens.layer, features.vectors, bool(settings.layer)).module(encoder)
     prepared = Prepared(features.vectors, preparation, lens.extractor.world.device)
     covering = [prepared[sample(np.flatnonzero(is_seen), _MOST_COVERING)]]
     if classifier:

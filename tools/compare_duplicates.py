@@ -1,0 +1,73 @@
+"""Plant resized and recompressed copies of real images, and count how many `duplicates` finds.
+
+    python -m tools.compare_duplicates timm:resnet18.a1_in1k eurosat/train --size 64
+
+Each kind of copy is looked for `against` the whole source. The peer is the best limit on the features' cosine that
+pairs no more than one in a thousand of the source's own images with another, which no user could know in advance.
+"""
+
+import argparse
+import logging
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+import dist_la
+from dist_la.jobs.explore.search import UnitRows, nearest
+
+# The scale, and the JPEG quality or None for PNG.
+KINDS = {
+    "quality 90": (1, 90),
+    "quality 70": (1, 70),
+    "3/4 size": (0.75, None),
+    "2x size": (2, 80),
+    "half size": (0.5, 85),
+}
+
+
+def plant(source, keys, folder):
+    """A folder for each kind, whose files are numbered by their original's place in `keys`."""
+    for kind, (scale, quality) in enumerate(KINDS.values()):
+        (folder / str(kind)).mkdir(parents=True)
+        for number, key in enumerate(keys):
+            picture = Image.open(source / key).convert("RGB")
+            picture = picture.resize([round(scale * side) for side in picture.size], Image.Resampling.LANCZOS)
+            picture.save(folder / f"{kind}/{number:05d}.{'jpg' if quality else 'png'}", quality=quality)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("encoder")
+    parser.add_argument("source", type=Path, help="a folder of images")
+    parser.add_argument("--size", type=int, help="of the encoder's input, with the whole image in it")
+    parser.add_argument("--copies", type=int, default=200, help="of each kind")
+    args = parser.parse_args()
+    logging.disable(logging.INFO)
+    image = {"size": args.size, "crop_fraction": 1} if args.size else {}
+    with tempfile.TemporaryDirectory() as name:
+        scratch = Path(name)
+        originals = dist_la.embed(args.encoder, data=args.source, image=image, out=scratch / "originals")
+        rows = np.random.default_rng(1).permutation(len(originals))[: args.copies]
+        plant(args.source, keys := [originals.key(row) for row in rows], scratch / "planted")
+        copies = dist_la.embed(args.encoder, data=scratch / "planted", image=image, out=scratch / "copies")
+        found = {(row["key"], row["match"]) for row in dist_la.duplicates(args.encoder, data=copies, against=originals)}
+        print(dist_la.duplicates(args.encoder, data=originals).describe())
+
+        planted = list(zip(copies.keys, keys * len(KINDS), strict=True))
+        source, some = UnitRows(originals.vectors), np.arange(len(originals))[:: 1 + len(originals) // 5001]
+        limit = np.quantile(nearest(source.rows(some), source, 2)[0][:, 1], 0.999)
+        cosines = (UnitRows(copies.vectors).rows(np.arange(len(copies))) * source.rows(np.tile(rows, len(KINDS)))).sum(
+            1
+        )
+        ours, peer = (
+            np.reshape(each, (len(KINDS), -1)) for each in ([pair in found for pair in planted], cosines > limit)
+        )
+        print(f"{len(found - set(planted))} pairs that were not planted; the peer's limit is {limit:.4f}")
+        for kind, own, other in zip(KINDS, ours.tolist(), peer.tolist(), strict=True):
+            print(f"{kind:12} {100 * np.mean(own):5.1f}% found, and {100 * np.mean(other):5.1f}% by the peer")
+
+
+if __name__ == "__main__":
+    main()
