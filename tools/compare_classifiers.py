@@ -7,6 +7,7 @@ many labels, `methods` compares the estimators, `adding` tests classes added lat
 """
 
 import argparse
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -144,6 +145,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--draws", type=int, default=3, help="random choices of images or classes to average")
     parser.add_argument("--variants", action="store_true", help="add the estimators' other settings to `methods`")
     args = parser.parse_args(argv)
+    warnings.filterwarnings("ignore", "The number of unique classes")  # scikit-learn's, at one label a class
     try:
         train, test = read_folder(args.train), read_folder(args.test)
     except (OSError, ValueError) as error:

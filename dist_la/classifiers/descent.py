@@ -35,7 +35,7 @@ def descend(
         optimizer.add_param_group({"params": [objective.bias], "lr": learning_rate})
     best, least, stale = start, objective.held_out_loss(start) if patience else math.inf, 0
     step = 0
-    with Progress("learning the metric", max_steps) as progress:
+    with Progress("learning the metric" + " (it may stop early)" * bool(patience), max_steps) as progress:
         for step in range(1, max_steps + 1):
             optimizer.zero_grad()
             with torch.enable_grad():

@@ -41,7 +41,8 @@ def run(settings: AddSettings, context: Context) -> Outcome:
     label = unicodedata.normalize("NFC", settings.label.strip()) if settings.label else None
     with changing(folder):
         old = StoredClassifier.open(folder, context.world.device)
-        if not (label or "").isdecimal():  # a number that the user has typed is meant as a name
+        # A number that the user has typed is meant as a name.
+        if not (settings.data.trust_labels or (label or "").isdecimal()):
             require_same_naming(replace(data, classes=[label]) if label else data, old.classes, str(folder))
         if old.inherited:
             log.warning(

@@ -67,7 +67,8 @@ def check(settings: EvalSettings, context: Context) -> Data:
 def run(settings: EvalSettings, context: Context) -> Evaluation:
     data, folder = check(settings, context), settings.folder
     classifier = StoredClassifier.open(folder, context.world.device)
-    require_same_naming(data, classifier.classes, str(folder))
+    if not settings.data.trust_labels:
+        require_same_naming(data, classifier.classes, str(folder))
     if set(data.classes).isdisjoint(classifier.classes):
         raise UsageError(f"{data.source} has the classes {some(data.classes)}, and {folder} {some(classifier.classes)}")
     if classifier.inherited:

@@ -25,6 +25,7 @@ from dist_la.storage.locks import locked
 
 # A whole fit is made when it takes only seconds, or when this share of the examples has changed since the last one.
 MAX_ALWAYS_REFITTED, MAX_SHARE_CHANGED = 5000, 0.25
+MAX_PARTS = 100  # files of features, each of which is held open
 
 
 def _not_one(folds: int) -> int:
@@ -84,7 +85,7 @@ def updated(
 
     Unless `refit` says otherwise, the metric is learned again only where that is quick or overdue.
     """
-    old = classifier.examples
+    old, examples = classifier.examples, examples.tidied() if len(examples.parts) > MAX_PARTS else examples
     arrived, left = ~_among(examples, old), ~_among(old, examples)
     changes = classifier.changes + int(max(arrived.sum(), left.sum()))
     if refit is None:

@@ -44,6 +44,7 @@ def either_way(request, monkeypatch):
     if request.param == "update":
         monkeypatch.setattr(learning, "MAX_ALWAYS_REFITTED", 0)
         monkeypatch.setattr(learning, "MAX_SHARE_CHANGED", 99)
+        monkeypatch.setattr(learning, "MAX_PARTS", 2)
         monkeypatch.setattr("dist_la.classifiers.ncmml.MAX_KEPT_EXAMPLES", 0)
 
 
