@@ -29,7 +29,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         server = self.server
         server.requests.append(self.path)
-        server.logins.append(self.headers["Authorization"])
+        server.logins.append((self.path, self.headers["Authorization"]))
         fault = server.fault(len(server.requests))
         time.sleep(server.latency)
         if isinstance(fault, tuple):

@@ -37,10 +37,6 @@ class Leg:
         return cls(ranks, workers, index.block, buffer, open_blocks=index.open_blocks)
 
 
-def block_size(index: Index) -> int:
-    return index.block
-
-
 def continued(legs: Sequence[Leg], new: Leg) -> list[Leg]:
     """Carry on with the last leg if nothing has changed, so that the order is that of an unbroken run."""
     return list(legs) if legs and replace(legs[-1], steps=0) == new else [*legs, new]

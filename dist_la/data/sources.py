@@ -8,7 +8,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from dist_la.data.class_names import SPLITS
 from dist_la.data.images import is_image_name
 from dist_la.data.kinds.folder import Folder
 from dist_la.data.kinds.parquet import Parquet
@@ -36,6 +35,7 @@ _OTHER_FORMATS = {
         *(".h5", ".hdf5", ".npy", ".npz", ".pt", ".pkl", ".mat", ".arrow", ".tfrecord", ".rec", ".mdb", ".lmdb"),
     ),
 }
+_SPLIT_WORDS = {"train", "training", "val", "valid", "validation", "test"}  # in the names of shards
 _THREADS = 16  # they hide the latency of network storage
 
 
@@ -141,31 +141,35 @@ def _is_folder(location: str) -> bool:
         return False
     if not is_http(location) or not name:
         return True
-    try:  # on a server, a tar file may have any name
+    try:  # only the server can say whether this is a folder or a tar file
         return "." not in name and look_at(location).is_page
     except Refused:
         return True
 
 
 def _resolve_images(location: str) -> Resolved:
+    """A source that is not a list."""
     inner = re.fullmatch(r"(.*?\.zip)/+(.*?)/*", location, re.IGNORECASE)
     if inner and not location.startswith("pipe:") and (is_remote(location) or os.path.isfile(inner[1])):  # noqa: PTH113
         return replace(_resolve_images(inner[1]), inner_folder=inner[2] or None)
     if location.startswith("pipe:"):
         return Resolved(_look_at_all(Tar, expand_braces(location)))
-    if is_remote(location):
-        if not _is_folder(location):
-            names = expand_braces(location)
-            place = names[0].partition("?")[0] if is_http(location) else names[0]
-            kind = _kind_of(place) or (
-                Tar if is_http(place) and not is_image_name(place) and place[-1] != "/" else None
-            )
-            if kind and not re.search(r"\*" if is_http(place) else r"[*?\[]", place):
-                return _with_counts(Resolved(_look_at_all(kind, names)), None)
-        elif is_http(location) and len(splits := read_manifest(location)) == 1:  # so no index page is needed
-            (counts,) = splits.values()
-            return Resolved(_look_at_all(Tar, list(counts)), counts=counts)
+    if is_remote(location) and not _is_folder(location):
+        urls = expand_braces(location)
+        if kind := _kind_named_by(urls[0]):  # then nothing need be listed
+            return _with_counts(Resolved(_look_at_all(kind, urls)), None)
+    elif is_http(location) and len(splits := read_manifest(location)) == 1:  # then no index page is needed
+        (counts,) = splits.values()
+        return Resolved(_look_at_all(Tar, list(counts)), counts=counts)
     return _choose_files(list_files(location), redact(location))
+
+
+def _kind_named_by(url: str) -> type[Shard] | None:
+    """The kind of shard, if the URL names one file. On a server, a tar file may have any name."""
+    if not is_http(url):
+        return None if re.search(r"[*?\[]", url) else _kind_of(url)
+    place = url.partition("?")[0]
+    return None if "*" in place or place.endswith("/") or is_image_name(place) else _kind_of(place) or Tar
 
 
 def _choose_files(listing: Listing, source: str) -> Resolved:
@@ -223,7 +227,7 @@ def _with_counts(found: Resolved, whole_folder: list[str] | None) -> Resolved:
     }
     if whole_folder:
         words = {word.lower() for path in whole_folder for word in re.findall("[A-Za-z]+", path)}
-        for mixed in (sorted(splits), sorted(words & (SPLITS - {"testing", "trainval", "dev", "eval"}))):
+        for mixed in (sorted(splits), sorted(words & _SPLIT_WORDS)):
             if len(mixed) > 1:
                 raise UsageError(f"this source would mix {' and '.join(mixed)}. Name one by a folder or pattern")
         if missing := sorted({location for counts in splits.values() for location in counts} - locations):

@@ -72,7 +72,7 @@ def test_the_fingerprint_survives_a_move_to_a_store(place, name):
 def test_a_resumed_run_on_a_store_ends_like_an_unbroken_one_and_features_agree(place, finished_run, tmp_path, name):
     source, changes = (
         place(f"{'WEB' if name == 'train' else 's3://bucket'}/{name}"),
-        ["epochs=1", f"data.workers={int(name == 'parquet')}"],
+        ["epochs=1", "ir_epochs=0", f"data.workers={int(name == 'parquet')}"],
     )
     run(*train_words(source, tmp_path / "whole", *changes))
     run(*train_words(source, tmp_path / "cut", *changes, "max_steps=2"))

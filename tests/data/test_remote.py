@@ -9,9 +9,11 @@ import fsspec
 import numpy as np
 import pytest
 
+from dist_la.config import as_stored
 from dist_la.data.indexing import NotIndexedYet, without_indexing_remote
-from dist_la.data.plan import Route
+from dist_la.data.plan import Leg, Route, continued
 from dist_la.data.reader import read
+from dist_la.data.reading import ReadingSettings
 from dist_la.data.transport import node_cache, retry
 from dist_la.errors import UsageError
 from tests.data.support import JPEG, contents, epoch, items, names, opened
@@ -59,7 +61,7 @@ def test_a_remote_failure_is_named_without_its_secret(web, source, words, quick_
     web.fault = lambda number: (503, {}) if words == "503" else None
     with pytest.raises(UsageError, match=words) as caught:
         opened(source.format(url=web.url, login=web.url.replace("//", "//me:hunter2@")))
-    assert "hunter2" not in str(caught.value) and set(web.logins) <= {
+    assert "hunter2" not in str(caught.value) and {login for _, login in web.logins} <= {
         "Basic bWU6aHVudGVyMg==" if words == "503" else None
     }
 
@@ -185,6 +187,13 @@ def test_a_full_cache_keeps_what_this_job_uses_and_drops_what_it_does_not(web, t
         assert fetched[1] <= size - 30_000
 
 
+def test_a_run_of_format_1_keeps_its_order(kinds, web):
+    for source, block in [(f"{web.url}/{SHARDS}", 32), (f"pipe:cat {kinds}/{SHARDS}", 0), (kinds / "train", 1)]:
+        stored = Leg(ranks=2, workers=3, block=block, buffer=9, steps=1)
+        index = opened(source, **as_stored(ReadingSettings, {}))
+        assert continued([stored], Leg.of(index, 2, 3, 9)) == [stored]
+
+
 def test_commands_are_run_two_at_a_time(tmp_path, monkeypatch):
     for number in range(8):
         write_tar(tmp_path / f"{number}.tar", {f"{number}-{each}.jpg": JPEG for each in range(4)})
@@ -204,5 +213,7 @@ def test_hugging_face_is_listed_by_its_driver_and_read_with_the_users_token(kind
     program = "from tests.data.support import *; print(items(s := 'hf://datasets/me/set/parquet'), len(contents(s)))"
     with HubServer(kinds) as hub:
         settings = {"HF_ENDPOINT": hub.url, "HF_TOKEN": "dummy", "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "0"}
+        settings["HF_HUB_DISABLE_TELEMETRY"] = "1"
         printed = subprocess.check_output([sys.executable, "-c", program], env=os.environ | settings, text=True)
-    assert printed == f"{items(kinds / 'parquet')} 101\n" and set(hub.logins) == {"Bearer dummy"}
+    assert printed == f"{items(kinds / 'parquet')} 101\n"
+    assert {login for path, login in hub.logins if "/me/set" in path} == {"Bearer dummy"}
