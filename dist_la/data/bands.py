@@ -193,7 +193,8 @@ def shrunk_tiff(bands: Bands, max_side: int) -> bytes:
     # A box filter stays within the values' range. Where some mark missing pixels, nothing may be averaged.
     resample = Image.Resampling.NEAREST if bands.missing(values).any() else Image.Resampling.BOX
     planes = np.moveaxis(values, 2, 0)
-    small = np.dstack([Image.fromarray(plane.astype(np.float32)).resize((width, height), resample) for plane in planes])
+    resized = (Image.fromarray(plane.astype(np.float32)).resize((width, height), resample) for plane in planes)
+    small = np.dstack([np.asarray(plane) for plane in resized])
     extra = [kinds.UNSPECIFIED] * (len(planes) - 1 - bands.alpha)
     extra += [kinds.ASSOCALPHA if bands.premultiplied else kinds.UNASSALPHA] * bands.alpha
     tags: list[Any] = [(_ORIENTATION, "H", 1, bands.orientation, True)] if bands.orientation in range(2, 9) else []

@@ -45,7 +45,7 @@ def with_range(image: P, indexes: Iterable[Index], world: World, unmeasured: boo
             top = 65535 if found.whole_numbers else 1 if found.high <= 1 else 255
             low, high = (0, top) if unmeasured else (found.low, found.high)
             image = image.model_copy(update={"value_range": (float(low), float(high))})
-            log.info("%s has files of over 8 bits, shown with image.value_range=%.9g,%.9g", index.source, low, high)
+            log.info("%s has files of over 8 bits, shown with %s", index.source, _as_setting(low, high))
         _check_fit(found, image, index)
     return image
 
@@ -88,10 +88,15 @@ def _check_fit(found: _Measured, image: PixelSettings, index: Index) -> None:
         message = (
             f"the values of {index.source} lie between {found.low:g} and {found.high:g}, but black is set at {low:g} "
             f"and white at {high:g}, so its images lose nearly all their contrast. If they are of another kind than "
-            f"those that the model has seen, set image.value_range={found.low:.9g},{found.high:.9g}"
+            f"those that the model has seen, set {_as_setting(found.low, found.high)}"
         )
         # Blank images and a narrow window also leave little, and are no mistake.
         other_units = (found.high <= 1 and not found.whole_numbers) != (high <= 1) or shared < low - high
         if other_units and share < 0.01 and found.num_files >= 8:
             raise UsageError(message)
         log.warning("%s", message)
+
+
+def _as_setting(low: float, high: float) -> str:
+    """With every digit, so that a job that is given it gets the very same range."""
+    return "image.value_range=" + ",".join(repr(float(end)).removesuffix(".0") for end in (low, high))

@@ -231,7 +231,7 @@ def _upright(image: Image.Image, orientation: Any) -> Image.Image:
 
 
 def _bands_of(image: Image.Image) -> Bands:
-    return Bands(np.atleast_3d(image), alpha=image.mode == "RGBA", orientation=orientation_of(image))
+    return Bands(np.atleast_3d(np.asarray(image)), alpha=image.mode == "RGBA", orientation=orientation_of(image))
 
 
 def _from_pillow(image: Image.Image, settings: PixelSettings) -> Image.Image:

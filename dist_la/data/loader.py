@@ -122,7 +122,7 @@ def _fill(
             outcomes = list(pool.map(cut, range(len(ids))))
     else:
         outcomes = list(map(cut, range(len(ids))))
-    readable, unreadable, remarks = np.ones(len(ids), bool), [], {}
+    readable, unreadable, remarks = np.ones(len(ids), bool), [], dict[str, str]()
     for slot, (id, outcome) in enumerate(zip(ids.tolist(), outcomes, strict=True)):
         if isinstance(outcome, Unreadable):
             readable[slot] = False
