@@ -1,13 +1,13 @@
 """One range of values for all the deep images of a source, so that a dark image stays darker than a bright one."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from dist_la.data.bands import range_of
+from dist_la.data.bands import Bands, range_of
 from dist_la.data.images import SHALLOW_SUFFIXES, PixelSettings, Unreadable, decode_bands
 from dist_la.data.index import Index
 from dist_la.data.plan import Route, cheap_sample
@@ -38,7 +38,7 @@ def with_range(image: P, indexes: Iterable[Index], world: World, unmeasured: boo
     with the whole range of the values' type, and must keep it.
     """
     for index in indexes:
-        enter_phase("measuring the images' values", unbounded=True)
+        enter_phase("measuring the images' values")
         if not (found := world.share(_measure(index, image) if world.is_main else None)):
             continue
         if image.value_range is None:
@@ -51,32 +51,47 @@ def with_range(image: P, indexes: Iterable[Index], world: World, unmeasured: boo
 
 
 def _measure(index: Index, image: PixelSettings) -> _Measured | None:
-    """Read a fixed sample of the files whose names allow them to be deep. None if none of them is."""
-    ids = [
-        id for id in cheap_sample(index, _NAMES_SEEN).tolist() if not index.key(id).lower().endswith(SHALLOW_SUFFIXES)
-    ]
-    candidates, values, whole_numbers, num_bytes, only_jpeg = np.array(ids, np.int64), [], True, 0, True
-
-    def take(ids: np.ndarray) -> None:
-        nonlocal whole_numbers, num_bytes, only_jpeg
-        for _, content in read(index, Route.straight(index, ids)) if len(ids) else ():
-            with suppress(Unreadable):  # the loader names it
-                if isinstance(content, Unreadable):
-                    raise content
-                num_bytes += len(content)
-                only_jpeg &= content.startswith(b"\xff\xd8")
-                if (bands := decode_bands(content, image)) and bands.deep:
-                    values.append(bands.known_values(_PIXELS_PER_FILE))
-                    whole_numbers &= bands.values.dtype.kind != "f"
-
-    take(first := sample(candidates, _FEWEST_FILES))
-    if only_jpeg:  # as in a table of images that have no names
+    """The range of a sample of the source's deep files, or None if it has none."""
+    values: dict[bool, list[np.ndarray]] = {}  # by whether they are whole numbers, those of each file
+    for bands in _deep_files(index, image):
+        if len(known := bands.known_values(_PIXELS_PER_FILE)):
+            values.setdefault(bands.values.dtype.kind != "f", []).append(known)
+    if not values:
         return None
-    affordable = min(_MOST_FILES, _MOST_BYTES * _FEWEST_FILES // max(1, num_bytes))
-    take(np.setdiff1d(sample(candidates, affordable), first))
-    if not any(map(len, values)):
-        return None
-    return _Measured(*range_of(np.concatenate(values), whole_numbers), whole_numbers, len(values))
+    if len(values) == 2 and image.value_range is None:
+        floats, integers = (range_of(np.concatenate(values[whole]), whole) for whole in (False, True))
+        if not 0.1 < (floats[1] - floats[0]) / (integers[1] - integers[0]) < 10:
+            raise UsageError(
+                f"{index.source} has files of floats from {floats[0]:g} to {floats[1]:g}, and of integers from "
+                f"{integers[0]:g} to {integers[1]:g}, and no one range shows both. Convert one kind to the other"
+            )
+    files, whole_numbers = [each for kind in values.values() for each in kind], False not in values
+    return _Measured(*range_of(np.concatenate(files), whole_numbers), whole_numbers, len(files))
+
+
+def _deep_files(index: Index, image: PixelSettings) -> Iterator[Bands]:
+    for content in _sampled_files(index):
+        enter_phase("measuring the images' values")
+        with suppress(Unreadable):  # the loader names it
+            if (bands := decode_bands(content, image)) and bands.deep:
+                yield bands
+
+
+def _sampled_files(index: Index) -> Iterator[bytes]:
+    """A fixed sample of the files whose names allow them to be deep. The first few show how many are affordable."""
+
+    def contents(ids: np.ndarray) -> Iterator[bytes]:
+        return (content for _, content in read(index, Route.straight(index, ids)) if isinstance(content, bytes))
+
+    ids = cheap_sample(index, _NAMES_SEEN)
+    ids = ids[[not index.key(id).lower().endswith(SHALLOW_SUFFIXES) for id in ids.tolist()]]
+    first, num_bytes, only_jpeg = sample(ids, _FEWEST_FILES), 0, True
+    for content in contents(first):
+        num_bytes, only_jpeg = num_bytes + len(content), only_jpeg and content.startswith(b"\xff\xd8")
+        yield content
+    if not only_jpeg:  # which a table's images, having no names, may all be
+        affordable = min(_MOST_FILES, _MOST_BYTES * _FEWEST_FILES // max(1, num_bytes))
+        yield from contents(np.setdiff1d(sample(ids, affordable), first))
 
 
 def _check_fit(found: _Measured, image: PixelSettings, index: Index) -> None:

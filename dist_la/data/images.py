@@ -16,21 +16,8 @@ from pydantic import Field, PositiveInt, field_validator
 from dist_la.config import Many, Settings
 from dist_la.data.bands import FIRST_PAGE_ONLY, Bands, check_size, range_of, read_bands, shrunk_tiff
 
-# Files of the first kinds always decode to 8 bits.
-SHALLOW_SUFFIXES = (
-    ".jpg",
-    ".jpeg",
-    ".jpe",
-    ".jfif",
-    ".mpo",
-    ".webp",
-    ".bmp",
-    ".gif",
-    ".avif",
-    ".heic",
-    ".heif",
-    ".hif",
-)
+_JPEG_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".mpo")
+SHALLOW_SUFFIXES = (*_JPEG_SUFFIXES, ".webp", ".bmp", ".gif", ".avif", ".heic", ".heif", ".hif")  # decoded to 8 bits
 _PNM_SUFFIXES = (".pnm", ".ppm", ".pgm", ".pbm", ".pfm")
 _JPEG_2000_SUFFIXES = (".jp2", ".j2k", ".j2c", ".jpf", ".jpx")
 IMAGE_SUFFIXES = (*SHALLOW_SUFFIXES, ".png", ".apng", ".tif", ".tiff", *_PNM_SUFFIXES, *_JPEG_2000_SUFFIXES)
@@ -42,6 +29,7 @@ BOX = "dist_la box"  # where in a reduced JPEG the picture lies, since its sides
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "JPEG2000")  # not EPS, which runs Ghostscript
 _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
 _PNG_ESSENTIALS = (b"IHDR", b"PLTE", b"tRNS", b"eXIf", b"IDAT", b"IEND")
+# What sets an image upright, by its EXIF orientation.
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -50,7 +38,7 @@ _TURNS = {
     6: Image.Transpose.ROTATE_270,
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
-}  # what sets an image upright, by its EXIF orientation
+}
 
 
 class PixelSettings(Settings):
@@ -120,9 +108,8 @@ def decode_bands(content: bytes, settings: PixelSettings) -> Bands | None:
 def as_rgb(image: Image.Image, settings: PixelSettings = _DEFAULTS) -> Image.Image:
     """What `decode` makes of a file, for an image that Pillow has opened."""
     if image.format in ("PNG", "TIFF", "PPM", "JPEG2000"):
-        with suppress(
-            OSError, ValueError, Unreadable
-        ):  # Pillow drops the low bits of deep colours, so go back to the file
+        # Pillow drops the low bits of deep colours, so go back to the file.
+        with suppress(OSError, ValueError, Unreadable):
             bands = decode_bands(_content_of(image), settings) if image.tell() == 0 else None
             if bands and sorted(bands.values.shape[:2]) == sorted(image.size):
                 return _from_bands(bands, settings)
@@ -150,19 +137,21 @@ def for_shard(content: bytes, max_side: int | None, quality: int) -> tuple[str, 
     """The suffix and the bytes to store a file under. One whose longer side exceeds `max_side` is shrunk to that.
 
     An ordinary picture then becomes a JPEG of this `quality`, and any other a TIFF with its depth and all its bands.
+    A TIFF of several pages is not shrunk, since they may be its bands.
     """
     with _as_unreadable():
         try:
             image = open_image(content)
-            name, size = str(image.format).lower(), image.size
-        except Unreadable:
+            name, paged = str(image.format).lower(), getattr(image, "is_animated", False)
+        except Unreadable:  # by Pillow alone
             name = "png" if content.startswith(b"\x89PNG") else "tiff" if content[:2] in (b"II", b"MM") else "jp2"
-            size = decode(content).size
-        if not max_side or max(size) <= max_side:
+            image = decode(content)
+            paged = FIRST_PAGE_ONLY in image.info.get(REMARKS, ())
+        if not max_side or max(image.size) <= max_side or (paged and name == "tiff"):
             return {"jpeg": "jpg", "mpo": "jpg", "jpeg2000": "jp2"}.get(name, name), content
         if bands := read_bands(content) or decode_bands(content, _DEFAULTS):
             return "tiff", shrunk_tiff(bands, max_side)
-        image = decode(content, min_side=max_side * min(size) // max(size))
+        image = decode(content, min_side=max_side * min(image.size) // max(image.size))
         image.thumbnail((max_side, max_side), Image.Resampling.LANCZOS)
         image.save(buffer := io.BytesIO(), "JPEG", quality=quality)
         return "jpg", buffer.getvalue()

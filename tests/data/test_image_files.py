@@ -13,7 +13,7 @@ import pytest
 import tifffile
 from PIL import Image
 
-from dist_la.data import images
+from dist_la.data import depth, images
 from dist_la.data.bands import range_of
 from dist_la.data.depth import with_range
 from dist_la.data.images import PixelSettings, as_rgb, decode
@@ -169,6 +169,11 @@ def test_dim_8_bit_pictures_in_a_deeper_type_are_not_stretched(gain, kind):
     np.testing.assert_array_equal(decode(tiff(scaled(DIM + 30, gain, 0, kind))), DIM + 30)
 
 
+def test_files_in_two_units_are_refused(tmp_path):
+    with pytest.raises(UsageError, match="floats from 0 to 1, and of integers from 0 to 4080"):
+        with_range(PixelSettings(), [source(tmp_path, [tiff(scaled(RGB)), tiff(RGB / 255)])], World())
+
+
 def test_blank_images_are_not_refused(tmp_path):
     index = source(tmp_path, [tiff(scaled(RGB // 16, 1, 400))] * 8)
     assert with_range(PixelSettings(value_range="300,4000"), [index], World()).value_range == (300, 4000)
@@ -193,6 +198,8 @@ MANY = np.dstack([255 - RGB, RGB[..., ::-1]])
 def test_a_setting_picks_three_bands(content):
     np.testing.assert_array_equal(decode(content, None, PixelSettings(bands="6,5,4")), RGB)
     np.testing.assert_array_equal(decode(encoded(CLEAN, "PNG"), None, PixelSettings(bands="6,5,4")), RGB)
+    packed = decode(images.for_shard(content, 12, 95)[1], None, PixelSettings(bands="6,5,4"))
+    np.testing.assert_allclose(np.mean(packed, axis=(0, 1)), RGB.mean(axis=(0, 1)), atol=1)
     with pytest.raises(images.Unreadable, match="has 6 bands"):
         decode(content, None, PixelSettings(bands="7,1,1"))
 
@@ -210,6 +217,13 @@ def test_what_a_file_holds_beyond_the_picture_is_remarked_on():
     for format, page in (("TIFF", DEEP_GREY), ("TIFF", GREY), ("GIF", GREY), ("PNG", CLEAN.convert("RGBA"))):
         assert "first page" in remarks(encoded(page, format, save_all=True, append_images=[page.rotate(180)]))
         assert not remarks(encoded(page, format))
+
+
+def test_a_source_of_jpegs_is_not_read(tmp_path, monkeypatch):
+    CLEAN.save(tmp_path / "a.jpg")
+    index = open_index(str(tmp_path))
+    monkeypatch.setattr(depth, "decode_bands", lambda *_: pytest.fail("a file was read"))
+    assert with_range(PixelSettings(), [index], World()).value_range is None
 
 
 def test_importing_leaves_pillow_and_the_warnings_as_they_were():
