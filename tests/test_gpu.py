@@ -192,6 +192,9 @@ def test_the_loss_compiles_whole_and_once(data, tmp_path, device):
 def test_a_compiled_run_takes_the_same_steps(data, tmp_path, device):
     for name in ("false", "true"):
         changes = [f"compile={name}", f"device={device}", "precision=fp32", "max_steps=3", "model.widths=8"]
-        run_on_ranks(1, *train_words(data / "shards", tmp_path / name, *changes))
+        with Ranks(
+            1, as_command_line, *train_words(data / "shards", tmp_path / name, *changes, "ir_epochs=0")
+        ) as ranks:
+            ranks.results(timeout=900)
     plain, compiled = ([r["loss"] for r in read_metrics(tmp_path / name) if "loss" in r] for name in ("false", "true"))
     assert compiled == pytest.approx(plain, rel=1e-2)

@@ -1,7 +1,7 @@
 """Time the neighbour step (search, loss and backward) against a dense one, faiss's search, and the bare product.
 
 python -m tools.benchmark_neighbours [--run RUN]
-python -m tools.benchmark_neighbours --large 10000000    # a sampled search of that many rows; needs 8 GB
+python -m tools.benchmark_neighbours --large 10000000 --share 0.0625    # against the exact search; needs 8 GB
 
 The bank is synthetic and clustered. With --run it is a trained one: that run's embeddings of as many
 augmented views of its images as make --rows. The sampled search looks at --share of the rows, with the `neighbours`
@@ -57,7 +57,9 @@ def sampled_step(bank, labels, args):
 
     def step(number):
         embeddings, subset = queries[number].clone().requires_grad_(), bank.subset(args.share, number)
-        local_aggregation_loss(embeddings, ids[number], bank, labels, args.k, loss="neighbours", subset=subset).backward()
+        local_aggregation_loss(
+            embeddings, ids[number], bank, labels, args.k, loss="neighbours", subset=subset
+        ).backward()
 
     return step
 

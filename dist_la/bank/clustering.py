@@ -104,7 +104,7 @@ def _by_faiss(bank: MemoryBank, tasks: list[_Task], labels: Tensor) -> None:
     for number, task in enumerate(tasks):
         means = None if task.start is None else means_of(bank, task.start, task.num_clusters, (task.seed,))
         if number % world.size == world.rank:
-            mine[number] = means and means.centroids
+            mine[number] = means.centroids if means else None
     rows = _gather_rows(bank, keep=bool(mine))
     done = {number: _kmeans(rows, tasks[number], centroids, world.device) for number, centroids in mine.items()}
     for number, found in enumerate(labels):

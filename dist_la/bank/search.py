@@ -14,7 +14,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dist_la.bank import pairs
 from dist_la.bank.screen import Screen, screen_for, tile_height, true_places
 from dist_la.bank.selection import EMPTY, kth_floor
 from dist_la.runtime.world import World
@@ -124,14 +123,6 @@ class ScreenedSearch:
         reaching = true_places(cosine >= floor.index_select(0, query))
         pair, cosine = _best_pairs(query.index_select(0, reaching), cosine.index_select(0, reaching), len(queries), k)
         return F.pad(row.index_select(0, reaching), (0, 1)).take(pair), cosine
-
-
-def search(rows: Tensor, screen: object, queries: Tensor, k: int, total: int, world: World) -> pairs.Neighbours:
-    """Only until encoders/knn.py has moved to `MemoryBank.nearest`."""
-    row, cosine = (ScreenedSearch(rows, world) if rows.is_cpu else DenseSearch(rows)).best(queries, k, None, total)
-    query = torch.arange(len(row), device=row.device)[:, None].expand_as(row)
-    found = pairs.Neighbours(query.flatten(), row.flatten(), cosine.flatten(), len(row))
-    return pairs.keep_best(found.where(found.cosine > EMPTY), k, world)
 
 
 def _queries_at_a_time(rows: Tensor) -> int:

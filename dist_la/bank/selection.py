@@ -10,7 +10,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from dist_la.bank.pairs import keep_best as keep_best  # until encoders/knn.py has moved to `select`
 from dist_la.runtime.world import World
 
 EMPTY = -2.0  # the cosine of a place in a table that holds no row

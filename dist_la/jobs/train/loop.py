@@ -13,10 +13,12 @@ from dist_la.data.views import RandomCrops
 from dist_la.encoders.encoder import Encoder
 from dist_la.encoders.extractor import Extractor
 from dist_la.errors import UsageError
+from dist_la.jobs.train.adapter import fit_adapter
 from dist_la.jobs.train.calibration import fit_whitening
 from dist_la.jobs.train.journal import Journal
 from dist_la.jobs.train.monitor import Monitor
 from dist_la.jobs.train.objective import Objective
+from dist_la.jobs.train.pacing import epochs_between_measurements, whitening_images
 from dist_la.jobs.train.settings import TrainSettings
 from dist_la.jobs.train.state import State
 from dist_la.optim.optimizer import set_rate
@@ -157,23 +159,30 @@ class Loop:
 
     def save(self) -> None:
         """Any checkpoint may be used as an encoder, so each has a whitening that fits its weights."""
-        cursor = self.cursor
+        cursor, settings = self.cursor, self.settings
         self.read_report()  # a non-finite loss must never reach a checkpoint
         if cursor.between_epochs:
             self.state.collapse.end_epoch()
+        for_good = settings.evaluate.is_due(cursor.step, cursor.steps_per_epoch)
+        in_passing = not (for_good or self.stopping or cursor.step == self.last_step)
         with self.journal.timed("whitening"):
-            fit_whitening(self.extractor, cursor.index)
+            if cursor.step == self.last_step and self.state.encoder.adapter and settings.model.head != "adapter":
+                fit_adapter(self.extractor, cursor.index, settings)  # it had no part in training
+            else:
+                num_images = whitening_images(settings, cursor.steps_per_epoch, in_passing)
+                fit_whitening(self.extractor, cursor.index, num_images)
         self.journal.flush()
         with self.journal.timed("checkpoint"):
-            self.checkpointer.save(cursor.step, self.settings.evaluate.is_due(cursor.step, cursor.steps_per_epoch))
+            self.checkpointer.save(cursor.step, for_good)
 
     def conclude_epoch(self) -> None:
         cursor = self.cursor
         self.journal.record({"unreadable": cursor.unreadable})
+        every = epochs_between_measurements(self.settings, cursor.steps_per_epoch, self.monitor.passes(), self.world)
         if cursor.step == self.last_step:
             self.checkpointer.finish()  # there is no next epoch to overlap with
             self.evaluate()
-        elif cursor.epoch % self.settings.monitor.every_epochs == 0 and not self.stopping:
+        elif cursor.epoch % every == 0 and not self.stopping:
             self.evaluate()
         self.give_up_if_collapsed()
         if self.world.is_main and cursor.between_epochs and (warning := self.state.collapse.warning()):

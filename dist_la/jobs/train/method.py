@@ -84,8 +84,8 @@ class SavingSettings(CheckpointSettings):
 
 
 class MonitorSettings(Settings):
-    every_epochs: PositiveInt = 1
-    """How often kNN accuracy, the agreement between views and the effective rank are measured."""
+    every_epochs: PositiveInt | None = None
+    """Epochs between measurements of kNN accuracy and the features' health. By default they get a tenth of the work."""
     images: NonNegativeInt = 10_000
     """The most queries, and the most gallery images, that the monitor embeds. 0 turns its measurements off."""
     log_steps: PositiveInt = 20

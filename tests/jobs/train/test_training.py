@@ -1,8 +1,10 @@
 """What a run writes, what it refuses, and how it continues."""
 
+import itertools
 import json
 import shutil
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -12,11 +14,14 @@ from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from dist_la import load_encoder
+from dist_la.cli import commands
 from dist_la.errors import UsageError
+from dist_la.jobs.train import pacing
 from dist_la.optim.optimizer import ScheduleSettings
+from dist_la.runtime.world import World
 from dist_la.storage.checkpoints import Checkpoint, list_checkpoints
 from dist_la.storage.metrics import read_metrics
-from tests.support import assert_same_checkpoint, run, train_words
+from tests.support import assert_same_checkpoint, picture, run, train_words
 
 
 def series(folder, name):
@@ -108,8 +113,8 @@ def test_moved_data_resumes_and_more_epochs_continue(data, own_run, tmp_path):
 
 def test_changed_data_or_settings_are_refused_by_name(data, own_run):
     before = {path: path.read_bytes() for path in own_run.rglob("*") if path.is_file()}
-    with pytest.raises(UsageError, match=r"data\.train has changed"):
-        run(*train_words(data / "train", own_run))
+    with pytest.raises(UsageError, match=r"trained on"):
+        run(*train_words(data / "val", own_run))
     with pytest.raises(UsageError, match=r"epochs was 3 and is now 2\s+optimizer.lr was 0.0001 and is now 0.001"):
         run(*train_words(data / "shards", own_run, "optimizer.lr=1e-3", "epochs=2"))
     assert all(path.read_bytes() == content for path, content in before.items())
@@ -150,6 +155,32 @@ def test_folders_that_are_no_classes_do_not_stop_training(data, tmp_path):
     shutil.copytree(data / "train", tmp_path / "photos/2019")
     run(*train_words(tmp_path / "photos", tmp_path / "run", f"data.val={data / 'val'}", "max_steps=1"))
     assert list(series(tmp_path / "run", "knn/top1")) == [0, 1]
+
+
+def test_copies_do_not_vote_in_the_monitor(tmp_path):
+    """Each picture is there four times, under a label that says nothing about it."""
+    for number, copy in itertools.product(range(30), range(4)):
+        (folder := tmp_path / "images" / "abc"[number % 3]).mkdir(parents=True, exist_ok=True)
+        picture(number, np.random.default_rng(number).integers(256, size=3)).save(folder / f"{number}-{copy}.png")
+    shutil.copytree(tmp_path / "images", tmp_path / "again")
+    (tmp_path / "list.txt").write_text("\n".join(map(str, tmp_path.glob("images/*/*"))))
+    changes = [f"data.gallery={tmp_path / 'images'}", f"data.val={tmp_path / 'again'}", "max_steps=0"]
+    run(*train_words(tmp_path / "list.txt", tmp_path / "run", *changes))
+    assert series(tmp_path / "run", "knn/top1")[0] < 60
+
+
+def test_what_lies_between_short_epochs_gets_a_bounded_share_of_the_work():
+    def paced(recipe, num_images, *changes, world=None):
+        settings = commands.parse(["train", recipe, "data.train=a", "out=b", *changes])[1]
+        steps = num_images // settings.batch_size
+        sizes = [pacing.whitening_images(settings, steps, in_passing) for in_passing in (True, False)]
+        return pacing.epochs_between_measurements(settings, steps, [1024, 2000], world or World()), *sizes
+
+    gpus = World(0, 64, torch.device("cuda"))
+    assert paced("imagenet-resnet50-64gpu", 1_281_167, world=gpus) == (1, 4096, 4096)
+    assert paced("imagenet-resnet50-64gpu", 128_000, world=gpus) == (7, 4096, 4096)
+    assert paced("imagenet-resnet50", 5120) == (2, 1536, 4096)
+    assert paced("imagenet-resnet50", 1280, "monitor.every_epochs=3") == (3, 1024, 4096)
 
 
 def test_whitening_evens_out_the_features_and_changes_no_step(data, tmp_path):

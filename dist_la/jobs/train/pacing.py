@@ -1,0 +1,34 @@
+"""Keep what happens between epochs to about a tenth of the work, however short an epoch is.
+
+Work is counted in forward passes of one image and never timed, so a run does the same on a slow and a fast machine.
+"""
+
+import math
+
+from dist_la.jobs.train.settings import TrainSettings
+from dist_la.runtime.world import World
+
+_SHARE = 0.1
+_STEPS_TO_START_A_PASS = 20  # what a GPU could train while the first images of a pass over a sample are loaded
+_WHITENING_IMAGES = 1024, 4096  # the least and the most
+
+
+def epochs_between_measurements(settings: TrainSettings, steps_per_epoch: int, passes: list[int], world: World) -> int:
+    """For a monitor that makes these `passes`, each over so many images."""
+    if settings.monitor.every_epochs:
+        return settings.monitor.every_epochs
+    steps = sum(passes) / _step_work(settings) + len(passes) * _STEPS_TO_START_A_PASS * (world.device.type == "cuda")
+    return max(1, math.ceil(steps / (_SHARE * steps_per_epoch)))
+
+
+def whitening_images(settings: TrainSettings, steps_per_epoch: int, in_passing: bool) -> int:
+    """The size of the whitening's sample. It is cut only for checkpoints `in_passing`, which the next ones replace."""
+    least, most = _WHITENING_IMAGES
+    work = _step_work(settings) * min(steps_per_epoch, settings.checkpoint.every_steps)
+    return max(least, min(most, round(_SHARE * work))) if in_passing else most
+
+
+def _step_work(settings: TrainSettings) -> float:
+    """A backward pass counts as two forward ones, and a view by its area."""
+    area = ((settings.augment.size or settings.image.size) / settings.image.size) ** 2
+    return 3 * settings.batch_size * settings.num_views * area
