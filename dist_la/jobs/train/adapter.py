@@ -11,8 +11,8 @@ from dist_la.bank.memory import MemoryBank
 from dist_la.data.index import Index
 from dist_la.data.plan import cheap_sample
 from dist_la.data.views import AugmentSettings, CentreCrop, RandomCrops
+from dist_la.encoders.calibration import run_network
 from dist_la.encoders.extractor import Extractor
-from dist_la.jobs.train.calibration import run_network
 from dist_la.jobs.train.settings import TrainSettings
 from dist_la.losses.aggregation import local_aggregation
 from dist_la.losses.instance import InstanceScores

@@ -18,7 +18,7 @@ from dist_la.jobs.train.monitor import Monitor
 from dist_la.jobs.train.settings import TrainSettings, check_fit
 from dist_la.jobs.train.start import build_encoder, start
 from dist_la.jobs.train.state import State
-from dist_la.jobs.train.verdict import MEASURED_IMAGES, Verdict
+from dist_la.jobs.train.verdict import Verdict
 from dist_la.runtime.context import Context
 from dist_la.runtime.hardware import precision_of_training
 from dist_la.runtime.stop import Stopped
@@ -136,7 +136,7 @@ class _Job:
             began = time.perf_counter()
             name = absolute_name(str(settings.init_from))
             self.verdict = Verdict.begin(self.folder, index, self._extractor_of(source), name)
-            seconds_per_view = (time.perf_counter() - began) / (2 * min(len(index), MEASURED_IMAGES))
+            seconds_per_view = (time.perf_counter() - began) / (2 * self.verdict.facts["measured_images"])
             log.info("this will take %s", describe_duration(settings, len(index), seconds_per_view))
         start(self.extractor, source, self.state.bank, settings, index, self._check_stop)
 

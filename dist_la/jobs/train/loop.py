@@ -10,11 +10,11 @@ from dist_la.bank.clustering import cluster, try_faiss, warm_starts
 from dist_la.data.augment import augmented
 from dist_la.data.loader import Batch
 from dist_la.data.views import RandomCrops
+from dist_la.encoders.calibration import fit_whitening
 from dist_la.encoders.encoder import Encoder
 from dist_la.encoders.extractor import Extractor
 from dist_la.errors import UsageError
 from dist_la.jobs.train.adapter import fit_adapter
-from dist_la.jobs.train.calibration import fit_whitening
 from dist_la.jobs.train.journal import Journal
 from dist_la.jobs.train.monitor import Monitor
 from dist_la.jobs.train.objective import Objective

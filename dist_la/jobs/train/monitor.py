@@ -16,11 +16,11 @@ from dist_la.data.plan import cheap_sample
 from dist_la.data.randomness import sample
 from dist_la.data.views import RandomCrops
 from dist_la.encoders import knn
+from dist_la.encoders.calibration import run_network
 from dist_la.encoders.copies import contents_of
 from dist_la.encoders.encoder import EMBEDDING
 from dist_la.encoders.extractor import Extractor
 from dist_la.errors import UsageError
-from dist_la.jobs.train.calibration import run_network
 from dist_la.jobs.train.settings import TrainSettings
 from dist_la.runtime.world import World
 

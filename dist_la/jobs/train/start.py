@@ -8,10 +8,10 @@ from torch import nn
 
 from dist_la.bank.memory import MemoryBank
 from dist_la.data.index import Index
+from dist_la.encoders.calibration import fit_whitening, start_head, start_stem
 from dist_la.encoders.encoder import EMBEDDING, Encoder
 from dist_la.encoders.extractor import Extractor
 from dist_la.jobs.train.adapter import fit_adapter
-from dist_la.jobs.train.calibration import fit_whitening, start_head, start_stem
 from dist_la.jobs.train.settings import TrainSettings
 from dist_la.runtime.world import World
 

@@ -12,9 +12,9 @@ from torch import Tensor
 from dist_la.data.index import Index
 from dist_la.data.plan import cheap_sample
 from dist_la.data.views import AugmentSettings, RandomCrops
+from dist_la.encoders.calibration import run_network
 from dist_la.encoders.encoder import Encoder
 from dist_la.encoders.extractor import Extractor
-from dist_la.jobs.train.calibration import run_network
 from dist_la.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ Measures = dict[str, float]
 MEASURED_IMAGES = 512
 _CROPS = AugmentSettings(min_area=0.25)
 _NEAR = {"crops_among_nearest_1_percent": 0.01, "crops_among_nearest_10_percent": 0.1}
-_RECORDED = ("start", "measures", "verdict", "result")
+_RECORDED = ("start", "measured_images", "measures", "verdict", "result")
 
 
 def measure(extractor: Extractor, index: Index) -> Measures:
@@ -68,7 +68,8 @@ class Verdict:
     def begin(cls, folder: RunFolder, index: Index, source: Extractor, name: str) -> "Verdict":
         """Measure the encoder that the run starts from, which is called `name`."""
         start = {"encoder": name, "image": source.encoder.image.model_dump(mode="json")}
-        return cls(folder, index, {"start": start, "measures": {"before": measure(source, index)}})
+        facts = {"start": start, "measured_images": min(len(index), MEASURED_IMAGES)}
+        return cls(folder, index, facts | {"measures": {"before": measure(source, index)}})
 
     @property
     def has_result(self) -> bool:
