@@ -6,7 +6,6 @@ from typing import Protocol
 import numpy as np
 
 from dist_la.data.class_names import UNLABELLED, plain_spelling, some
-from dist_la.data.index import Index
 from dist_la.errors import UsageError
 
 
@@ -33,14 +32,6 @@ def require_labels(data: Labelled) -> None:
         raise UsageError(
             f"{len(missing)} images of {data.source} have no label: {some(list(map(data.key, missing[:9])))}"
         )
-
-
-def labelled_part(index: Index) -> Index:
-    """The images that have a label. A source with none is refused."""
-    ids = np.flatnonzero(index.labels != UNLABELLED)
-    part = index if len(ids) in (0, len(index)) else index.take(ids)
-    require_labels(part)
-    return part
 
 
 def require_same_naming(data: Labelled, known: Sequence[str], owner: str) -> None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dist_la.data.class_names import LABEL_COLUMNS, SPLITS, column_name, doubt_about
+from dist_la.data.class_names import LABEL_COLUMNS, SPLITS, column_name
 from dist_la.data.list_layout import Table, is_image_key, read_table
 from dist_la.data.reading import ReadingSettings
 from dist_la.errors import UsageError
@@ -70,16 +70,6 @@ class LabelList:
             if any(map(exists, paths[:: max(1, len(paths) // 20)])):
                 return replace(listed, labels=dict(zip(paths, listed.labels.values(), strict=True)))
         return None
-
-
-def read_labels(location: str, reading: ReadingSettings | None = None) -> dict[str, str | None]:
-    """A list's keys in its order, each with its class name or None. Labels that are in doubt are refused."""
-    listed = read_list(location, reading := reading or ReadingSettings())
-    labels = listed.without_comments(lambda key: not key.startswith("# ")).labels
-    doubt = None if reading.trust_labels else doubt_about(sorted(set(filter(None, labels.values()))))
-    if problem := listed.problem or doubt:
-        raise UsageError(f"the labels of {listed.name} cannot be used: {problem}")
-    return labels
 
 
 def read_list(location: str, reading: ReadingSettings) -> LabelList:

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from dist_la.data.digests import content_digests, digest_of
-from dist_la.data.labels import labelled_part, require_labels
+from dist_la.data.labels import require_labels
 from dist_la.data.plan import Leg, Plan, Route, cheap_sample
 from dist_la.data.reader import read
 from dist_la.errors import UsageError
@@ -99,7 +99,8 @@ def test_a_list_chooses_and_labels_the_images_of_any_source(place, tmp_path, sou
     listed = f"{tmp_path}/labels.csv::{place(source)}"
     found = contents(listed)
     assert not isinstance(found.pop("gone.jpg"), bytes) and found == {key: everything[key] for key in keys}
-    part = labelled_part(opened(listed))
+    index = opened(listed)
+    part = index.take(np.flatnonzero(index.labels >= 0))
     assert {part.key(id): (part.class_name(id), content) for id, content in epoch(part)} == {
         keys[row]: (name, everything[keys[row]]) for row, name in [(0, "x"), (2, "y"), (3, "x")]
     }

@@ -2,8 +2,7 @@
 
 import pytest
 
-from dist_la.data.labels import labelled_part
-from dist_la.data.lists import read_labels
+from dist_la.data.labels import require_labels
 from dist_la.errors import UsageError
 from tests.data.support import JPEG, items, opened, write_files
 
@@ -65,9 +64,8 @@ def test_a_list_with_doubtful_labels_is_fit_for_training_only(listed, text, word
     listed.write_text(text)
     index = opened(listed)
     assert index.key(0) == "b/2.JPG" and not index.classes
-    for needs_labels in (lambda: labelled_part(index), lambda: read_labels(str(listed))):
-        with pytest.raises(UsageError, match=words):
-            needs_labels()
+    with pytest.raises(UsageError, match=words):
+        require_labels(index)
 
 
 @pytest.mark.parametrize(
