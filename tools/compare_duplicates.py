@@ -2,8 +2,8 @@
 
     python -m tools.compare_duplicates timm:resnet18.a1_in1k eurosat/train --size 64
 
-Each kind of copy is looked for `against` the whole source. The peer is the best limit on the features' cosine that
-pairs no more than one in a thousand of the source's own images with another, which no user could know in advance.
+Each kind of copy is looked for `against` the whole source. The peer is the usual rule, a limit of 0.95 on the
+features' cosine.
 """
 
 import argparse
@@ -17,6 +17,7 @@ from PIL import Image
 import dist_la
 from dist_la.jobs.explore.search import UnitRows, nearest
 
+PEER_COSINE = 0.95
 # The scale, and the JPEG quality or None for PNG.
 KINDS = {
     "quality 90": (1, 90),
@@ -57,14 +58,15 @@ def main():
 
         planted = list(zip(copies.keys, keys * len(KINDS), strict=True))
         source, some = UnitRows(originals.vectors), np.arange(len(originals))[:: 1 + len(originals) // 5001]
-        limit = np.quantile(nearest(source.rows(some), source, 2)[0][:, 1], 0.999)
+        paired = (nearest(source.rows(some), source, 2)[0][:, 1] >= PEER_COSINE).mean()
         cosines = (UnitRows(copies.vectors).rows(np.arange(len(copies))) * source.rows(np.tile(rows, len(KINDS)))).sum(
             1
         )
         ours, peer = (
-            np.reshape(each, (len(KINDS), -1)) for each in ([pair in found for pair in planted], cosines > limit)
+            np.reshape(each, (len(KINDS), -1)) for each in ([pair in found for pair in planted], cosines >= PEER_COSINE)
         )
-        print(f"{len(found - set(planted))} pairs that were not planted; the peer's limit is {limit:.4f}")
+        print(f"The peer pairs {100 * paired:.1f}% of those images with another.")
+        print(f"{len(found - set(planted))} of the pairs that were found for the copies had not been planted.")
         for kind, own, other in zip(KINDS, ours.tolist(), peer.tolist(), strict=True):
             print(f"{kind:12} {100 * np.mean(own):5.1f}% found, and {100 * np.mean(other):5.1f}% by the peer")
 

@@ -128,19 +128,6 @@ class StoredFeatures(Features):
             )
 
 
-def _check_folder(out: Path, encoder: Encoder, layer: str, index: Index, named: Mapping[str, str]) -> None:
-    """Refuse a folder with features that a different command wrote. `named` is as for `store_features`."""
-    if not (out / ABOUT).exists():
-        if not (out / _UNFINISHED).exists():
-            outputs.require_free(out, [VECTORS, ITEMS, DIGESTS], "embed")
-        return
-    old = files.read_json(out / ABOUT)
-    same_images = index.fingerprint in (old.get("index"), old.get("data")) or _repeats(old, named, "source")
-    same_encoder = old.get("weights") == encoder.fingerprint() or _repeats(old, named, "encoder")
-    if not (same_images and same_encoder and old.get("layer") == layer) or encoder.image.differences(old["image"]):
-        raise UsageError(f"{out} holds other features. Delete them, or choose another `out`")
-
-
 def store_features(
     extractor: Extractor, index: Index, layer: str, out: Path, named: Mapping[str, str] | None = None
 ) -> None:
@@ -148,14 +135,16 @@ def store_features(
 
     `named` has the `encoder` and the `source` as the command named them, to be stored with the features.
     """
-    world, named = extractor.world, named or {}
+    world, encoder, named = extractor.world, extractor.encoder, named or {}
+    old = world.share(files.read_json(out / ABOUT) if world.is_main and (out / ABOUT).exists() else {})
+    if encoder.image.value_range is None and (kept := old.get("image", {}).get("value_range")):
+        encoder.image = encoder.image.model_copy(update={"value_range": tuple(kept)})  # new images would shift it
     extractor.settle_range(index)
     if world.is_main:
-        _check_folder(out, extractor.encoder, layer, index, named)
-    (digests, stored), provenance = digests_of(index, world), _provenance(extractor.encoder, layer)
+        _check_folder(out, old, encoder, layer, index, named)
+    (digests, stored), provenance = digests_of(index, world), _provenance(encoder, layer)
     about = {**provenance, **named, "index": index.fingerprint, "data": fingerprint_of([index.fingerprint], stored)}
     about["shrunk"] = bool((digests != stored).any())  # then `digests` do not tell which features can be used again
-    old = files.read_json(out / ABOUT) if world.is_main and (out / ABOUT).exists() else {}
     if world.share(about.items() <= old.items() and all((out / name).exists() for name in (VECTORS, ITEMS, DIGESTS))):
         return
     if world.is_main:
@@ -169,13 +158,24 @@ def store_features(
     world.barrier()
 
 
+def _check_folder(
+    out: Path, old: Mapping[str, Any], encoder: Encoder, layer: str, index: Index, named: Mapping[str, str]
+) -> None:
+    """Refuse a folder with files that a different command wrote. `old` is what its ABOUT holds, if it has one."""
+    if not old:
+        if not (out / _UNFINISHED).exists():
+            outputs.require_free(out, [VECTORS, ITEMS, DIGESTS], "embed")
+        return
+    repeated = {name for name, value in named.items() if old.get(name) == value}
+    same_images = "source" in repeated or index.fingerprint in (old.get("index"), old.get("data"))
+    same_encoder = "encoder" in repeated or old.get("weights") == encoder.fingerprint()
+    if not (same_images and same_encoder and old.get("layer") == layer) or encoder.image.differences(old["image"]):
+        raise UsageError(f"{out} holds other features. Delete them, or choose another `out`")
+
+
 def _provenance(encoder: Encoder, layer: str) -> dict[str, Any]:
     """What decides the features of an image."""
     return {"weights": encoder.fingerprint(), "layer": layer, "image": encoder.image.identity()}
-
-
-def _repeats(old: Mapping[str, Any], named: Mapping[str, str], name: str) -> bool:
-    return name in named and old.get(name) == named[name]
 
 
 def _stored_blocks(folder: Path) -> Iterator[Block]:

@@ -163,3 +163,11 @@ def test_repeating_embed_follows_the_images_and_keeps_typed_labels(finished_run,
     items.write_text("\n".join([header, *reversed(lines)]))
     with pytest.raises(UsageError, match="sorted or changed"):
         open_data(str(tmp_path / "out"))
+
+
+def test_a_folder_of_deep_images_keeps_its_range_when_more_come(finished_run, tmp_path, embedded):
+    (deep := tmp_path / "deep").mkdir()
+    for number, top in enumerate((1000, 9000)):
+        Image.fromarray(np.random.default_rng(0).integers(0, top, (20, 20), np.uint16)).save(deep / f"{number}.png")
+        stored = run("embed", finished_run, f"data={deep}", f"out={tmp_path}/out")
+    assert embedded == ["0.png", "1.png"] and stored.image["value_range"][1] < 2000
