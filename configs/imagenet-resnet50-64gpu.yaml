@@ -5,4 +5,3 @@ optimizer: {lr: 0.48}
 schedule: {ramp_epochs: 5}
 # An epoch takes seconds here, so all 64 ranks share the clustering. faiss would leave 54 of them idle.
 clustering: {backend: sharded, warm_start: true}
-checkpoint: {every_steps: 250}
