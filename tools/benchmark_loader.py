@@ -98,7 +98,7 @@ def speed(args, folder):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    sizes = {"workers": cores_per_rank(), "batch": 128, "batches": 10, "rounds": 3, "warm_up": 0}
+    sizes = {"workers": cores_per_rank(), "batch": 128, "batches": 14, "rounds": 3, "warm_up": 0}
     args = arguments(__doc__, images=None, max_side=320, **sizes)
     with TemporaryDirectory() as shards, TemporaryDirectory() as os.environ["DIST_LA_CACHE"]:
         speed(args, Path(shards))

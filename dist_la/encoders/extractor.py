@@ -140,13 +140,3 @@ class Extractor:
         """This rank's ids [n] and each layer's vectors [n, C]: all of `batches`, joined."""
         all_ids, outputs = zip(*self.batches(index, layers, ids), strict=True)
         return torch.cat(all_ids), {layer: torch.cat([each[layer] for each in outputs]) for layer in layers}
-
-    @torch.no_grad()
-    def backbone_features(self, index: Index, crop: Views, ids: np.ndarray) -> Tensor:
-        """The backbone's pooled features [views, n, C] of all ranks' images, before any whitening."""
-        with self.encoder.evaluating(), autocast(self.world.device, "bf16" if self.precision == "bf16" else "fp32"):
-            parts = [
-                self.encoder.backbone(images.flatten(0, 1)).unflatten(0, (crop.count, -1)).transpose(0, 1)[own >= 0]
-                for images, own in self.crops(index, crop, ids)
-            ]
-        return self.world.concatenate(torch.cat(parts).float())[0].transpose(0, 1)

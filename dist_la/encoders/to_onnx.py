@@ -66,7 +66,15 @@ def to_onnx(encoder: Encoder, layer: str, classifier: nn.Module | None = None, c
 def centre_crop_model(image: ImageSettings, ir_version: int) -> onnx.ModelProto:
     """`CentreCrop` as a graph. Like Pillow, it resizes across and then down, and rounds after each."""
     mode = {"bilinear": "linear", "bicubic": "cubic"}[image.interpolation]
-    resize = f'Resize <mode = "{mode}", antialias = 1, cubic_coeff_a = -0.5, exclude_outside = 1>'
+
+    def resize(old: str, new: str) -> str:
+        return f"""
+            {new}_exact = Resize <mode = "{mode}", antialias = 1, cubic_coeff_a = -0.5, exclude_outside = 1>
+                ({old}, , , {new}_shape)
+            {new}_raised = Add ({new}_exact, half)
+            {new}_rounded = Floor ({new}_raised)
+            {new} = Clip ({new}_rounded, black, white)"""
+
     text = f"""
         <ir_version: {ir_version}, opset_import: ["" : {_OPSET}]>
         centre_crop (uint8[batch, height, width, 3] images) => (float[batch, 3, {image.size}, {image.size}] result)
@@ -83,17 +91,11 @@ def centre_crop_model(image: ImageSettings, ir_version: int) -> onnx.ModelProto:
 
             kept = Shape <end = 3> (planes)
             narrow_shape = Concat <axis = 0> (kept, new_width)
-            narrow = {resize} (values, , , narrow_shape)
-            narrow_raised = Add (narrow, half)
-            narrow_rounded = Floor (narrow_raised)
-            narrow_clipped = Clip (narrow_rounded, black, white)
+            {resize("values", "narrow")}
 
             batch_and_bands = Shape <end = 2> (planes)
             small_shape = Concat <axis = 0> (batch_and_bands, new_sides)
-            small = {resize} (narrow_clipped, , , small_shape)
-            small_raised = Add (small, half)
-            small_rounded = Floor (small_raised)
-            small_clipped = Clip (small_rounded, black, white)
+            {resize("narrow", "small")}
 
             margins = Sub (new_sides, size)
             float_margins = Cast <to = 1> (margins)
@@ -101,6 +103,6 @@ def centre_crop_model(image: ImageSettings, ir_version: int) -> onnx.ModelProto:
             float_starts = Round (half_margins)
             starts = Cast <to = 7> (float_starts)
             ends = Add (starts, size)
-            result = Slice (small_clipped, starts, ends, axes)
+            result = Slice (small, starts, ends, axes)
         }}"""
     return onnx.compose.add_prefix(onnx.parser.parse_model(text), "crop_", rename_inputs=False)

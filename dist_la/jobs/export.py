@@ -35,7 +35,7 @@ def check(settings: ExportSettings, context: Context) -> Encoder | StoredClassif
         remedy = ", or else add format=onnx" if out.suffix == ".onnx" else ""
         raise UsageError(f"for format={settings.format}, out={out} must end in {suffix}{remedy}")
     if as_onnx and not (find_spec("onnx") and find_spec("onnxscript")):
-        raise UsageError("format=onnx needs two more packages: pip install 'dist-la[onnx]'")
+        raise UsageError("format=onnx needs two more packages: pip install onnx onnxscript")
     if StoredClassifier.lies_in(settings.encoder):
         if not as_onnx:
             raise UsageError(f"{settings.encoder} is a classifier, which is exported with format=onnx")

@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 
 import dist_la
-from tests.support import picture, run, train_words
+from tests.support import online_words, picture, run, train_words
 
 RANGE = (300, 300 + 14 * 255)
 LEVELS = {"bright": 190, "dark": 50}
@@ -64,3 +64,9 @@ def test_a_classifier_treats_a_single_image_like_those_that_it_was_fitted_on(fin
         np.testing.assert_allclose(deep.distance, plain.distance, rtol=1e-4)
         assert deep.classes[0, 0] == name
     assert dist_la.load_encoder(tmp_path / "sorter/encoder.safetensors").image.value_range == RANGE
+
+
+def test_a_stream_keeps_its_range(sets, tmp_path):
+    sources = f"data.train={sets}/12/train", f"data.val={sets}/12/val"
+    run(*online_words(sets, tmp_path, *sources, "tasks=1", "image.bands=6,5,4"))
+    assert dist_la.OnlineLearner.load(tmp_path).encoder.image.value_range == RANGE
