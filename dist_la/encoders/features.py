@@ -34,7 +34,7 @@ def open_data(source: str, world: World | None = None, reading: LoaderSettings |
     stored, reading = StoredFeatures.open(images), reading or LoaderSettings()
     if listed is not None:
         stored = _apply_list(stored, listed, reading)
-    elif stored.about["format"] > 1:  # its labels were judged when it was embedded
+    elif set(stored.classes) <= set(stored.about.get("classes", ())):  # these were judged when it was embedded
         return stored
     doubt = None if reading.trust_labels else doubt_about(stored.classes)
     if problem := stored.label_problem or (doubt and f"{doubt}, or set trust_labels=true if the names are right"):

@@ -167,7 +167,11 @@ def _check_folder(
             outputs.require_free(out, [VECTORS, ITEMS, DIGESTS], "embed")
         return
     repeated = {name for name, value in named.items() if old.get(name) == value}
-    same_images = "source" in repeated or index.fingerprint in (old.get("index"), old.get("data"))
+    if old["format"] == 1:  # which does not name its source
+        same_size = old["images"] + old["unreadable"] == len(index)
+        same_images = same_size and set(StoredFeatures.open(str(out)).keys) <= set(index.keys())
+    else:
+        same_images = "source" in repeated or old.get("index") == index.fingerprint
     same_encoder = "encoder" in repeated or old.get("weights") == encoder.fingerprint()
     if not (same_images and same_encoder and old.get("layer") == layer) or encoder.image.differences(old["image"]):
         raise UsageError(f"{out} holds other features. Delete them, or choose another `out`")
@@ -203,7 +207,7 @@ def _write(out: Path, blocks: Iterator[Block], index: Index, digests: np.ndarray
         np.save(file, digests[kept])
     left_out = {index.key(id): index.class_name(id) for id in np.setdiff1d(np.arange(len(index)), kept).tolist()}
     held = {"keys": fingerprint_of(keys), "images": len(kept), "unreadable": len(left_out), "left_out": left_out}
-    files.write_json(out / ABOUT, {**about, **held, "label_problem": index.label_problem})
+    files.write_json(out / ABOUT, {**about, **held, "classes": index.classes, "label_problem": index.label_problem})
     files.remove(out / _UNFINISHED)
 
 

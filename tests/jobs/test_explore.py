@@ -60,7 +60,9 @@ def test_neighbours_in_any_images_or_their_features(data, finished_run, tmp_path
     assert dist_la.neighbours(export, query, data=vectors, top=50) == found
 
 
-def test_through_a_useless_bank_copies_are_found_and_queries_do_not_meet(data, finished_run, monkeypatch):
+@pytest.mark.parametrize("source", ["shards", "train"])
+def test_through_a_useless_bank_copies_are_found_and_queries_do_not_meet(source, data, finished_run, monkeypatch):
+    monkeypatch.setattr(StoredRun, "train", open_index(str(data / source)))
     monkeypatch.setattr(neighbours, "_MOST_EMBEDDED", 0)
     monkeypatch.setattr(neighbours, "_CANDIDATES", 5)
     noise = F.normalize(torch.randn(101, 16, generator=torch.Generator().manual_seed(0)))

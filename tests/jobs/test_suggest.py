@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import dist_la
+from dist_la.encoders.stored_classifier import StoredClassifier
 from dist_la.errors import UsageError
 from dist_la.jobs.explore import picking
 from tests.support import run, wait_for, write_tree
@@ -110,6 +111,16 @@ def test_labelled_and_skipped_images_are_left_out_without_a_classifier(data, fin
     (partly / "red/001.jpg").rename(partly / os.fsdecode(b"latin-\xe9.jpg"))
     assert [row["key"] for row in dist_la.suggest(finished_run, data=partly, out=tmp_path / "5")] == ["loose.jpg"]
     assert len(dist_la.suggest(finished_run, data=partly, out=tmp_path / "5", ignore_labels=True)) == 22
+
+
+def test_the_next_command_finds_the_images_of_a_list_with_the_same_settings(data, finished_run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    paths = shutil.copytree(data / "val", tmp_path / "val").glob("*/*")
+    (tmp_path / "list.txt").write_text("\n".join(str(path.relative_to(tmp_path)) for path in paths))
+    fill(found := run("suggest", finished_run, "data=list.txt", "count=6", "image.size=12", "layer=conv1", "out=1"))
+    run(*shlex.split(found.describe().splitlines()[-1])[1:])
+    sorter = StoredClassifier.open("sorter")
+    assert (len(sorter.examples), sorter.encoder.image.size, sorter.layer) == (6, 12, "conv1")
 
 
 def test_stored_features_give_the_same_round_and_typed_labels_stay(data, finished_run, tmp_path):

@@ -15,7 +15,7 @@ from dist_la.data.locations import Source
 from dist_la.encoders.features import Data, open_data
 from dist_la.encoders.stored_features import Features
 from dist_la.errors import UsageError
-from dist_la.jobs.explore.lens import GivenData, Lens, LensSettings
+from dist_la.jobs.explore.lens import GivenData, Lens, LensSettings, printable
 from dist_la.jobs.explore.pairs import copies_among, nearest_pairs
 from dist_la.jobs.explore.pictures import Pictures
 from dist_la.jobs.explore.search import UnitRows
@@ -46,7 +46,8 @@ class Duplicates(list[dict[str, Any]]):
     summary = ""
 
     def describe(self) -> str:
-        return self.summary
+        lines = [f"  {row['cosine']:6.3f}  {printable(row['key'])}  {printable(row['match'])}" for row in self[:10]]
+        return "\n".join([self.summary, *lines, *["  ... The file that `out` names has all pairs"] * (len(self) > 10)])
 
 
 def check(settings: DuplicateSettings, context: Context) -> tuple[Lens, list[Data]]:
@@ -146,7 +147,7 @@ def _write_sheet(
     path: Path, summary: str, kinds: dict[str, list[Pair]], features: Sequence[Features], pictures: Sequence[Pictures]
 ) -> None:
     """A page that loads nothing and runs nothing. Of many pairs, it shows an even choice from first to last."""
-    lines = [_HEAD, f"<p>{escape(summary)}. The image is on the left, and its match on the right.</p>"]
+    lines = [_HEAD, f"<p>{escape(summary)}. Each pair has the image on the left, and its match on the right.</p>"]
     for kind, pairs in ((kind, pairs) for kind, pairs in kinds.items() if pairs):
         shown = [pairs[place] for place in np.unique(np.linspace(0, len(pairs) - 1, _SHOWN_PAIRS).round().astype(int))]
         left = pictures[0].inline([row for row, _, _ in shown], _SHOWN_SIDE)

@@ -70,6 +70,8 @@ class Lens:
         return cls(Extractor(encoder, world, loader, settings.precision, settings.batch_size), layer, classifier)
 
     def features(self, data: Data, ids: np.ndarray | None = None) -> Features:
+        if self.classifier and self.classifier.preparing is None and not isinstance(data, StoredFeatures):
+            self.extractor.settle_range(data, unmeasured=True)  # as this classifier of format 1 was fitted
         return features_of(self.extractor, data, self.layer, ids=ids)
 
 
@@ -93,3 +95,8 @@ def open_given_or_training(
     # Training has accepted these images, and those that have gone since are named and left out.
     lens = Lens.open(settings, given.model_copy(update={"max_unreadable": 1}), [data], world, EMBEDDING)
     return lens, data, run if lens.layer == EMBEDDING and not settings.image.model_dump(exclude_none=True) else None
+
+
+def printable(name: str) -> str:
+    """A key as a terminal may be given it."""
+    return name if name.isprintable() else ascii(name)

@@ -14,13 +14,14 @@ from dist_la.config import Location
 from dist_la.data.colour import to_float
 from dist_la.data.digests import content_digests, digest_of
 from dist_la.data.images import Unreadable, decode
+from dist_la.data.kinds.folder import Folder
 from dist_la.data.views import CentreCrop
 from dist_la.encoders.extractor import pooled
 from dist_la.encoders.features import Data
 from dist_la.encoders.stored_features import Features
 from dist_la.encoders.stored_run import StoredRun
 from dist_la.errors import UsageError
-from dist_la.jobs.explore.lens import GivenOrTrainingData, Lens, LensSettings, open_given_or_training
+from dist_la.jobs.explore.lens import GivenOrTrainingData, Lens, LensSettings, open_given_or_training, printable
 from dist_la.jobs.explore.search import UnitRows, nearest
 from dist_la.runtime.context import Context
 from dist_la.runtime.watchdog import enter_phase
@@ -51,8 +52,8 @@ class Matches(list[dict[str, Any]]):
         lines = []
         for row in self:
             if row["rank"] == 1:
-                lines.append(_printable(row["image"]))
-            lines.append(f"  {row['cosine']:6.3f}  {_printable(row['key'])}")
+                lines.append(printable(row["image"]))
+            lines.append(f"  {row['cosine']:6.3f}  {printable(row['key'])}")
         return "\n".join(lines)
 
 
@@ -96,9 +97,12 @@ def _search_through_bank(
     lens.extractor.settle_range(run.train)
     queries, digests = _embed_files(lens, paths)
     _, candidates = nearest(queries, run, max(_CANDIDATES, 3 * top))
-    copies = np.flatnonzero(np.isin(content_digests(run.train), digests))
+    ids = np.arange(run.size)
+    if isinstance(run.train.shards[0], Folder):  # only a file of the same size need be read to see if it is a copy
+        ids = ids[np.isin(run.train.places["size"], [path.stat().st_size for path in paths])]
+    copies = ids[np.isin(content_digests(run.train, ids=ids), digests)]
     features = lens.features(run.train, np.union1d(candidates, copies))
-    own_rows = (np.flatnonzero(np.isin(features.ids, ids)) for ids in candidates)
+    own_rows = (np.flatnonzero(np.isin(features.ids, own)) for own in candidates)
     return features, [_rank(features, *each, top) for each in zip(own_rows, queries, digests, strict=True)]
 
 
@@ -120,7 +124,3 @@ def _embed_files(lens: Lens, paths: tuple[Path, ...]) -> tuple[Tensor, np.ndarra
         vectors.append(pooled(extractor.outputs(images, [lens.layer])[lens.layer]))
         digests.append(digest_of(content))
     return F.normalize(torch.cat(vectors)), np.array(digests, np.uint64)
-
-
-def _printable(name: str) -> str:
-    return name if name.isprintable() else ascii(name)

@@ -1,6 +1,7 @@
 """`dist-la suggest`: choose the images that are most worth labelling, and write a page to label them on."""
 
 import logging
+import posixpath
 import re
 import shlex
 from dataclasses import dataclass, field
@@ -12,7 +13,7 @@ import numpy as np
 from pydantic import Field
 
 from dist_la.classifiers.preparation import Prepared
-from dist_la.config import Location, Many
+from dist_la.config import Location, Many, flatten
 from dist_la.data.class_names import UNLABELLED, number_classes
 from dist_la.data.digests import NO_DIGEST
 from dist_la.data.lists import ABSENT, read_list
@@ -92,6 +93,8 @@ def run(settings: SuggestSettings, context: Context) -> Suggestions:
     lens, data, seen = check(settings, context)
     features, classifier = lens.features(data), lens.classifier
     pictures = Pictures.find(lens.extractor, data, features, settings.pictures)
+    if pictures.index is None:
+        log.warning("the page will have no pictures. Say where the images lie: pictures=FOLDER")
     enter_phase("choosing images", unbounded=True)
     picks = _choose(features, np.array([key in seen.keys for key in features.keys]), lens, settings)
     rows = np.array([row for row, _ in picks])
@@ -101,7 +104,7 @@ def run(settings: SuggestSettings, context: Context) -> Suggestions:
             each["guess"] = classifier.classes[probabilities.argmax()]
             each["probability"] = round(float(probabilities.max()), 3)
     _, classes = number_classes([*seen.classes, *(classifier.classes if classifier else ())])
-    command = _next_command(settings, classifier)
+    command = _next_command(settings, lens)
     page = label_page.render(found, rows, features, pictures, classes, settings.out / LABELS, command)
     write_table(settings.out / LABELS, ["key", "label"], [[each["key"], ""] for each in found], "suggest")
     with outputs.writing(settings.out / PAGE, "suggest") as aside:
@@ -113,7 +116,7 @@ def _seen(settings: SuggestSettings, data: Data) -> _Seen:
     """The images that `data` labels or `exclude` names, and the classes that they have."""
     seen, labelled = _Seen(), data.labels != UNLABELLED
     keys = data.keys if isinstance(data, StoredFeatures) else data.keys()
-    is_list = split_list(settings.data.source)[0] or settings.data.source.lower().endswith((".csv", ".tsv", ".txt"))
+    is_list = _images_of(settings.data.source) != settings.data.source
     if is_list and data.label_problem and not settings.ignore_labels:
         raise UsageError(f"the labels of {data.source} cannot be used: {data.label_problem}")
     if settings.ignore_labels is None and labelled.all() and not is_list:
@@ -126,6 +129,12 @@ def _seen(settings: SuggestSettings, data: Data) -> _Seen:
         seen.keys.update(keys[id] for id in ids[ids != ABSENT].tolist())
         seen.classes += filter(None, listed.labels.values())
     return seen
+
+
+def _images_of(source: str) -> str:
+    """Where a source's keys start: the part after `::`, the folder of a list that stands alone, or the source."""
+    listed, images = split_list(source)
+    return posixpath.dirname(source) if not listed and source.lower().endswith((".csv", ".tsv", ".txt")) else images
 
 
 def _choose(features: Features, is_seen: np.ndarray, lens: Lens, settings: SuggestSettings) -> list[tuple[int, Reason]]:
@@ -174,15 +183,18 @@ def _doubts(classifier: StoredClassifier, vectors: np.ndarray) -> tuple[np.ndarr
     return first - second, judgement.distance
 
 
-def _next_command(settings: SuggestSettings, classifier: StoredClassifier | None) -> str:
-    source = settings.data.source
-    data = f"data={settings.out / LABELS}{LIST_ROOT}{redact(split_list(source)[1])}"
-    changed = [
-        f"{section}.{name}={','.join(map(str, value)) if isinstance(value, tuple) else value}"
-        for section, values in (("data", settings.data), ("image", settings.image))
-        for name, value in values.model_dump(exclude_defaults=True, exclude={"source", "label_column"}).items()
-    ]
-    if classifier:
-        return shlex.join(["dist-la", "classifier", "add", str(classifier.folder), data, *changed])
-    changed += [f"layer={settings.layer}"] if settings.layer else []
-    return shlex.join(["dist-la", "classifier", "fit", absolute_name(settings.encoder), data, *changed, "out=sorter"])
+def _next_command(settings: SuggestSettings, lens: Lens) -> str:
+    """The command that takes this round's labels, with the settings under which it finds the same features."""
+    images = redact(_images_of(settings.data.source))
+    given = {"data": settings.data.model_dump(exclude_defaults=True, exclude={"source", "label_column"})}
+    if lens.classifier:
+        words, rest = ["add", str(lens.classifier.folder)], flatten(given)
+    else:
+        given["image"] = settings.image.model_dump() | {"value_range": lens.extractor.encoder.image.value_range}
+        words = ["fit", absolute_name(settings.encoder)]
+        rest = flatten(given) | {"layer": settings.layer, "out": "sorter"}
+    words.append(f"data={settings.out / LABELS}{LIST_ROOT}{images}")
+    for name, value in rest.items():
+        if value not in (None, {}):
+            words.append(f"{name}={','.join(map(str, value)) if isinstance(value, tuple) else value}")
+    return shlex.join(["dist-la", "classifier", *words])
