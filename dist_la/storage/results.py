@@ -62,10 +62,10 @@ def intervals_of(results: Mapping[str, Any]) -> dict[str, Interval]:
     return around | {name: (low, high) for name, (low, high) in results.get("intervals", {}).items()}
 
 
-def in_words(results: Mapping[str, Any]) -> str:
+def in_words(results: Mapping[str, Any], decimals: int = 2) -> str:
     intervals = intervals_of(results)
     return ", ".join(
-        f"{name} {with_interval(value, intervals.get(name), 2)}" for name, value in metrics_of(results).items()
+        f"{name} {with_interval(value, intervals.get(name), decimals)}" for name, value in metrics_of(results).items()
     )
 
 

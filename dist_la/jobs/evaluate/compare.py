@@ -48,24 +48,21 @@ class Comparison(list[dict[str, Any]]):
     """A row for each encoder, with its name under `encoder`, and each evaluation's result under that one's kind."""
 
     def describe(self) -> str:
-        columns = [["encoder", *(row["encoder"] for row in self)]]
-        columns.append(["px", *(str(_results(row)[0]["protocol"]["image"]["size"]) for row in self)])
-        for kind in (name for name in self[0] if name != "encoder"):
+        """A table with a column for each encoder."""
+        kinds = [name for name in self[0] if name != "encoder"]
+        sizes = [str(row[kinds[0]]["protocol"]["image"]["size"]) for row in self]
+        table = [["", *(row["encoder"] for row in self), "tested on"], ["image size", *sizes, ""]]
+        for kind in kinds:
             for metric in metrics_of(self[0][kind]):
-                if metric == next(iter(metrics_of(self[0][kind]))) or "shot" in metric:
-                    cells = [with_interval(row[kind][metric], intervals_of(row[kind]).get(metric)) for row in self]
-                    columns.append([f"{kind} {metric}", *cells])
-        padded = [[cell.ljust(max(map(len, column))) for cell in column] for column in columns]
-        lines = ["  ".join(cells).rstrip() for cells in zip(*padded, strict=True)]
-        tested = max(_results(self[0]), key=lambda results: results.get("queries", 0))
-        count, source = tested.get("queries", tested["data"]["val"]["images"]), tested["data"]["val"]["source"]
-        return "\n".join([*lines, f"In percent, with 95% intervals, on {count:,} images of {source}."])
+                cells = [with_interval(row[kind][metric], intervals_of(row[kind]).get(metric)) for row in self]
+                count = self[0][kind].get("queries") or self[0][kind]["data"]["val"]["images"]
+                table.append([f"{kind} {metric}", *cells, f"{count:,} images"])
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        lines = ["   ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
+        source = self[0][kinds[0]]["data"]["val"]["source"]
+        return "\n".join([*lines, f"In percent, with 95% intervals. The test images are from {source}."])
 
     __repr__ = describe
-
-
-def _results(row: dict[str, Any]) -> list[dict[str, Any]]:
-    return [results for name, results in row.items() if name != "encoder"]
 
 
 class _Evaluation(NamedTuple):

@@ -100,7 +100,7 @@ class Task:
 
         def measured(scratch: Path) -> Findings:
             if self.val is self.train:
-                log.info("%s is the only labelled set in use", self.val.source)
+                log.info("evaluating within one labelled set, %s", self.val.source)
             for data in [self.train] if self.val is self.train else [self.train, self.val]:
                 if len(ids := np.flatnonzero(data.labels == UNLABELLED)):
                     names = some([data.key(id) for id in ids[:4].tolist()], 3)

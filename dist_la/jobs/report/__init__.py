@@ -1,1 +1,1 @@
-"""`dist-la report`: one page that shows what runs have learned."""
+"""`dist-la report`: one page that shows what runs and classifiers have learned."""

@@ -1,11 +1,13 @@
-"""The report's look, and the two figures that are made of images: rows of them, and a map."""
+"""The report's look, and the figures that several parts draw: rows of images, a map, and confusions."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
+from matplotlib.image import AxesImage
 from matplotlib.patches import Patch
 from PIL import Image, ImageOps
 from scipy.spatial.distance import pdist, squareform
@@ -30,6 +32,7 @@ _WIDTH = 10.5  # inches, which fill the page
 
 
 def panels(count: int, columns: int = 3, height: float = 3.0) -> tuple[Figure, list[Axes]]:
+    """A figure as wide as the page, with `count` axes in rows of `height` inches."""
     columns = min(columns, count)
     rows = -(-count // columns)
     figure = Figure((_WIDTH, 0.4 + height * rows), layout="constrained")
@@ -51,6 +54,7 @@ def add_legend(figure: Figure, handles: dict[str, Any]) -> None:
 
 
 def shortened(name: object, most: int) -> str:
+    """At most `most` characters, from the name's start and its end."""
     text = legible(name).replace("\n", " ")
     return text if len(text) <= most else f"{text[: most // 2]}…{text[len(text) - (most - 1) // 2 :]}"
 
@@ -92,6 +96,21 @@ def image_map(vectors: np.ndarray, images: Sequence[np.ndarray], groups: Sequenc
     axes.set(xlabel="first MDS coordinate", ylabel="second MDS coordinate")
     add_legend(figure, {name: Patch(color=colour) for name, colour in colours.items()})
     return figure
+
+
+def draw_confusions(axes: Axes, shares: np.ndarray, num_classes: int, names: Sequence[str]) -> AxesImage:
+    """`shares` [true, predicted] are in percent, and a cell may stand for several classes. Returns the colour scale."""
+    extent = -0.5, num_classes - 0.5, num_classes - 0.5, -0.5
+    scale = axes.imshow(shares, "Blues", PowerNorm(0.5, 0, 100), extent=extent, interpolation="none")
+    if num_classes <= 30:
+        ticks = [shortened(name, 20) for name in names[:num_classes]]
+        axes.set_xticks(range(num_classes), ticks, rotation=45, ha="right", rotation_mode="anchor")
+        axes.set_yticks(range(num_classes), ticks)
+    for (true, predicted), share in np.ndenumerate(shares) if num_classes <= 12 else ():
+        if share >= 0.5:
+            colour = "white" if share > 40 else "black"
+            axes.text(predicted, true, f"{share:.0f}", color=colour, fontsize=9, ha="center", va="center")
+    return scale
 
 
 def choose_classes(known: Sequence[str], wanted: Sequence[str]) -> list[str]:

@@ -1,4 +1,7 @@
-"""Put the page together. A part that a run cannot supply is replaced by the reason."""
+"""Put the page together: the verdict, the pictures, the figures in detail, and last the timings.
+
+A part that a run cannot supply is replaced by the reason.
+"""
 
 import logging
 import os
@@ -7,15 +10,19 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import matplotlib
-from pydantic import Field
+from pydantic import Field, NonNegativeInt
 
 from dist_la.config import JobSettings, Location, Many
 from dist_la.data.labels import some
+from dist_la.encoders.stored_classifier import StoredClassifier
 from dist_la.encoders.stored_run import MovedData, StoredRun
 from dist_la.errors import UsageError
-from dist_la.jobs.report import bank, records, stream
+from dist_la.jobs.report import classifier, pictures, records, storing, stream, verdict
+from dist_la.jobs.report.density import density
 from dist_la.jobs.report.drawing import COLOURS, STYLE
 from dist_la.jobs.report.page import Block, Page
+from dist_la.jobs.report.records import Records
+from dist_la.jobs.report.samples import BankSample
 from dist_la.runtime.context import Context
 from dist_la.storage import files
 from dist_la.storage.run_folder import PREDICTIONS, RunFolder
@@ -25,85 +32,94 @@ log = logging.getLogger(__name__)
 
 class ReportSettings(JobSettings):
     run: tuple[Location, ...]
-    """Run folders, of `train`, `online` or evaluations."""
+    """Folders of `train`, `online`, evaluations or classifiers."""
     out: Location | None = None
-    """The page, or a folder for report.html; by default the first run. The figures go beside it."""
+    """The page, or a folder for report.html; by default the first of the given folders. The figures go beside it."""
     classes: Many[str] = Field((), max_length=len(COLOURS))
-    """Up to eight for the maps; by default five."""
+    """The classes to show on the maps, up to eight; by default five."""
+    images: NonNegativeInt = 1000
+    """The most labelled images on which a run is tested before and after its training, and as many again to learn
+    from. 0 skips that test."""
     data: MovedData
 
 
-def check(settings: ReportSettings, context: Context) -> list[Path]:
-    paths = list(dict.fromkeys(Path(os.path.normpath(path)) for path in settings.run))
+def check(settings: ReportSettings, context: Context) -> tuple[dict[str, Path], Path]:
+    """Returns the folders by their names in the page, and the page's path."""
+    if not (paths := list(dict.fromkeys(Path(os.path.normpath(path)) for path in settings.run))):
+        raise UsageError("name at least one run folder or classifier")
     for path in paths:
-        if not (RunFolder(path).record.exists() or RunFolder(path).evaluations.is_dir()):
-            raise UsageError(f"{path} is not a run folder")
-    if not paths:
-        raise UsageError("name at least one run folder")
-    return paths
+        if not (
+            RunFolder(path).record.exists() or RunFolder(path).evaluations.is_dir() or StoredClassifier.lies_in(path)
+        ):
+            raise UsageError(f"{path} is not a run folder or a classifier")
+    out = settings.out or paths[0]
+    storing.check(out := out if out.suffix.lower() in (".html", ".htm") else out / "report.html")
+    above = os.path.commonpath([path.parent for path in paths])
+    alike = len({path.name for path in paths}) < len(paths)
+    return {str(path.relative_to(above)) if alike else path.name: path for path in paths}, out
 
 
 def run(settings: ReportSettings, context: Context) -> Path:
-    paths, world = check(settings, context), context.world
-    above = os.path.commonpath([path.parent for path in paths])
-    alike = len({path.name for path in paths}) < len(paths)
-    runs = [records.Records(str(path.relative_to(above)) if alike else path.name, RunFolder(path)) for path in paths]
-    out = settings.out or paths[0]
-    out = out if out.suffix.lower() in (".html", ".htm") else out / "report.html"
+    folders, out = check(settings, context)
+    classifiers = {
+        name: StoredClassifier.open(path) for name, path in folders.items() if StoredClassifier.lies_in(path)
+    }
+    runs = [Records(name, RunFolder(path)) for name, path in folders.items()]
+    runs = [run for run in runs if run.facts or run.folder.evaluations.is_dir()]
+    stored = [(run, StoredRun(run.folder.path, settings.data, context.world)) for run in runs if run.facts]
+    banks = {run.name: BankSample(each) for run, each in stored if not run.is_online}
     classes = [unicodedata.normalize("NFC", name) for name in settings.classes]
+    _check_classes(classes, stored)
+    prefixes = {name: f"run-{number}-" * (len(folders) > 1) for number, name in enumerate(folders, 1)}
 
     with matplotlib.rc_context(STYLE):
-        stored = [(run, StoredRun(run.folder.path, settings.data, world)) for run in runs if run.facts]
-        _check_classes(classes, stored)
-        page = Page(out, ", ".join(run.name for run in runs))
-        page.add_section("Runs", records.overview(runs))
-        page.add_section("Evaluations", records.evaluations(runs))
-        page.add_section("Training", [*records.curves(runs), *records.phases(runs)])
-        page.add_section("Density", _density({run.name: each for run, each in stored if not _is_online(run)}, runs))
-        for number, (run, each) in enumerate(stored, 1):
-            prefix = f"run-{number}-" if len(stored) > 1 else ""
-            if _is_online(run):
-                parts = [
-                    stream.accuracy_by_task(each, prefix),
-                    stream.confusions(each, prefix),
-                    stream.buffer_map(each, prefix, classes),
-                ]
-            else:
-                parts = [
-                    bank.nearest_images(each, prefix),
-                    bank.class_map(each, prefix, classes),
-                    bank.cluster_images(each, prefix),
-                ]
+        page = Page(", ".join(folders))
+        verdicts = [
+            *(
+                verdict.of_stream(run) if run.is_online else verdict.of_training(run, each, settings.images)
+                for run, each in stored
+            ),
+            *(classifier.verdict(name, each) for name, each in classifiers.items()),
+        ]
+        page.add_section("Verdict", (block for blocks in verdicts for block in blocks))
+        for run, each in stored:
+            parts = _pictures(each, banks.get(run.name), prefixes[run.name], classes)
             page.add_section(f"Inside {run.name}", _as_far_as_possible(parts))
-        page.write()
-    log.info("the report is %s, and its figures are in %s", out, page.figures)
+        for name, found in classifiers.items():
+            page.add_section(f"The classes of {name}", classifier.details(found, prefixes[name]))
+        page.add_section("Evaluations", records.evaluations(runs))
+        page.add_section("Density", density(banks, [run.name for run in runs]))
+        page.add_section("Training", [*records.overview(runs), *records.curves(runs)])
+        page.add_section("Time", records.timings(runs))
+    storing.store(out, page.html(), page.figures)
+    log.info("the report is %s, and its figures are in %s", out, storing.figures_folder(out))
     return out
 
 
-def _is_online(run: records.Records) -> bool:
-    return run.folder.kind == "online"
+def _pictures(run: StoredRun, bank: BankSample | None, prefix: str, classes: Sequence[str]) -> list[Iterator[Block]]:
+    """A run of `online` has no `bank`."""
+    if bank is None:
+        return [
+            stream.accuracy_by_task(run, prefix),
+            stream.confusions(run, prefix),
+            stream.buffer_map(run, prefix, classes),
+        ]
+    return [
+        pictures.nearest_images(bank, prefix),
+        pictures.class_map(run, prefix, classes),
+        pictures.cluster_images(run, prefix),
+    ]
 
 
-def _check_classes(wanted: Sequence[str], runs: Sequence[tuple[records.Records, StoredRun]]) -> None:
+def _check_classes(wanted: Sequence[str], runs: Sequence[tuple[Records, StoredRun]]) -> None:
     known: list[str] = []
     for run, each in runs if wanted else ():
-        known += (
-            files.read_tensors(each.checkpoint / PREDICTIONS)[1]["classes"]
-            if _is_online(run)
-            else (each.labelled or each.train).classes
-        )
+        if run.is_online:
+            known += files.read_tensors(each.checkpoint / PREDICTIONS)[1]["classes"]
+        else:
+            known += (each.labelled or each.train).classes
     if unknown := [name for name in wanted if name not in known]:
         raise UsageError(f"there is no class {some(unknown)}. The classes: {some(known) or 'none'}")
-
-
-def _density(banks: dict[str, StoredRun], runs: Sequence[records.Records]) -> Iterator[Block]:
-    measured = {}
-    for name, run in banks.items():
-        try:
-            measured[name] = bank.measure_density(run)
-        except UsageError as error:
-            yield f"Left out: {error}."
-    yield from bank.density(measured, [run.name for run in runs])
 
 
 def _as_far_as_possible(parts: Iterable[Iterator[Block]]) -> Iterator[Block]:

@@ -1,4 +1,4 @@
-"""What runs have written down: their settings, their curves and their evaluations."""
+"""What runs have written down: their settings, curves, timings and evaluations."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -12,24 +12,29 @@ from dist_la.config import read_yaml
 from dist_la.jobs.report.drawing import COLOURS, add_legend, panels, shortened, stroke
 from dist_la.jobs.report.page import Block, Picture, Table
 from dist_la.storage.metrics import read_metrics
-from dist_la.storage.results import metrics_of, results_of
+from dist_la.storage.results import in_words, results_of
 from dist_la.storage.run_folder import RunFolder
 
+LABEL_FREE = {
+    "features/view_agreement": "Images matched to another crop of themselves (%)",
+    "features/effective_rank": "Directions that the features use (effective rank)",
+}
 _CURVES = {
     "loss": "loss",
     "losses/aggregation": "LA's part of the loss",
     "knn/top1": "sampled kNN top-1 (%)",
     "features/effective_rank": "effective rank",
-    "features/view_agreement": "view agreement (%)",
+    "features/view_agreement": "crops matched (%)",
     "neighbours/close": "close neighbours",
     "lr": "learning rate",
-    "images_per_second": "images per second",
 }
 _MOST_POINTS = 400
 
 
 @dataclass
 class Records:
+    """The small files of one run folder, each read on first use."""
+
     name: str
     folder: RunFolder
 
@@ -50,48 +55,61 @@ class Records:
     def results(self) -> dict[str, dict[str, Any]]:
         return results_of(self.folder)
 
+    @property
+    def is_online(self) -> bool:
+        return self.folder.kind == "online"
+
+    @property
+    def steps(self) -> str:
+        """How far it has come, in words."""
+        return f"{int(self.series['step'][-1, 1]) if self.series else 0:,} of {self.facts['last_step']:,}"
+
 
 def overview(runs: list[Records]) -> Iterator[Block]:
     rows = []
     for run in (run for run in runs if run.facts):
-        config, facts = read_yaml(run.folder.config), run.facts
-        steps = f"{int(run.series['step'][-1, 1]) if run.series else 0:,} of {facts['last_step']:,}"
-        machine = f"{facts['hardware']['ranks']} × {facts['hardware']['device']}"
-        rows.append(
-            [
-                run.name,
-                config["method"].upper(),
-                config["model"]["backbone"],
-                f"{facts['data']['images']:,}",
-                steps,
-                machine,
-            ]
-        )
+        config, hardware = read_yaml(run.folder.config), run.facts["hardware"]
+        images, machine = f"{run.facts['data']['images']:,}", f"{hardware['ranks']} × {hardware['device']}"
+        rows.append([run.name, config["method"].upper(), config["model"]["backbone"], images, run.steps, machine])
     if rows:
         yield Table(["Run", "Method", "Backbone", "Images", "Steps", "Hardware"], rows)
 
 
 def curves(runs: list[Records]) -> Iterator[Block]:
-    if names := [name for name in _CURVES if any(name in run.series for run in runs)]:
-        (figure, all_axes), handles = panels(len(names), height=2.6), {}
-        for axes, name in zip(all_axes, names, strict=True):
-            for number, run in enumerate(runs):
-                if (points := run.series.get(name)) is not None:
-                    means = np.array(
-                        [part.mean(axis=0) for part in np.array_split(points, min(len(points), _MOST_POINTS))]
-                    )
-                    (handles[run.name],) = axes.plot(
-                        *means.T, marker="o" * (len(means) < 20), markersize=4, **stroke(number)
-                    )
-            axes.set(xlabel="epoch", ylabel=_CURVES[name])
-        add_legend(figure, handles)
-        yield Picture("curves", figure, "When Local Aggregation begins, the loss changes its meaning and may jump.")
+    others = {
+        name: f"{name} (%)" for run in runs for name in run.series if name.endswith("/top1") and name not in _CURVES
+    }
+    caption = "When Local Aggregation begins, the loss changes its meaning and may jump."
+    caption = caption if any("losses/aggregation" in run.series for run in runs) else "Figures during the training."
+    yield from _over_epochs("curves", _CURVES | others, runs, caption)
 
 
-def phases(runs: list[Records]) -> Iterator[Block]:
+def timings(runs: list[Records]) -> Iterator[Block]:
+    yield from _over_epochs("speed", {"images_per_second": "images per second"}, runs, "The speed of training.")
+    yield from _phases(runs)
+
+
+def _over_epochs(name: str, titles: Mapping[str, str], runs: list[Records], caption: str) -> Iterator[Block]:
+    """A panel for each of the metrics in `titles` that some run has logged more than once."""
+    if not (metrics := [metric for metric in titles if any(len(run.series.get(metric, ())) > 1 for run in runs)]):
+        return
+    (figure, all_axes), handles = panels(len(metrics), height=2.6), {}
+    for axes, metric in zip(all_axes, metrics, strict=True):
+        for number, run in enumerate(runs):
+            if (points := run.series.get(metric)) is not None:
+                means = np.array([part.mean(axis=0) for part in np.array_split(points, min(len(points), _MOST_POINTS))])
+                (handles[run.name],) = axes.plot(
+                    *means.T, marker="o" * (len(means) < 20), markersize=4, **stroke(number)
+                )
+        axes.set(xlabel="epoch", ylabel=shortened(titles[metric], 28))
+    add_legend(figure, handles)
+    yield Picture(name, figure, caption)
+
+
+def _phases(runs: list[Records]) -> Iterator[Block]:
     if not (names := list(dict.fromkeys(name for run in runs for name in run.series if name.startswith("seconds/")))):
         return
-    timed = [(number, run) for number, run in enumerate(runs) if "seconds/data" in run.series]
+    timed = [(number, run) for number, run in enumerate(runs) if any(name in run.series for name in names)]
     (figure, (axes,)), bars = panels(1, height=0.6 + 0.17 * len(names) * (0.7 + len(timed))), {}
     for place, (number, run) in enumerate(timed):
         seconds = [run.series[name][:, 1].sum() if name in run.series else 0 for name in names]
@@ -107,22 +125,22 @@ def phases(runs: list[Records]) -> Iterator[Block]:
 def evaluations(runs: list[Records]) -> Iterator[Block]:
     results = [(run.name, name, found) for run in runs for name, found in run.results.items()]
     if not results:
-        yield "None yet. The command dist-la eval knn makes one, given labelled images."
+        if runs:
+            yield "None yet. Given labelled images, dist-la eval fewshot or dist-la eval knn makes one."
         return
-    metrics = list(dict.fromkeys(key for *_, found in results for key in metrics_of(found)))
     rows = [
-        [run, name, *(f"{found[key]:.1f}" if key in found else "" for key in metrics)] for run, name, found in results
+        [run, name, in_words(found, decimals=1), _num_tested(found), _num_copies(found)] for run, name, found in results
     ]
-    yield Table(["Run", "Evaluation", *metrics], rows)
+    yield Table(["Run", "Evaluation", "Result in percent (95% interval)", "Test images", "Copies"], rows)
+    if any(row[-1] for row in rows):
+        yield "Copies are repeats within a set, and test images that are also training images. None inflates a result."
 
     probes = {
         f"{run}: {name}": {layer: each["top1"] for layer, each in found["by_layer"].items()}
         for run, name, found in results
         if "by_layer" in found
     }
-    yield from _lines(
-        "probe-by-layer", probes, "layer", "top-1 (%)", "Linear probes. The setting layers= of eval linear adds layers."
-    )
+    yield from _lines("probe-by-layer", probes, "layer", "top-1 (%)", "Linear probes on each layer.")
     added = {
         f"{run}: {name}, {method}": {str(each["shots"]): each["new"] for each in measured["new_classes"]["added"]}
         for run, name, found in results
@@ -133,11 +151,20 @@ def evaluations(runs: list[Records]) -> Iterator[Block]:
     yield from _lines("new-classes", added, "examples per new class", "top-1 on the new classes (%)", caption)
 
 
+def _num_tested(results: Mapping[str, Any]) -> str:
+    count = results.get("queries") or results.get("data", {}).get("val", {}).get("images")
+    return f"{count:,}" if count else ""
+
+
+def _num_copies(results: Mapping[str, Any]) -> str:
+    return f"{count:,}" if (count := sum(results.get("copies", {}).values())) else ""
+
+
 def _lines(
     name: str, lines: Mapping[str, Mapping[str, float]], xlabel: str, ylabel: str, caption: str
 ) -> Iterator[Block]:
-    """Lines over a shared axis of names."""
-    if not lines:
+    """Lines over a shared axis of names. One that would be a single dot is in the table already."""
+    if not (lines := {title: line for title, line in lines.items() if len(line) > 1}):
         return
     # Numbers by size, then feature maps, then what comes last in a network or a list.
     last = ("pooled", "embedding", "all")

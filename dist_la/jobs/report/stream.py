@@ -5,12 +5,11 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 import torch.nn.functional as F
-from matplotlib.colors import PowerNorm
 
 from dist_la.data.colour import to_float
 from dist_la.data.randomness import sample
 from dist_la.encoders.stored_run import StoredRun
-from dist_la.jobs.report.drawing import add_legend, choose_classes, image_map, panels, shortened, stroke
+from dist_la.jobs.report.drawing import add_legend, choose_classes, draw_confusions, image_map, panels, stroke
 from dist_la.jobs.report.page import Block, Picture
 from dist_la.storage import files
 from dist_la.storage.run_folder import LEARNER, PREDICTIONS
@@ -20,8 +19,9 @@ _MOST_CELLS, _MAPPED_IMAGES = 200, 150
 
 
 def accuracy_by_task(run: StoredRun, prefix: str) -> Iterator[Block]:
-    if not (tests := run.state["tests"]):
-        yield "No task has been finished yet."
+    if len(tests := run.state["tests"]) < 2:
+        accuracies = [f"{test['accuracy'][0]:.1f}% by {_NAMES[name]}" for each in tests for name, test in each.items()]
+        yield f"After the first task: {', '.join(accuracies)}." if tests else "No task has been finished yet."
         return
     (figure, (over_time, at_end)), handles, tasks = panels(2, height=3.2), {}, np.arange(1, len(tests) + 1)
     for number, readout in enumerate(tests[0]):
@@ -48,13 +48,8 @@ def confusions(run: StoredRun, prefix: str) -> Iterator[Block]:
     for axes, (readout, predicted) in zip(all_axes, predictions.items(), strict=True):
         counts = np.histogram2d(truth, predicted.numpy(), (edges, edges))[0]
         shares = 100 * counts / counts.sum(axis=1, keepdims=True).clip(min=1)
-        extent = (edges[0], edges[-1], edges[-1], edges[0])
-        scale = axes.imshow(shares, "Blues", PowerNorm(0.5, 0, 100), extent=extent, interpolation="none")
+        scale = draw_confusions(axes, shares, count, about["classes"])
         axes.set(title=_NAMES[readout], xlabel="predicted class, in the order of arrival", ylabel="true class")
-        if count <= 20:
-            names = [shortened(name, 14) for name in about["classes"][:count]]
-            axes.set_xticks(range(count), names, rotation=90)
-            axes.set_yticks(range(count), names)
     figure.colorbar(scale, ax=all_axes, label="share of the true class (%)", shrink=0.8)
     yield Picture(f"{prefix}confusion", figure, "At the latest test. Recency bias darkens the columns on the right.")
 

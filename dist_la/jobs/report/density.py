@@ -1,0 +1,58 @@
+"""The paper's analysis of an embedding: how close an image is to its near and to its farther neighbours."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from dist_la.data.randomness import sample
+from dist_la.errors import UsageError
+from dist_la.jobs.report.drawing import add_legend, panels, stroke
+from dist_la.jobs.report.page import Block, Picture
+from dist_la.jobs.report.samples import BankSample
+
+_LOCAL, _BACKGROUND = 30, (1000, 4096)  # ranks among an image's neighbours
+_IMAGES = 1024
+
+
+class Densities(NamedTuple):
+    local: np.ndarray  # [images] mean cosines
+    background: np.ndarray
+    ranks: str  # that were used, in words
+
+
+def measure_density(rows: BankSample) -> Densities:
+    """A small bank gets smaller ranks. In a sample with a tenth of a bank's rows, rank 3 stands for rank 30."""
+    last = max(1, min(_BACKGROUND[1], rows.run.size // 2))
+    first = max(1, last * _BACKGROUND[0] // _BACKGROUND[1])
+    ranks = min(_LOCAL, max(1, first // 2)), first, last
+    local, first, last = ranks_in_sample = [max(1, round(rank * rows.share)) for rank in ranks]
+    queries = rows.bank.rows[sample(np.arange(len(rows.ids)), _IMAGES)]
+    cosines, _ = rows.nearest(queries, last + 1)  # place 0 is the row itself
+    words = "ranks 1 to {:,.0f}, and {:,.0f} to {:,.0f}".format(*(rank / rows.share for rank in ranks_in_sample))
+    words += f", estimated from {len(rows.ids):,} rows" * (rows.share < 1)
+    return Densities(cosines[:, 1 : local + 1].mean(dim=1).numpy(), cosines[:, first:].mean(dim=1).numpy(), words)
+
+
+def density(banks: Mapping[str, BankSample], all_runs: Sequence[str]) -> Iterator[Block]:
+    """A run has the same stroke in every figure, by its place in `all_runs`."""
+    measured = {}
+    for name, rows in banks.items():
+        try:
+            measured[name] = measure_density(rows)
+        except UsageError as error:
+            yield f"Left out: {error}."
+    if not measured:
+        return
+    (figure, all_axes), handles = panels(2, height=3.2), {}
+    for axes, kind in zip(all_axes, ("local", "background"), strict=True):
+        columns = [getattr(each, kind) for each in measured.values()]
+        edges = np.histogram_bin_edges(np.concatenate(columns).astype(float), 40)
+        for name, values in zip(measured, columns, strict=True):
+            shares = 100 * np.histogram(values, edges)[0] / len(values)
+            handles[name] = axes.stairs(shares, edges, linewidth=2, **stroke(all_runs.index(name)))
+        axes.set(xlabel=f"{kind} density (mean cosine)", ylabel="share of the images (%)")
+    add_legend(figure, handles)
+    ranks = "; ".join(dict.fromkeys(each.ranks for each in measured.values()))
+    caption = f"An image's mean cosine to its near and to its farther neighbours ({ranks}). "
+    yield Picture("density", figure, caption + "Local Aggregation aims at a high local density on a low background.")

@@ -1,0 +1,114 @@
+"""What a training run's embedding puts together: nearest images, a map, and clusters."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+
+from dist_la.bank.clustering import cluster
+from dist_la.bank.memory import MemoryBank
+from dist_la.data.index import Index
+from dist_la.data.labels import labels_like
+from dist_la.data.randomness import sample
+from dist_la.encoders import knn
+from dist_la.encoders.copies import contents_of
+from dist_la.encoders.encoder import EMBEDDING
+from dist_la.encoders.stored_run import StoredRun
+from dist_la.jobs.report.drawing import choose_classes, image_map, image_rows, shortened
+from dist_la.jobs.report.page import Block, Picture
+from dist_la.jobs.report.samples import BankSample, embed, thumbnails
+
+_TESTED_IMAGES, _MAPPED_IMAGES, _CLUSTERED_IMAGES, _GALLERY_IMAGES = 200, 150, 20_000, 500
+_ROWS, _COLUMNS = 6, 10
+_VOTERS, _CANDIDATES = 20, 30  # nearest images that vote, and that are searched for, since some may be copies
+
+
+def nearest_images(rows: BankSample, prefix: str) -> Iterator[Block]:
+    """Rows of an image and its nearest training images, other than its own copies."""
+    run = rows.run
+    train, source = run.train, run.val or run.labelled or run.train
+    labels = labels_like(source, run.labelled) if run.labelled else np.zeros(len(source), int)
+    queries = _embed(run, source, labels, _TESTED_IMAGES if run.labelled else 2 * _ROWS)
+    assert queries.contents is not None
+    own_ids, candidates = queries.ids.tolist(), rows.nearest(queries.vectors, _CANDIDATES)[1]
+    found, place_in_found = np.unique(candidates, return_inverse=True)
+    contents = contents_of(train, ids=found)
+    is_copy = contents[place_in_found].reshape(candidates.shape) == queries.contents.cpu().numpy()[:, None]
+    nearest = [ids[~copies][: _COLUMNS - 1].tolist() for ids, copies in zip(candidates, is_copy, strict=True)]
+
+    if run.labelled:
+        if run.labelled is train:
+            columns = (torch.from_numpy(each).to(queries.ids) for each in (train.labels[found], found, contents))
+            gallery = knn.Points(run.rows(found), *columns)
+        else:
+            gallery = _embed(run, run.labelled, run.labelled.labels, _GALLERY_IMAGES)
+        groups, titles, how = _by_vote(run, gallery, queries, run.labelled.classes)
+    else:
+        groups, titles, how = {"some": list(range(len(own_ids)))}, [shortened(source.key(id), 26) for id in own_ids], ""
+    notes = f" The nearest are those among {len(rows.ids):,} of the {len(train):,}." * (rows.share < 1)
+    if num_copies := int(is_copy.any(axis=1).sum()) * (source is not train):
+        notes += f" {num_copies} of these {len(own_ids)} are also training images; their copies are left out."
+    for kind, places in groups.items():
+        if shown := places[: _ROWS if run.labelled else None]:
+            own = thumbnails(source, [own_ids[place] for place in shown], run.encoder.image)
+            others = thumbnails(train, [id for place in shown for id in nearest[place]], run.encoder.image)
+            lines = [[own[own_ids[place]], *(others[id] for id in nearest[place])] for place in shown]
+            xlabel = "the image, then its nearest training images"
+            figure = image_rows(lines, [titles[place] for place in shown], xlabel, apart=True)
+            counted = f": {len(places)} of a sample of {len(own_ids)}, {how}" if how else ""
+            yield Picture(f"{prefix}nearest-{kind.split()[0]}", figure, f"{kind.capitalize()} images{counted}.{notes}")
+
+
+def _by_vote(
+    run: StoredRun, gallery: knn.Points, queries: knn.Points, classes: Sequence[str]
+) -> tuple[dict[str, list[int]], list[str], str]:
+    """The places of the rightly and of the wrongly classified queries, a title for each query, and the method."""
+    ((_, votes),) = knn.votes(gallery, queries, len(classes), run.world, [_VOTERS], knn.DEFAULT_TEMPERATURE)
+    pairs = list(zip(queries.labels.tolist(), votes[_VOTERS].argmax(dim=1).tolist(), strict=True))
+    names = [shortened(name, 22) for name in classes]
+    titles = [names[true] + (f"\ntaken for {names[said]}" if said != true else "") for true, said in pairs]
+    groups = {
+        f"{how} classified": [place for place, (true, said) in enumerate(pairs) if (true == said) == right]
+        for how, right in (("rightly", True), ("wrongly", False))
+    }
+    return groups, titles, f"by a vote of the {_VOTERS} nearest labelled images in the embedding"
+
+
+def _embed(run: StoredRun, index: Index, labels: np.ndarray, most: int) -> knn.Points:
+    """A sample of the images whose label is not negative, in a random order, since folders are sorted by class."""
+    points = embed(run.encoder, EMBEDDING, index, labels, sample(np.flatnonzero(labels >= 0), most), run.world)
+    return points.where(torch.randperm(len(points.ids), generator=torch.Generator().manual_seed(0)))
+
+
+def class_map(run: StoredRun, prefix: str, wanted: Sequence[str]) -> Iterator[Block]:
+    index = run.labelled or run.train
+    names = choose_classes(index.classes, wanted) if run.labelled else []
+    members = [np.flatnonzero(index.labels == index.classes.index(name)) for name in names] or [np.arange(len(index))]
+    groups = np.full(len(index), -1)
+    for number, ids in enumerate(members):
+        groups[sample(ids, _MAPPED_IMAGES // len(members))] = number
+    points = _embed(run, index, groups, _MAPPED_IMAGES)
+    points = points.where(points.labels.argsort(stable=True))
+    images = thumbnails(index, points.ids.tolist(), run.encoder.image)
+    titles = [(names or ["unlabelled"])[number] for number in points.labels]
+    figure = image_map(points.vectors.cpu().numpy(), [images[id] for id in points.ids.tolist()], titles)
+    caption = "Images, placed so that their distances follow those in the embedding, as far as a plane allows."
+    yield Picture(f"{prefix}map", figure, caption + " The setting classes= chooses other classes." * bool(names))
+
+
+def cluster_images(run: StoredRun, prefix: str) -> Iterator[Block]:
+    ids, labels, origin = np.arange(run.size), run.clusters, "the run's latest clustering"
+    if labels is None:
+        ids, origin = sample(ids, _CLUSTERED_IMAGES), "a clustering made for this page"
+        bank = MemoryBank(run.rows(ids), len(ids), run.world)
+        (labels,) = cluster(bank, -(-len(ids) // 40), backend="sharded").labels
+    numbers = labels.cpu().numpy()
+    sizes = np.bincount(numbers)
+    by_size = np.argsort(-sizes, kind="stable")[: np.count_nonzero(sizes)]
+    shown = by_size[np.unique(np.linspace(0, 0.75 * (len(by_size) - 1), 2 * _ROWS).round().astype(int))]
+    members = [sample(ids[numbers == number], _COLUMNS).tolist() for number in shown]
+    images = thumbnails(run.train, [id for row in members for id in row], run.encoder.image)
+    titles = [f"cluster {number}\n{sizes[number]:,} images" for number in shown]
+    figure = image_rows([[images[id] for id in row] for row in members], titles, "members, drawn at random")
+    caption = f"{len(shown)} of the {len(by_size):,} clusters of {origin}, from large to small."
+    yield Picture(f"{prefix}clusters", figure, caption)

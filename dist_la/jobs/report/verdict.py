@@ -1,0 +1,171 @@
+"""What a reader asks first: did the training end well, and is the encoder better than the one it began with?"""
+
+import logging
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch.nn.functional as F
+
+from dist_la.data.index import Index
+from dist_la.data.labels import labels_like
+from dist_la.data.randomness import sample
+from dist_la.encoders import knn
+from dist_la.encoders.encoder import Encoder
+from dist_la.encoders.few_shot import few_shot_accuracy
+from dist_la.encoders.grouping import clustering_accuracy
+from dist_la.encoders.loading import load_encoder
+from dist_la.encoders.stored_run import StoredRun
+from dist_la.encoders.untrained import untrained_like
+from dist_la.errors import UsageError
+from dist_la.jobs.report.page import Block, Headline, Table
+from dist_la.jobs.report.records import LABEL_FREE, Records
+from dist_la.jobs.report.samples import embed
+from dist_la.models.backbone import POOLED
+from dist_la.storage.results import Interval, accuracy_interval, intervals_of, with_interval
+
+log = logging.getLogger(__name__)
+_SHOTS, _VOTERS, _IMAGES_PER_CLASS = 5, 20, 20
+
+
+class _Score(NamedTuple):
+    value: float
+    interval: Interval | None
+    num_images: int | None
+
+
+_Scores = dict[str, _Score]  # by the measure's name in words
+
+
+def of_stream(run: Records) -> Iterator[Block]:
+    """For a run of `online`."""
+    yield from _state(run)
+    if found := run.results.get("online"):
+        accuracy = with_interval(found["top1"], intervals_of(found).get("top1"))
+        yield Headline(f"{run.name}: after the last task, the accuracy by class means is {accuracy}%.")
+
+
+def of_training(run: Records, stored: StoredRun, most_images: int) -> Iterator[Block]:
+    """With labels, this measures the start and the newest weights on up to `most_images` of each labelled set."""
+    yield from _state(run)
+    (before, after), notes = _without_labels(run), []
+    try:
+        if most_images and stored.labelled:
+            sets = _Sets(stored, stored.labelled, most_images)
+            start, start_name = _start(run, stored)
+            first, last = sets.measure(start), sets.measure(stored.encoder)
+            yield Headline(f"{run.name}: {_in_a_sentence(first, last)}")
+            before, after = first | before, last | after
+            notes += [f"Before is {start_name}, and after is step {stored.encoder.step:,}.", sets.describe()]
+        elif most_images:
+            notes.append("There are no labels to test on; data.val= gives the report some.")
+    except UsageError as error:
+        log.warning("the report cannot measure %s on labels: %s", run.name, error)
+        notes.append(f"Left out: the accuracy before and after, since {error}.")
+    if rows := [_row(name, before[name], after[name]) for name in after]:
+        yield Table([f"{run.name} (higher is better)", "Before", "After", "Change", "Images"], rows)
+    if notes:
+        yield " ".join(notes)
+
+
+def _state(run: Records) -> Iterator[Block]:
+    state, verdict = run.facts.get("state"), run.facts.get("verdict")
+    if state == "collapsed":
+        yield Headline(f"{run.name} was given up, and its encoder should not be used: {verdict}", alarm=True)
+        return
+    if state != "done":
+        yield Headline(f"{run.name} has not finished. It is at step {run.steps}.", alarm=True)
+    if verdict:
+        yield Headline(f"{run.name}: {verdict}")
+
+
+def _row(name: str, before: _Score, after: _Score) -> list[str]:
+    count = f"{after.num_images:,}" if after.num_images else "a sample"
+    cells = [with_interval(each.value, each.interval) for each in (before, after)]
+    return [name, *cells, f"{after.value - before.value:+.1f}", count]
+
+
+def _in_a_sentence(before: _Scores, after: _Scores) -> str:
+    """By the first measure, which is few-shot accuracy."""
+    (old, *_), (new, *_) = before.values(), after.values()
+    assert old.interval and new.interval
+    figures = (
+        f"from {old.value:.1f}% to {new.value:.1f}% with up to {_SHOTS} labels a class, on {new.num_images:,} images"
+    )
+    if new.interval[0] > old.interval[1]:
+        return f"training has raised the accuracy {figures}."
+    if new.interval[1] < old.interval[0]:
+        return f"training has lowered the accuracy {figures}. The encoder that it began with is the better one."
+    return f"the accuracy went {figures}. That is too small a change to be sure of."
+
+
+def _without_labels(run: Records) -> tuple[_Scores, _Scores]:
+    """What `adapt` has recorded, or else the first and the latest figures of training's monitor."""
+    if measures := run.facts.get("measures"):
+        before, after = (
+            {
+                f"{name} (no labels)": _Score(value, None, measures.get("images"))
+                for name, value in measures[when].items()
+            }
+            for when in ("before", "after")
+        )
+        return before, after
+    curves = {words: run.series[name] for name, words in LABEL_FREE.items() if len(run.series.get(name, ())) > 1}
+    count = int(run.series["features/images"][-1, 1]) if "features/images" in run.series else None
+    before, after = (
+        {words: _Score(points[end, 1], None, count) for words, points in curves.items()} for end in (0, -1)
+    )
+    return before, after
+
+
+def _start(run: Records, stored: StoredRun) -> tuple[Encoder, str]:
+    """The encoder that the run began with, seeing the images as the run does, and its name in words."""
+    start, encoder = run.facts.get("start", {}), stored.encoder
+    if not (name := start.get("encoder") or stored.state["settings"].get("init_from")):
+        return untrained_like(encoder).eval(), "an untrained network of the same architecture"
+    image = {**start.get("image", {}), **encoder.image.model_dump(exclude={"mean", "std"})}
+    return load_encoder(name, image).place(stored.world.device), f"{name} at {encoder.image.size} px"
+
+
+class _Sets:
+    """Samples of the labelled images to learn from and to test on. Of very many classes, they have only some."""
+
+    def __init__(self, run: StoredRun, gallery: Index, most_images: int) -> None:
+        self._gallery, self._queries, self._world = gallery, run.val or gallery, run.world
+        self._query_labels = labels_like(self._queries, gallery)
+        present = np.unique(self._query_labels[self._query_labels >= 0])
+        self._classes, self._all_classes = sample(present, max(2, most_images // _IMAGES_PER_CLASS)), len(present)
+        if len(self._classes) < 2:
+            raise UsageError(f"{self._queries.source} has fewer than two classes")
+        self._query_ids = sample(np.flatnonzero(np.isin(self._query_labels, self._classes)), most_images)
+        self._gallery_ids = self._query_ids
+        if self._queries is not gallery:
+            per_class = max(1, most_images // len(self._classes))
+            parts = [sample(np.flatnonzero(gallery.labels == label), per_class) for label in self._classes]
+            self._gallery_ids = np.sort(np.concatenate(parts))
+
+    def measure(self, encoder: Encoder) -> _Scores:
+        world = self._world
+        gallery = queries = embed(encoder, POOLED, self._queries, self._query_labels, self._query_ids, world)
+        if self._queries is not self._gallery:
+            gallery = embed(encoder, POOLED, self._gallery, self._gallery.labels, self._gallery_ids, world)
+        few, groups = few_shot_accuracy(gallery, queries, _SHOTS, world), clustering_accuracy(queries, world)
+        F.normalize(gallery.vectors, out=gallery.vectors)
+        top1 = knn.accuracy(gallery, queries, len(self._gallery.classes), world, [_VOTERS])[_VOTERS]["top1"]
+        count = len(queries.ids)
+        return {
+            f"{_SHOTS}-shot accuracy (%)": _Score(few.top1, few.interval, few.num_tested),
+            f"kNN accuracy, by {_VOTERS} of {len(gallery.ids):,} images (%)": _Score(
+                top1, accuracy_interval(top1, count), count
+            ),
+            "Clustering accuracy (%)": _Score(groups.accuracy, groups.interval, count),
+        }
+
+    def describe(self) -> str:
+        some = f", in {len(self._classes)} of its {self._all_classes:,} classes" * (
+            len(self._classes) < self._all_classes
+        )
+        return (
+            f"The test images are from {self._queries.source}{some}. None is judged by a copy of itself. "
+            "The ranges are 95% intervals."
+        )
