@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from pydantic import Field, PositiveInt, field_validator
 
 from dist_la.config import JobSettings, Location, Many, build
-from dist_la.data.index import cache_folder
+from dist_la.data.index_cache import cache_folder
 from dist_la.encoders.extractor import ImageChanges
 from dist_la.encoders.loading import absolute_name, locate
 from dist_la.errors import UsageError

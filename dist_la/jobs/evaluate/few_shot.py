@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import Field, PositiveInt
 
 from dist_la.config import Many
-from dist_la.data.labels import some
+from dist_la.data.class_names import some
 from dist_la.encoders.few_shot import DEFAULT_DRAWS, few_shot_accuracy
 from dist_la.jobs.evaluate.labelled import LayerSettings, Task
 from dist_la.jobs.evaluate.results import Findings

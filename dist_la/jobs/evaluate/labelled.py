@@ -11,9 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dist_la.data.class_names import UNLABELLED, some
 from dist_la.data.digests import NO_DIGEST
-from dist_la.data.index import UNLABELLED, Index
-from dist_la.data.labels import labels_like, some
+from dist_la.data.index import Index
+from dist_la.data.labels import labels_like
 from dist_la.data.locations import for_storage
 from dist_la.encoders.copies import Copies, ImageSet, contents_of, from_digests, same_features, sketch
 from dist_la.encoders.extractor import Extractor

@@ -13,7 +13,7 @@ import matplotlib
 from pydantic import Field, NonNegativeInt
 
 from dist_la.config import JobSettings, Location, Many
-from dist_la.data.labels import some
+from dist_la.data.class_names import some
 from dist_la.encoders.stored_classifier import StoredClassifier
 from dist_la.encoders.stored_run import MovedData, StoredRun
 from dist_la.errors import UsageError

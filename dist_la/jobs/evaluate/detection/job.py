@@ -16,10 +16,11 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, model_validat
 from torch import Tensor
 
 from dist_la.config import Location, Many, Settings
+from dist_la.data.class_names import some
 from dist_la.data.depth import with_range
 from dist_la.data.images import SHALLOW_SUFFIXES, PixelSettings
-from dist_la.data.index import fingerprint_of, open_index
-from dist_la.data.labels import some
+from dist_la.data.index import open_index
+from dist_la.data.indexing import fingerprint_of
 from dist_la.data.randomness import uniform
 from dist_la.data.views import pixels
 from dist_la.encoders.encoder import Encoder
