@@ -1,15 +1,25 @@
+import json
 import os
+import re
 import shutil
+from html import unescape
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 import torch
 
-from dist_la.encoders.stored_run import StoredRun
+import dist_la
+from dist_la.encoders.stored_run import MovedData, StoredRun
 from dist_la.errors import UsageError
-from dist_la.jobs.report.bank import measure_density
-from tests.support import online_words, run, train_words
+from dist_la.jobs.report import samples, storing
+from dist_la.jobs.report.density import measure_density
+from dist_la.jobs.report.page import Page
+from dist_la.jobs.report.pictures import nearest_images
+from dist_la.jobs.report.records import Records
+from dist_la.jobs.report.verdict import of_training
+from dist_la.storage.run_folder import RunFolder
+from tests.support import online_words, picture, run, train_words
 
 NAMES = {"blue": "<img src=x onerror=alert(1)>", "green": "$5 & $10_\\frac", "red": "_é猫\x01"}
 
@@ -19,9 +29,16 @@ def figures(folder):
     return {path.stem: " ".join(ElementTree.parse(path).getroot().itertext()) for path in folder.glob("*.svg")}
 
 
+def words(html):
+    return unescape(re.sub(r"\s*<[^>]*>\s*", " ", html))
+
+
 @pytest.fixture(scope="module")
 def page(data, tmp_path_factory):
-    """Of a run of each kind, on classes whose names are markup."""
+    """Of a run of each kind and a classifier, on classes whose names are markup.
+
+    A red image lies among the blue ones. Whichever class the two copies get, one is right and one is wrong.
+    """
     folder = tmp_path_factory.mktemp("report")
     for split, target in (("train", "shards"), ("val", "val")):
         for colour, name in NAMES.items():
@@ -31,41 +48,137 @@ def page(data, tmp_path_factory):
     run("eval", "linear", first, "layers=conv1,pooled")
     run("eval", "ncm", first, "methods=ncm", "shots=1,5")
     run(*online_words(folder, folder / "er", "method=er"))
-    run("report", first, folder / "er", f"out={folder}")
+    run("eval", "linear", first)
+    run("classifier", "fit", first, f"data={folder / 'shards'}", f"out={folder / 'sorter'}")
+    shutil.copytree(folder / "val", folder / "checked")
+    picture(99, (200, 50, 40)).save(folder / "checked" / NAMES["blue"] / "wrong.jpg")
+    run("classifier", "eval", folder / "sorter", f"data={folder / 'checked'}")
+    run("report", first, folder / "er", folder / "sorter", f"out={folder}")
     return folder / "report.html"
 
 
 def test_every_figure_is_there_and_names_stay_text(page):
     found, html = figures(page.parent / "report-figures"), page.read_text()
     assert set(found) == {
-        *("curves", "phases", "density", "probe-by-layer", "new-classes"),
+        *("curves", "speed", "phases", "density", "probe-by-layer", "new-classes"),
         *(f"run-1-{name}" for name in ("nearest-rightly", "nearest-wrongly", "map", "clusters")),
         *(f"run-2-{name}" for name in ("tasks", "confusion", "buffer")),
+        *(f"run-3-{name}" for name in ("classes", "confusion")),
     }
-    for name in ("run-1-map", "run-2-buffer"):
+    for name in ("run-1-map", "run-2-buffer", "run-3-classes"):
         assert all(label.replace("\x01", "\ufffd") in found[name] for label in NAMES.values())
     assert html.count("<img") == len(found) and "<b>" not in html and "Left out" not in html
 
 
+def test_the_verdict_comes_first_and_the_timings_last(page):
+    html = page.read_text()
+    headings = [unescape(each) for each in re.findall("<h2.*?>(.*)</h2>", html)]
+    assert headings == [
+        *("Verdict", "Inside <b>la", "Inside er", "The classes of sorter"),
+        *("Evaluations", "Density", "Training", "Time"),
+    ]
+    verdict = words(html.split("<h2")[1])
+    assert re.search(r"5-shot accuracy \(%\)( +[\d.]+ \([\d.]+ to [\d.]+\)){2} +[+-][\d.]+ +24 ", verdict)
+    assert "Before is an untrained network" in verdict and "er: after the last task" in verdict
+    tested = json.loads((page.parent / "sorter/evaluation.json").read_text())
+    assert "{:.1f} ({:.1f} to {:.1f})".format(tested["top1"], *tested["interval"]) in verdict
+    assert "linear-layers" in figures(page.parent / "report-figures")["probe-by-layer"]
+    assert not re.search(r"la: linear\s", figures(page.parent / "report-figures")["probe-by-layer"])  # a single dot
+
+
+def verdict_of(folder, most_images=1000):
+    page = Page("")
+    page.add_section("", of_training(Records("a", RunFolder(folder)), StoredRun(folder), most_images))
+    return " ".join(words(page.html().partition("</h2>")[2]).split())
+
+
+def test_a_collapsed_run_says_so_first(own_run):
+    RunFolder(own_run).update(state="collapsed", verdict="all images look alike")
+    assert verdict_of(own_run, 0).startswith("a was given up, and its encoder should not be used: all images look")
+
+
+def test_before_is_the_encoder_that_the_run_began_with(own_run, finished_run, tmp_path):
+    blind = dist_la.load_encoder(finished_run)
+    with torch.no_grad():
+        next(blind.backbone.parameters()).zero_()
+    blind.save(tmp_path / "blind.safetensors")
+    measures = {"before": {"neighbours kept (%)": 20}, "after": {"neighbours kept (%)": 30.5}, "images": 101}
+    RunFolder(own_run).update(start={"encoder": str(tmp_path / "blind.safetensors")}, measures=measures)
+    verdict = verdict_of(own_run)
+    assert re.match(
+        r"a: training has raised the accuracy from 3\d\.\d% to 100\.0% with 5 labels a class, on 23", verdict
+    )
+    assert "neighbours kept (%) (no labels) 20.0 30.5 +10.5 101" in verdict and "blind.safetensors at 16 px" in verdict
+
+
+def test_no_copy_votes_or_is_shown_as_a_neighbour(data, finished_run, tmp_path):
+    """These training images are filed under classes that are not theirs, so only a copy could be of their class."""
+    for name, other in [("red", "blue"), ("blue", "green")]:
+        shutil.copytree(data / "train" / name, tmp_path / other, ignore=lambda _, names: sorted(names)[3:])
+    moved = MovedData(val=str(tmp_path))
+    (wrong,) = nearest_images(samples.BankSample(StoredRun(finished_run, moved)), "")
+    assert wrong.name == "nearest-wrongly" and "6 of a sample of 6" in wrong.caption
+    assert "of these 6 are also training images" in wrong.caption
+
+
 def test_density_equals_a_dense_search(finished_run):
     stored = StoredRun(finished_run)
-    local, background, words = measure_density(stored)
-    cosines = (stored.bank.rows @ stored.bank.rows.T).fill_diagonal_(-torch.inf).sort(descending=True).values
-    assert words == "ranks 1 to 6, and 12 to 50"
+    local, background, ranks = measure_density(samples.BankSample(stored))
+    rows = stored.rows(range(101))
+    cosines = (rows @ rows.T).fill_diagonal_(-torch.inf).sort(descending=True).values
+    assert ranks == "ranks 1 to 6, and 12 to 50"
     np.testing.assert_allclose(
         [local, background], [cosines[:, :6].mean(dim=1), cosines[:, 11:50].mean(dim=1)], atol=1e-6
     )
+
+
+def test_only_a_sample_of_a_large_bank_is_read(finished_run, monkeypatch):
+    monkeypatch.setattr(samples, "MOST_ROWS", 50)
+    rows = samples.BankSample(stored := StoredRun(finished_run))
+    assert measure_density(rows).ranks == "ranks 1 to 6, and 12 to 50, estimated from 50 rows"
+    assert len(set(rows.ids)) == len(rows.bank.rows) == 50 and rows.ids[-1] > 97
+    assert rows.nearest(stored.rows(rows.ids[7:9]), 1)[1].tolist() == [[rows.ids[7]], [rows.ids[8]]]
 
 
 def test_without_labels_and_then_without_the_images(data, tmp_path):
     shutil.copytree(data / "train/red", tmp_path / "photos")
     run(*train_words(tmp_path / "photos", out := tmp_path / "run", "method=ir", "epochs=1"))
     run("report", out)
-    assert set(figures(out / "report-figures")) == {"curves", "phases", "density", "nearest-some", "map", "clusters"}
+    always = {"curves", "speed", "phases", "density"}
+    assert set(figures(out / "report-figures")) == always | {"nearest-some", "map", "clusters"}
+    assert "Images matched to another crop of themselves" in (out / "report.html").read_text()
     (tmp_path / "photos").rename(tmp_path / "moved")
-    run("report", out, f"out={tmp_path / 'later.html'}")
-    assert set(figures(tmp_path / "later-figures")) == {"curves", "phases", "density"}
-    assert "Left out: found nothing" in (tmp_path / "later.html").read_text()
+    run("report", out)  # which replaces its own page, and drops the figures that it no longer has
+    assert set(figures(out / "report-figures")) == always
+    assert "Left out: found nothing" in (out / "report.html").read_text()
+
+
+def test_only_an_unchanged_report_is_replaced(finished_run, tmp_path, caplog):
+    (page := tmp_path / "notes.html").write_text("mine")
+    with pytest.raises(UsageError, match=r"notes\.html exists, and is not an unchanged output of `report`"):
+        run("report", finished_run, f"out={page}")
+    assert page.read_text() == "mine"
+
+    storing.store(page := tmp_path / "report.html", "first", {"a.svg": b"1", "b.svg": b"1", "c.svg": b"1"})
+    for name in ("b.svg", "c.svg", "d.svg"):
+        (tmp_path / "report-figures" / name).write_text("mine")
+    storing.check(page)
+    storing.store(page, "second", {"a.svg": b"2", "b.svg": b"2", "d.svg": b"2"})
+    assert [path.read_text() for path in sorted(tmp_path.glob("report-figures/*.svg"))] == ["2", "mine", "mine", "mine"]
+    assert page.read_text() == "second" and caplog.text.count("a figure is in the page alone") == 2
+
+
+def test_a_page_of_format_1_is_replaced_although_it_has_no_receipt(page, tmp_path):
+    old = tmp_path / "report.html"
+    old.write_text(re.sub('<meta name="generator".*\n', "", page.read_text()))
+    shutil.copytree(
+        page.parent / "report-figures", folder := tmp_path / "report-figures", ignore=lambda *_: [".dist_la"]
+    )
+    (folder / "density.svg").write_text("redrawn")
+    storing.check(old)
+    storing.store(old, "new", {"curves.svg": b"new", "curves.png": b"new"})
+    assert {path.name for path in folder.glob("[!.]*")} == {"curves.svg", "curves.png", "density.svg", "density.png"}
+    assert old.read_text() == (folder / "curves.png").read_text() == "new"
 
 
 def test_a_small_labelled_set_serves_unlabelled_training_images(data, tmp_path):
@@ -100,7 +213,7 @@ def test_the_page_in_a_browser(page, tmp_path):
     with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as browser:
         browser.get(shutil.copy(page, tmp_path / "alone.html").as_uri())  # away from its figures' files
         widths = browser.execute_script("return [...document.images].map(image => image.naturalWidth && image.width)")
-        assert len(widths) == 12 and min(widths) > 900
+        assert len(widths) == 15 and min(widths) > 900
         assert browser.execute_script("return document.documentElement.scrollWidth <= innerWidth")
-        assert browser.title == "<b>la, er" and not browser.find_elements("css selector", "b, script")
+        assert browser.title == "<b>la, er, sorter" and not browser.find_elements("css selector", "b, script")
         assert not browser.get_log("browser")

@@ -107,7 +107,7 @@ def draw_confusions(axes: Axes, shares: np.ndarray, num_classes: int, names: Seq
         axes.set_xticks(range(num_classes), ticks, rotation=45, ha="right", rotation_mode="anchor")
         axes.set_yticks(range(num_classes), ticks)
     for (true, predicted), share in np.ndenumerate(shares) if num_classes <= 12 else ():
-        if share >= 0.5:
+        if share > 0.5:
             colour = "white" if share > 40 else "black"
             axes.text(predicted, true, f"{share:.0f}", color=colour, fontsize=9, ha="center", va="center")
     return scale

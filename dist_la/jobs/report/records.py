@@ -132,8 +132,8 @@ def evaluations(runs: list[Records]) -> Iterator[Block]:
         [run, name, in_words(found, decimals=1), _num_tested(found), _num_copies(found)] for run, name, found in results
     ]
     yield Table(["Run", "Evaluation", "Result in percent (95% interval)", "Test images", "Copies"], rows)
-    if any(row[-1] for row in rows):
-        yield "Copies are repeats within a set, and test images that are also training images. None inflates a result."
+    if any(any(found.get("copies", {}).values()) for *_, found in results):
+        yield "Copies are repeats within a set, and test images that are also training images. They were kept from raising a result."
 
     probes = {
         f"{run}: {name}": {layer: each["top1"] for layer, each in found["by_layer"].items()}
@@ -157,7 +157,7 @@ def _num_tested(results: Mapping[str, Any]) -> str:
 
 
 def _num_copies(results: Mapping[str, Any]) -> str:
-    return f"{count:,}" if (count := sum(results.get("copies", {}).values())) else ""
+    return f"{sum(results['copies'].values()):,}" if "copies" in results else "not counted"
 
 
 def _lines(

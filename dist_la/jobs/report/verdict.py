@@ -9,9 +9,12 @@ import torch.nn.functional as F
 
 from dist_la.data.index import Index
 from dist_la.data.labels import labels_like
+from dist_la.data.plan import cheap_sample
 from dist_la.data.randomness import sample
+from dist_la.data.views import CentreCrop
 from dist_la.encoders import knn
 from dist_la.encoders.encoder import Encoder
+from dist_la.encoders.extractor import Extractor
 from dist_la.encoders.few_shot import few_shot_accuracy
 from dist_la.encoders.grouping import clustering_accuracy
 from dist_la.encoders.loading import load_encoder
@@ -22,6 +25,7 @@ from dist_la.jobs.report.page import Block, Headline, Table
 from dist_la.jobs.report.records import LABEL_FREE, Records
 from dist_la.jobs.report.samples import embed
 from dist_la.models.backbone import POOLED
+from dist_la.models.whitening import FeatureWhitening
 from dist_la.storage.results import Interval, accuracy_interval, intervals_of, with_interval
 
 log = logging.getLogger(__name__)
@@ -52,7 +56,7 @@ def of_training(run: Records, stored: StoredRun, most_images: int) -> Iterator[B
     try:
         if most_images and stored.labelled:
             sets = _Sets(stored, stored.labelled, most_images)
-            start, start_name = _start(run, stored)
+            start, start_name = _start(run, stored, most_images)
             first, last = sets.measure(start), sets.measure(stored.encoder)
             yield Headline(f"{run.name}: {_in_a_sentence(first, last)}")
             before, after = first | before, last | after
@@ -89,9 +93,7 @@ def _in_a_sentence(before: _Scores, after: _Scores) -> str:
     """By the first measure, which is few-shot accuracy."""
     (old, *_), (new, *_) = before.values(), after.values()
     assert old.interval and new.interval
-    figures = (
-        f"from {old.value:.1f}% to {new.value:.1f}% with up to {_SHOTS} labels a class, on {new.num_images:,} images"
-    )
+    figures = f"from {old.value:.1f}% to {new.value:.1f}% with {_SHOTS} labels a class, on {new.num_images:,} images"
     if new.interval[0] > old.interval[1]:
         return f"training has raised the accuracy {figures}."
     if new.interval[1] < old.interval[0]:
@@ -118,11 +120,15 @@ def _without_labels(run: Records) -> tuple[_Scores, _Scores]:
     return before, after
 
 
-def _start(run: Records, stored: StoredRun) -> tuple[Encoder, str]:
+def _start(run: Records, stored: StoredRun, most_images: int) -> tuple[Encoder, str]:
     """The encoder that the run began with, seeing the images as the run does, and its name in words."""
     start, encoder = run.facts.get("start", {}), stored.encoder
     if not (name := start.get("encoder") or stored.state["settings"].get("init_from")):
-        return untrained_like(encoder).eval(), "an untrained network of the same architecture"
+        fresh = untrained_like(encoder).eval()
+        if isinstance(fresh.whitening, FeatureWhitening):  # which needs no training, and is no merit of it
+            crop, ids = CentreCrop(fresh.image), cheap_sample(stored.train, most_images)
+            fresh.whitening.fit(Extractor(fresh, stored.world).backbone_features(stored.train, crop, ids)[0])
+        return fresh, "an untrained network of the same architecture"
     image = {**start.get("image", {}), **encoder.image.model_dump(exclude={"mean", "std"})}
     return load_encoder(name, image).place(stored.world.device), f"{name} at {encoder.image.size} px"
 
@@ -138,7 +144,7 @@ class _Sets:
         if len(self._classes) < 2:
             raise UsageError(f"{self._queries.source} has fewer than two classes")
         self._query_ids = sample(np.flatnonzero(np.isin(self._query_labels, self._classes)), most_images)
-        self._gallery_ids = self._query_ids
+        self._gallery_ids, self._num_short = self._query_ids, 0
         if self._queries is not gallery:
             per_class = max(1, most_images // len(self._classes))
             parts = [sample(np.flatnonzero(gallery.labels == label), per_class) for label in self._classes]
@@ -150,6 +156,7 @@ class _Sets:
         if self._queries is not self._gallery:
             gallery = embed(encoder, POOLED, self._gallery, self._gallery.labels, self._gallery_ids, world)
         few, groups = few_shot_accuracy(gallery, queries, _SHOTS, world), clustering_accuracy(queries, world)
+        self._num_short = len(few.fewer_shots)
         F.normalize(gallery.vectors, out=gallery.vectors)
         top1 = knn.accuracy(gallery, queries, len(self._gallery.classes), world, [_VOTERS])[_VOTERS]["top1"]
         count = len(queries.ids)
@@ -165,7 +172,9 @@ class _Sets:
         some = f", in {len(self._classes)} of its {self._all_classes:,} classes" * (
             len(self._classes) < self._all_classes
         )
+        short = f"{self._num_short} classes have too few images for {_SHOTS} labels, and get fewer. "
         return (
             f"The test images are from {self._queries.source}{some}. None is judged by a copy of itself. "
+            f"{short if self._num_short else ''}"
             "The ranges are 95% intervals."
         )

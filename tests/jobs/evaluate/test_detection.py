@@ -1,4 +1,5 @@
 import os
+import shutil
 import signal
 
 import pytest
@@ -10,9 +11,11 @@ from dist_la.encoders.encoder import Encoder
 from dist_la.errors import UsageError
 from dist_la.jobs.evaluate.detection.model import Detector, DetectorSettings
 from dist_la.jobs.evaluate.detection.precision import Detection, average_precision
+from dist_la.jobs.evaluate.detection.survey import survey
 from dist_la.jobs.evaluate.detection.voc import Thing, read_split
 from dist_la.models.build import ModelSettings
 from dist_la.runtime.stop import EXIT_STOPPED
+from dist_la.runtime.world import World
 from dist_la.storage.checkpointer import Checkpointer
 from tests.support import COLOURS, as_command_line, results, run, run_on_ranks
 from tools.ranks import Ranks
@@ -70,7 +73,8 @@ def voc(tmp_path):
             "</object>\r\n".format(name, *box)
             for box in boxes + [(5, 5, 5, 5)] * (number == 1)
         )
-        (root / f"Annotations/{number}.xml").write_text(f"\ufeff<annotation>{objects}</annotation>")
+        size = "<size><width>{0}</width><height>{0}</height></size>".format(64 if number % 4 else 0)  # 0 is unknown
+        (root / f"Annotations/{number}.xml").write_text(f"\ufeff<annotation>{size}{objects}</annotation>")
     (root / "ImageSets/Main/trainval.txt").write_text("\r\n".join(map(str, range(12))) + "\r\n\r\n")
     (root / "ImageSets/Main/test.txt").write_text("0\n12\n13\n14\n15\n")
     return root
@@ -97,6 +101,40 @@ def test_voc_boxes_count_pixels_from_one(voc):
     (voc / "Annotations/3.xml").write_text("<annotation><object><name>red</name></object></annotation>")
     with pytest.raises(UsageError, match=r"3\.xml"):
         read_split(voc, "trainval")
+
+
+def surveyed(voc):
+    return survey(read_split(voc, "trainval"), read_split(voc, "test"), ImageSettings(), 0, World())
+
+
+def test_boxes_follow_an_image_that_was_resized(voc, caplog):
+    Image.open(voc / "JPEGImages/1.jpg").resize((32, 32)).save(voc / "JPEGImages/1.jpg")
+    found = surveyed(voc)
+    assert found.train[0].things == [Thing("blue", (5, 7, 17, 19))] and found.num_rescaled == 1
+    assert "1.jpg, are not of the size in their XML" in caplog.text
+
+
+def test_a_test_image_is_not_trained_on(voc):
+    shutil.copy(voc / "JPEGImages/13.jpg", voc / "JPEGImages/5.jpg")  # and image 0 is in both lists
+    found = surveyed(voc)
+    assert [int(scene.image.stem) for scene in found.train] == [1, 2, 3, 4, 6, 7, 8, 9, 10, 11] and len(found.val) == 5
+    assert found.copies.counts == {"within_train": 0, "within_val": 0, "val_in_train": 2}
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "message"),
+    [
+        (15, None, r"cannot read .*15\.jpg"),
+        (15, (64, 40), r"15\.jpg has 64 × 40 pixels, but its XML says 64 × 64"),
+        (12, (24, 24), r"a box of .*12\.jpg reaches to 45, 27, outside 24 × 24"),  # its XML has no size
+    ],
+)
+def test_a_bad_test_image_is_met_before_the_training(finished_run, voc, tmp_path, name, size, message):
+    path = voc / f"JPEGImages/{name}.jpg"
+    Image.open(path).resize(size).save(path) if size else path.write_bytes(path.read_bytes()[:-200])
+    with pytest.raises(UsageError, match=message):
+        run(*detect_words(finished_run, voc, tmp_path, "checkpoint_steps=1"))
+    assert not list(tmp_path.glob("eval/*/checkpoints"))
 
 
 def test_the_detector_learns_coloured_squares(finished_run, voc, tmp_path, device):

@@ -18,15 +18,18 @@ def make_sets():
     return vectors[:3001], labels[:3001], vectors[3001:], labels[3001:]
 
 
+def share_of(vectors, labels, first_content, world, copies):
+    rows = torch.cat([torch.arange(len(labels)), torch.arange(100).repeat(copies)])
+    columns = vectors[rows], labels[rows], torch.arange(len(rows)), first_content + rows
+    return knn.Points(*(each[world.rank :: world.size].to(world.device) for each in columns))
+
+
 def predictions(world, same_set):
     x, y, x_test, y_test = make_sets()
-    gallery, queries = (
-        knn.Points(
-            *(each[world.rank :: world.size].to(world.device) for each in (vectors, labels, torch.arange(len(labels))))
-        )
-        for vectors, labels in [(x, y), (x, y) if same_set else (x_test, y_test)]
-    )
-    chunks = list(knn.votes(gallery, queries, 9, world, (1, 200), 0.07, same_set))
+    # In the same set, the first hundred images come three times. Their copies must not vote, nor take a voter's place.
+    sets = [(x, y, 0), (x_test, y_test, len(y))] if not same_set else [(x, y, 0)] * 2
+    gallery, queries = (share_of(*each, world, copies=2 * same_set) for each in sets)
+    chunks = list(knn.votes(gallery, queries, 9, world, (1, 200), 0.07))
     order = torch.cat([chunk.ids for chunk, _ in chunks]).argsort()
     return {k: torch.cat([by_k[k] for _, by_k in chunks])[order].argmax(dim=1).tolist() for k in (1, 200)}
 
@@ -35,8 +38,14 @@ def predictions(world, same_set):
 def test_predictions_are_scikit_learns(size, same_set):
     x, y, x_test, _ = (each.numpy() for each in make_sets())
     for k, ours in collectively(size, predictions, same_set)[0].items():
-        theirs = KNeighborsClassifier(k, metric="cosine", weights=lambda d: np.exp((1 - d) / 0.07)).fit(x, y)
-        assert ours == theirs.predict(None if same_set else x_test).tolist()
+        theirs = KNeighborsClassifier(k, metric="cosine", weights=lambda d: np.exp((1 - d) / 0.07))
+        if not same_set:
+            assert ours == theirs.fit(x, y).predict(x_test).tolist()
+            continue
+        rows = np.concatenate([np.arange(len(y)), np.tile(np.arange(100), 2)])
+        for row in range(70, 130):
+            others = rows[rows != row]
+            assert ours[row] == theirs.fit(x[others], y[others]).predict(x[[row]])
 
 
 def test_a_class_without_votes_is_not_among_the_top_five():

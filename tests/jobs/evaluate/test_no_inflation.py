@@ -1,0 +1,130 @@
+"""Invariant 10. The images are noise and their labels arbitrary, so only a copy can tell an image's class."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from sklearn.neighbors import KNeighborsClassifier
+
+import dist_la
+from dist_la.jobs.evaluate.logistic import held_out_ids
+from tests.support import picture, results, run, train_words
+
+SGD = {"recipe": "paper", "layers": "conv1", "epochs": 8, "batch_size": 36, "rates": "0.01,0.1", "crops": 1}
+SGD["augment"] = {"min_area": 1, "max_ratio": 1, "flip": 0, "grey": 0, "jitter": 0}
+SGD["image"] = {"crop_fraction": 1}
+
+
+def write_noise(folder, numbers, suffix=""):
+    for number in numbers:
+        (folder / "abc"[number % 3]).mkdir(parents=True, exist_ok=True)
+        picture(number, size=(4, 4), noise=70).resize((32, 32)).save(
+            folder / "abc"[number % 3] / f"{number}{suffix}.png"
+        )
+
+
+@pytest.fixture(scope="module")
+def sets(finished_run, tmp_path_factory):
+    """`plain` has 36 images. The others hold the same ones, and `superset` also the 45 of `others`."""
+    root = tmp_path_factory.mktemp("noise")
+    write_noise(root / "plain", range(36))
+    write_noise(root / "others", range(36, 81))
+    write_noise(root / "superset", range(81))
+    write_noise(root / "doubled", range(36))
+    write_noise(root / "doubled", range(36), " (copy)")
+    run("pack", root / "plain", root / "packed")
+    run("pack", root / "plain", root / "shrunk", "max_side=24")
+    for source in ("plain", "doubled"):
+        run("embed", finished_run, f"data={root / source}", f"out={root / source}-features")
+        old = shutil.copytree(root / f"{source}-features", root / f"{source}-format-1")
+        about = json.loads((old / "features.json").read_text())
+        (old / "features.json").write_text(json.dumps(about | {"format": 1, "data": about["index"]}))
+        (old / "digests.npy").unlink()
+    rough = shutil.copytree(root / "plain-format-1", root / "rough-format-1") / "features.npy"  # as bf16 gives them
+    np.save(rough, np.load(rough) * np.random.default_rng(0).normal(1, 0.002, np.load(rough).shape).astype(np.float32))
+    return root
+
+
+@pytest.fixture
+def evaluate(finished_run, sets, tmp_path):
+    def on(kind, train, val, **settings):
+        return dist_la.evaluate(
+            kind, finished_run, data={"train": sets / train, "val": sets / val}, out=tmp_path, **settings
+        )
+
+    return on
+
+
+@pytest.mark.parametrize(
+    ("train", "val"),
+    [
+        ("plain", "plain"),
+        ("packed", "plain"),
+        ("plain", "plain-features"),
+        ("packed", "plain-format-1"),
+        ("rough-format-1", "plain"),
+        ("doubled", "doubled"),
+        ("doubled-format-1", "packed"),
+    ],
+)
+def test_knn_against_a_copy_leaves_one_out(evaluate, sets, train, val):
+    x, y = np.load(sets / "plain-features/features.npy"), np.arange(36) // 12
+    truth = 100 * np.mean(KNeighborsClassifier(1, metric="cosine").fit(x, y).predict(None) == y)
+    found = evaluate("knn", train, val, k=1)
+    assert truth < 60 and found["top1"] == pytest.approx(truth, abs=6 if "rough" in train else 0.01)
+    repeats = {f"within_{name}": 36 * ("doubled" in each) for name, each in (("train", train), ("val", val))}
+    assert found["copies"] == {**repeats, "val_in_train": 36} and found["queries"] == found["gallery_size"] == 36
+
+
+@pytest.mark.parametrize("train", ["superset", "shrunk"])
+def test_knn_against_a_superset_or_a_shrunk_copy(evaluate, train, caplog):
+    with caplog.at_level("INFO", "dist_la"):
+        assert evaluate("knn", train, "plain", k=1)["top1"] < 60
+    assert "36 test images are also training images" in caplog.text
+
+
+def test_an_images_row_of_the_bank_does_not_vote_for_it(finished_run, sets, tmp_path):
+    no_change = ["augment.min_area=1", "augment.grey=0", "augment.jitter=0", "augment.flip=0", "bank.mix=0.01"]
+    run(*train_words(sets / "doubled", tmp_path, f"init_from={finished_run}", "max_steps=1", *no_change))
+    found = dist_la.evaluate("knn", tmp_path, recipe="paper", k=1, data={"val": sets / "packed"})
+    assert found["top1"] < 60 and found["gallery_size"] == found["copies"]["val_in_train"] == 36
+
+
+@pytest.mark.parametrize(("kind", "settings"), [("linear", {}), ("ncm", {"methods": "ncm", "new_share": 0})])
+def test_test_images_are_taken_out_of_the_training_set(evaluate, kind, settings):
+    found, truth = evaluate(kind, "superset", "plain", **settings), evaluate(kind, "others", "plain", **settings)
+    assert found["copies"]["val_in_train"] == found["queries"] == 36 and found["top1"] < 60
+    assert kind == "linear" or found["top1"] == truth["top1"]  # the probe's held-out images go by their ids
+
+
+def test_the_sgd_probe_would_learn_its_test_images_by_heart(evaluate):
+    found = evaluate("linear", "superset", "plain", **SGD)
+    assert found["top1"] < 60 and found["queries"] == 36
+
+
+@pytest.mark.parametrize(("kind", "num_tested"), [("linear", 36), ("fewshot", 36), ("clustering", 36), ("ncm", 8)])
+def test_one_doubled_set_gives_the_result_of_the_plain_one(finished_run, sets, tmp_path, kind, num_tested):
+    quick = {"ncm": {"methods": "ncm", "new_share": 0}}.get(kind, {})
+    found, truth = (
+        dist_la.evaluate(kind, finished_run, data=sets / name, out=tmp_path, **quick) for name in ("doubled", "plain")
+    )
+    headline = found["metrics"][0]
+    assert found["queries"] == num_tested and found["copies"]["within_val"] == 36 and found[headline] < 70
+    assert kind == "linear" or found[headline] == truth[headline]
+
+
+def test_copies_are_held_out_together():
+    contents = np.arange(100) // 2
+    held_out = held_out_ids(np.arange(100), contents, 0.1, seed=0)
+    assert 10 <= len(held_out) <= 20 and set(np.bincount(contents[held_out])) == {0, 2}
+
+
+@pytest.mark.parametrize(("val", "is_kept"), [("others", True), ("packed", False)])
+def test_a_result_of_format_1_is_measured_again_only_if_copies_misled_it(evaluate, tmp_path, val, is_kept):
+    truth = evaluate("knn", "plain", val)
+    (folder,) = (tmp_path / "eval").iterdir()
+    for name, changes in {"identity.json": {"format": 1}, "results.json": {"format": 1, "top1": 100}}.items():
+        (folder / name).write_text(json.dumps(json.loads((folder / name).read_text()) | changes))
+    assert evaluate("knn", "plain", val)["top1"] == (100 if is_kept else truth["top1"])
+    assert is_kept or results(tmp_path, f"{folder.name}-superseded")["top1"] == 100
