@@ -61,6 +61,7 @@ def both_measures(world):
     return few, clustering_accuracy(queries, world, 3)
 
 
+@pytest.mark.slow
 def test_ranks_change_nothing():
     assert collectively(2, both_measures) == [both_measures(World())] * 2
 
@@ -72,10 +73,10 @@ def test_clusters_that_lie_apart_are_all_found():
 
 def test_clustering_accuracy_is_that_of_scikit_learns_k_means():
     given, theirs = points(600, 1), []
-    for seed in range(10):
+    for seed in range(100):
         table = contingency_matrix(KMeans(6, random_state=seed).fit_predict(F.normalize(given.vectors)), given.labels)
         theirs.append(table[linear_sum_assignment(table, maximize=True)].sum() / 6)
-    assert clustering_accuracy(given, World()).accuracy == pytest.approx(np.mean(theirs), abs=4)
+    assert clustering_accuracy(given, World(), 100).accuracy == pytest.approx(np.mean(theirs), abs=4)
 
 
 @pytest.mark.parametrize(("hits", "count"), [(0, 5), (7, 10), (23, 23), (4600, 10_000)])

@@ -1,5 +1,4 @@
 import json
-import os
 import re
 import shutil
 from html import unescape
@@ -15,7 +14,7 @@ from dist_la.errors import UsageError
 from dist_la.jobs.report import samples, storing
 from dist_la.jobs.report.density import measure_density
 from dist_la.jobs.report.page import Page
-from dist_la.jobs.report.pictures import nearest_images
+from dist_la.jobs.report.pictures import class_map, cluster_images, nearest_images
 from dist_la.jobs.report.records import Records
 from dist_la.jobs.report.verdict import of_training
 from dist_la.storage.run_folder import RunFolder
@@ -37,13 +36,14 @@ def words(html):
 def page(data, tmp_path_factory):
     """Of a run of each kind and a classifier, on classes whose names are markup.
 
-    A red image lies among the blue ones. Whichever class the two copies get, one is right and one is wrong.
+    One test image is in all three classes. Whichever the run gives it, one copy is right and two are wrong.
     """
     folder = tmp_path_factory.mktemp("report")
     for split, target in (("train", "shards"), ("val", "val")):
         for colour, name in NAMES.items():
             shutil.copytree(data / split / colour, folder / target / name)
-    shutil.copy(data / "val/red/000.jpg", folder / "val" / NAMES["blue"] / "wrong.jpg")
+    for colour in ("blue", "green"):
+        shutil.copy(data / "val/red/000.jpg", folder / "val" / NAMES[colour] / "wrong.jpg")
     run(*train_words(folder / "shards", first := folder / "<b>la", f"data.val={folder / 'val'}"))
     run("eval", "linear", first, "layers=conv1,pooled")
     run("eval", "ncm", first, "methods=ncm", "shots=1,5")
@@ -78,7 +78,7 @@ def test_the_verdict_comes_first_and_the_timings_last(page):
         *("Evaluations", "Density", "Training", "Time"),
     ]
     verdict = words(html.split("<h2")[1])
-    assert re.search(r"5-shot accuracy \(%\)( +[\d.]+ \([\d.]+ to [\d.]+\)){2} +[+-][\d.]+ +24 ", verdict)
+    assert re.search(r"5-shot accuracy \(%\)( +[\d.]+ \([\d.]+ to [\d.]+\)){2} +[+-][\d.]+ +25 ", verdict)
     assert "Before is an untrained network" in verdict and "er: after the last task" in verdict
     tested = json.loads((page.parent / "sorter/evaluation.json").read_text())
     assert "{:.1f} ({:.1f} to {:.1f})".format(tested["top1"], *tested["interval"]) in verdict
@@ -102,28 +102,43 @@ def test_before_is_the_encoder_that_the_run_began_with(own_run, finished_run, tm
     with torch.no_grad():
         next(blind.backbone.parameters()).zero_()
     blind.save(tmp_path / "blind.safetensors")
-    measures = {"before": {"neighbours kept (%)": 20}, "after": {"neighbours kept (%)": 30.5}, "images": 101}
-    RunFolder(own_run).update(start={"encoder": str(tmp_path / "blind.safetensors")}, measures=measures)
+    measures = {"before": {"crops_among_nearest_1_percent": 20}, "after": {"crops_among_nearest_1_percent": 30.5}}
+    start = {"encoder": str(tmp_path / "blind.safetensors")}
+    RunFolder(own_run).update(start=start, measures=measures, measured_images=101)
     verdict = verdict_of(own_run)
     assert re.match(
         r"a: training has raised the accuracy from 3\d\.\d% to 100\.0% with 5 labels a class, on 23", verdict
     )
-    assert "neighbours kept (%) (no labels) 20.0 30.5 +10.5 101" in verdict and "blind.safetensors at 16 px" in verdict
+    assert "among their nearest 1% (%) 20.0 30.5 +10.5 101" in verdict and "blind.safetensors at 16 px" in verdict
 
 
-def test_no_copy_votes_or_is_shown_as_a_neighbour(data, finished_run, tmp_path):
-    """These training images are filed under classes that are not theirs, so only a copy could be of their class."""
-    for name, other in [("red", "blue"), ("blue", "green")]:
-        shutil.copytree(data / "train" / name, tmp_path / other, ignore=lambda _, names: sorted(names)[3:])
-    moved = MovedData(val=str(tmp_path))
-    (wrong,) = nearest_images(samples.BankSample(StoredRun(finished_run, moved)), "")
-    assert wrong.name == "nearest-wrongly" and "6 of a sample of 6" in wrong.caption
-    assert "of these 6 are also training images" in wrong.caption
+def test_no_copy_votes(finished_run, tmp_path):
+    """The images are noise and their labels arbitrary. Each is five times in the test set, which is the gallery."""
+    for number in range(18):
+        (folder := tmp_path / "abc"[number % 3]).mkdir(exist_ok=True)
+        for copy in range(5):
+            picture(number, size=(4, 4), noise=70).resize((16, 16)).save(folder / f"{number}-{copy}.png")
+    stored = StoredRun(finished_run, MovedData(val=str(tmp_path)))
+    *_, wrong = nearest_images(samples.TrainingSample(stored), "")
+    assert int(re.match(r"Wrongly classified images: (\d+) of a sample of 18", wrong.caption)[1]) > 6
+
+
+def test_test_images_that_are_training_images_are_counted(data, finished_run):
+    stored = StoredRun(finished_run, MovedData(val=str(data / "train")))
+    assert "are also training images; their copies" in next(nearest_images(samples.TrainingSample(stored), "")).caption
+
+
+def test_a_run_whose_encoder_has_no_bank_gets_its_pictures(own_run):
+    """As when `adapt` hands back an earlier encoder than its newest."""
+    RunFolder(own_run).update(result={"encoder": "untuned", "step": 0})
+    rows = samples.TrainingSample(StoredRun(own_run))
+    assert [each.name for each in (*nearest_images(rows, ""), *cluster_images(rows, ""))][-1] == "clusters"
+    assert rows.layer == "pooled" and len(rows.ids) == 101 and "5-shot accuracy" in verdict_of(own_run)
 
 
 def test_density_equals_a_dense_search(finished_run):
     stored = StoredRun(finished_run)
-    local, background, ranks = measure_density(samples.BankSample(stored))
+    local, background, ranks = measure_density(samples.TrainingSample(stored))
     rows = stored.rows(range(101))
     cosines = (rows @ rows.T).fill_diagonal_(-torch.inf).sort(descending=True).values
     assert ranks == "ranks 1 to 6, and 12 to 50"
@@ -134,7 +149,7 @@ def test_density_equals_a_dense_search(finished_run):
 
 def test_only_a_sample_of_a_large_bank_is_read(finished_run, monkeypatch):
     monkeypatch.setattr(samples, "MOST_ROWS", 50)
-    rows = samples.BankSample(stored := StoredRun(finished_run))
+    rows = samples.TrainingSample(stored := StoredRun(finished_run))
     assert measure_density(rows).ranks == "ranks 1 to 6, and 12 to 50, estimated from 50 rows"
     assert len(set(rows.ids)) == len(rows.bank.rows) == 50 and rows.ids[-1] > 97
     assert rows.nearest(stored.rows(rows.ids[7:9]), 1)[1].tolist() == [[rows.ids[7]], [rows.ids[8]]]
@@ -184,9 +199,10 @@ def test_a_page_of_format_1_is_replaced_although_it_has_no_receipt(page, tmp_pat
 def test_a_small_labelled_set_serves_unlabelled_training_images(data, tmp_path):
     (tmp_path / "list.txt").write_text("\n".join(map(str, data.glob("train/*/*"))))
     run(*train_words(tmp_path / "list.txt", tmp_path, f"data.val={data / 'val'}", "max_steps=5"))
-    run("report", tmp_path, "classes=red,blue")
-    found = figures(tmp_path / "report-figures")
-    assert "nearest-rightly" in found and "red" in found["map"].split() and "green" not in found["map"].split()
+    rows = samples.TrainingSample(StoredRun(tmp_path))
+    (drawn,) = class_map(rows, "", ["red", "blue"])
+    assert [text.get_text().strip() for text in drawn.figure.legends[0].get_texts()] == ["red", "blue"]
+    assert all("of a sample of 23" in each.caption for each in nearest_images(rows, ""))
 
 
 def test_mistakes_are_named(finished_run, tmp_path):
@@ -197,23 +213,11 @@ def test_mistakes_are_named(finished_run, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_page_in_a_browser(page, tmp_path):
-    if not (shutil.which("chromium") and shutil.which("chromedriver")):
-        assert not os.environ.get("REQUIRE_BROWSER"), "chromium and chromedriver are not on PATH"
-        pytest.skip("needs chromium and chromedriver")
-    from selenium import webdriver
-
-    options = webdriver.ChromeOptions()
-    options.binary_location = shutil.which("chromium")
-    quiet = ["background-networking", "component-update", "sync", "quic", "gpu"]
-    flags = ["--headless", "--window-size=1280,800", f"--user-data-dir={tmp_path / 'profile'}", "--no-first-run"]
-    for flag in [*flags, *(f"--disable-{name}" for name in quiet), *["--no-sandbox"] * (os.geteuid() == 0)]:
-        options.add_argument(flag)
-    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
-    with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as browser:
-        browser.get(shutil.copy(page, tmp_path / "alone.html").as_uri())  # away from its figures' files
-        widths = browser.execute_script("return [...document.images].map(image => image.naturalWidth && image.width)")
-        assert len(widths) == 15 and min(widths) > 900
-        assert browser.execute_script("return document.documentElement.scrollWidth <= innerWidth")
-        assert browser.title == "<b>la, er, sorter" and not browser.find_elements("css selector", "b, script")
-        assert not browser.get_log("browser")
+def test_the_page_in_a_browser(page, browser, tmp_path):
+    browser.get(shutil.copy(page, tmp_path / "alone.html").as_uri())  # away from its figures' files
+    widths = browser.execute_script("return [...document.images].map(image => image.naturalWidth && image.width)")
+    assert len(widths) == 15 and min(widths) > 900
+    assert browser.execute_script("return document.documentElement.scrollWidth <= innerWidth")
+    assert browser.title == "<b>la, er, sorter" and not browser.find_elements("css selector", "b, script")
+    assert browser.execute_script("return document.querySelector('table').getBoundingClientRect().bottom < 800")
+    assert not browser.get_log("browser")

@@ -9,7 +9,7 @@ from dist_la.data.randomness import sample
 from dist_la.errors import UsageError
 from dist_la.jobs.report.drawing import add_legend, panels, stroke
 from dist_la.jobs.report.page import Block, Picture
-from dist_la.jobs.report.samples import BankSample
+from dist_la.jobs.report.samples import TrainingSample
 
 _LOCAL, _BACKGROUND = 30, (1000, 4096)  # ranks among an image's neighbours
 _IMAGES = 1024
@@ -21,25 +21,27 @@ class Densities(NamedTuple):
     ranks: str  # that were used, in words
 
 
-def measure_density(rows: BankSample) -> Densities:
+def measure_density(rows: TrainingSample) -> Densities:
     """A small bank gets smaller ranks. In a sample with a tenth of a bank's rows, rank 3 stands for rank 30."""
+    share = len(rows.ids) / rows.run.size
     last = max(1, min(_BACKGROUND[1], rows.run.size // 2))
     first = max(1, last * _BACKGROUND[0] // _BACKGROUND[1])
     ranks = min(_LOCAL, max(1, first // 2)), first, last
-    local, first, last = ranks_in_sample = [max(1, round(rank * rows.share)) for rank in ranks]
+    local, first, last = ranks_in_sample = [max(1, round(rank * share)) for rank in ranks]
     queries = rows.bank.rows[sample(np.arange(len(rows.ids)), _IMAGES)]
     cosines, _ = rows.nearest(queries, last + 1)  # place 0 is the row itself
-    words = "ranks 1 to {:,.0f}, and {:,.0f} to {:,.0f}".format(*(rank / rows.share for rank in ranks_in_sample))
-    words += f", estimated from {len(rows.ids):,} rows" * (rows.share < 1)
+    words = "ranks 1 to {:,.0f}, and {:,.0f} to {:,.0f}".format(*(rank / share for rank in ranks_in_sample))
+    words += f", estimated from {len(rows.ids):,} rows" * (share < 1)
     return Densities(cosines[:, 1 : local + 1].mean(dim=1).numpy(), cosines[:, first:].mean(dim=1).numpy(), words)
 
 
-def density(banks: Mapping[str, BankSample], all_runs: Sequence[str]) -> Iterator[Block]:
+def density(banks: Mapping[str, TrainingSample], all_runs: Sequence[str]) -> Iterator[Block]:
     """A run has the same stroke in every figure, by its place in `all_runs`."""
     measured = {}
     for name, rows in banks.items():
         try:
-            measured[name] = measure_density(rows)
+            if rows.run.has_bank:
+                measured[name] = measure_density(rows)
         except UsageError as error:
             yield f"Left out: {error}."
     if not measured:

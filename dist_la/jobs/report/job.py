@@ -22,7 +22,7 @@ from dist_la.jobs.report.density import density
 from dist_la.jobs.report.drawing import COLOURS, STYLE
 from dist_la.jobs.report.page import Block, Page
 from dist_la.jobs.report.records import Records
-from dist_la.jobs.report.samples import BankSample
+from dist_la.jobs.report.samples import TrainingSample
 from dist_la.runtime.context import Context
 from dist_la.storage import files
 from dist_la.storage.run_folder import PREDICTIONS, RunFolder
@@ -67,7 +67,7 @@ def run(settings: ReportSettings, context: Context) -> Path:
     runs = [Records(name, RunFolder(path)) for name, path in folders.items()]
     runs = [run for run in runs if run.facts or run.folder.evaluations.is_dir()]
     stored = [(run, StoredRun(run.folder.path, settings.data, context.world)) for run in runs if run.facts]
-    banks = {run.name: BankSample(each) for run, each in stored if not run.is_online}
+    samples = {run.name: TrainingSample(each) for run, each in stored if not run.is_online}
     classes = [unicodedata.normalize("NFC", name) for name in settings.classes]
     _check_classes(classes, stored)
     prefixes = {name: f"run-{number}-" * (len(folders) > 1) for number, name in enumerate(folders, 1)}
@@ -83,12 +83,12 @@ def run(settings: ReportSettings, context: Context) -> Path:
         ]
         page.add_section("Verdict", (block for blocks in verdicts for block in blocks))
         for run, each in stored:
-            parts = _pictures(each, banks.get(run.name), prefixes[run.name], classes)
+            parts = _pictures(each, samples.get(run.name), prefixes[run.name], classes)
             page.add_section(f"Inside {run.name}", _as_far_as_possible(parts))
         for name, found in classifiers.items():
             page.add_section(f"The classes of {name}", classifier.details(found, prefixes[name]))
         page.add_section("Evaluations", records.evaluations(runs))
-        page.add_section("Density", density(banks, [run.name for run in runs]))
+        page.add_section("Density", density(samples, [run.name for run in runs]))
         page.add_section("Training", [*records.overview(runs), *records.curves(runs)])
         page.add_section("Time", records.timings(runs))
     storing.store(out, page.html(), page.figures)
@@ -96,18 +96,20 @@ def run(settings: ReportSettings, context: Context) -> Path:
     return out
 
 
-def _pictures(run: StoredRun, bank: BankSample | None, prefix: str, classes: Sequence[str]) -> list[Iterator[Block]]:
-    """A run of `online` has no `bank`."""
-    if bank is None:
+def _pictures(
+    run: StoredRun, rows: TrainingSample | None, prefix: str, classes: Sequence[str]
+) -> list[Iterator[Block]]:
+    """A run of `online` has no sample of training images."""
+    if rows is None:
         return [
             stream.accuracy_by_task(run, prefix),
             stream.confusions(run, prefix),
             stream.buffer_map(run, prefix, classes),
         ]
     return [
-        pictures.nearest_images(bank, prefix),
-        pictures.class_map(run, prefix, classes),
-        pictures.cluster_images(run, prefix),
+        pictures.nearest_images(rows, prefix),
+        pictures.class_map(rows, prefix, classes),
+        pictures.cluster_images(rows, prefix),
     ]
 
 

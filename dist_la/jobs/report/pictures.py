@@ -12,23 +12,22 @@ from dist_la.data.labels import labels_like
 from dist_la.data.randomness import sample
 from dist_la.encoders import knn
 from dist_la.encoders.copies import contents_of
-from dist_la.encoders.encoder import EMBEDDING
 from dist_la.encoders.stored_run import StoredRun
 from dist_la.jobs.report.drawing import choose_classes, image_map, image_rows, shortened
 from dist_la.jobs.report.page import Block, Picture
-from dist_la.jobs.report.samples import BankSample, embed, thumbnails
+from dist_la.jobs.report.samples import TrainingSample, embed, thumbnails
 
 _TESTED_IMAGES, _MAPPED_IMAGES, _CLUSTERED_IMAGES, _GALLERY_IMAGES = 200, 150, 20_000, 500
 _ROWS, _COLUMNS = 6, 10
 _VOTERS, _CANDIDATES = 20, 30  # nearest images that vote, and that are searched for, since some may be copies
 
 
-def nearest_images(rows: BankSample, prefix: str) -> Iterator[Block]:
+def nearest_images(rows: TrainingSample, prefix: str) -> Iterator[Block]:
     """Rows of an image and its nearest training images, other than its own copies."""
     run = rows.run
     train, source = run.train, run.val or run.labelled or run.train
     labels = labels_like(source, run.labelled) if run.labelled else np.zeros(len(source), int)
-    queries = _embed(run, source, labels, _TESTED_IMAGES if run.labelled else 2 * _ROWS)
+    queries = _embed(rows, source, labels, _TESTED_IMAGES if run.labelled else 2 * _ROWS)
     assert queries.contents is not None
     own_ids, candidates = queries.ids.tolist(), rows.nearest(queries.vectors, _CANDIDATES)[1]
     found, place_in_found = np.unique(candidates, return_inverse=True)
@@ -39,13 +38,13 @@ def nearest_images(rows: BankSample, prefix: str) -> Iterator[Block]:
     if run.labelled:
         if run.labelled is train:
             columns = (torch.from_numpy(each).to(queries.ids) for each in (train.labels[found], found, contents))
-            gallery = knn.Points(run.rows(found), *columns)
+            gallery = knn.Points(rows.vectors(found), *columns)
         else:
-            gallery = _embed(run, run.labelled, run.labelled.labels, _GALLERY_IMAGES)
+            gallery = _embed(rows, run.labelled, run.labelled.labels, _GALLERY_IMAGES)
         groups, titles, how = _by_vote(run, gallery, queries, run.labelled.classes)
     else:
         groups, titles, how = {"some": list(range(len(own_ids)))}, [shortened(source.key(id), 26) for id in own_ids], ""
-    notes = f" The nearest are those among {len(rows.ids):,} of the {len(train):,}." * (rows.share < 1)
+    notes = f" The nearest are those among {len(rows.ids):,} of the {len(train):,}." * (len(rows.ids) < len(train))
     if num_copies := int(is_copy.any(axis=1).sum()) * (source is not train):
         notes += f" {num_copies} of these {len(own_ids)} are also training images; their copies are left out."
     for kind, places in groups.items():
@@ -71,23 +70,25 @@ def _by_vote(
         f"{how} classified": [place for place, (true, said) in enumerate(pairs) if (true == said) == right]
         for how, right in (("rightly", True), ("wrongly", False))
     }
-    return groups, titles, f"by a vote of the {_VOTERS} nearest labelled images in the embedding"
+    return groups, titles, f"by a vote of the {_VOTERS} nearest labelled images"
 
 
-def _embed(run: StoredRun, index: Index, labels: np.ndarray, most: int) -> knn.Points:
+def _embed(rows: TrainingSample, index: Index, labels: np.ndarray, most: int) -> knn.Points:
     """A sample of the images whose label is not negative, in a random order, since folders are sorted by class."""
-    points = embed(run.encoder, EMBEDDING, index, labels, sample(np.flatnonzero(labels >= 0), most), run.world)
+    run = rows.run
+    points = embed(run.encoder, rows.layer, index, labels, sample(np.flatnonzero(labels >= 0), most), run.world)
     return points.where(torch.randperm(len(points.ids), generator=torch.Generator().manual_seed(0)))
 
 
-def class_map(run: StoredRun, prefix: str, wanted: Sequence[str]) -> Iterator[Block]:
+def class_map(rows: TrainingSample, prefix: str, wanted: Sequence[str]) -> Iterator[Block]:
+    run = rows.run
     index = run.labelled or run.train
     names = choose_classes(index.classes, wanted) if run.labelled else []
     members = [np.flatnonzero(index.labels == index.classes.index(name)) for name in names] or [np.arange(len(index))]
     groups = np.full(len(index), -1)
     for number, ids in enumerate(members):
         groups[sample(ids, _MAPPED_IMAGES // len(members))] = number
-    points = _embed(run, index, groups, _MAPPED_IMAGES)
+    points = _embed(rows, index, groups, _MAPPED_IMAGES)
     points = points.where(points.labels.argsort(stable=True))
     images = thumbnails(index, points.ids.tolist(), run.encoder.image)
     titles = [(names or ["unlabelled"])[number] for number in points.labels]
@@ -96,11 +97,13 @@ def class_map(run: StoredRun, prefix: str, wanted: Sequence[str]) -> Iterator[Bl
     yield Picture(f"{prefix}map", figure, caption + " The setting classes= chooses other classes." * bool(names))
 
 
-def cluster_images(run: StoredRun, prefix: str) -> Iterator[Block]:
-    ids, labels, origin = np.arange(run.size), run.clusters, "the run's latest clustering"
-    if labels is None:
-        ids, origin = sample(ids, _CLUSTERED_IMAGES), "a clustering made for this page"
-        bank = MemoryBank(run.rows(ids), len(ids), run.world)
+def cluster_images(rows: TrainingSample, prefix: str) -> Iterator[Block]:
+    run = rows.run
+    if run.has_bank and (labels := run.clusters) is not None:
+        ids, origin = np.arange(run.size), "the run's latest clustering"
+    else:
+        ids = sample(rows.ids, _CLUSTERED_IMAGES)
+        origin, bank = f"{len(ids):,} images, made for this page", MemoryBank(rows.vectors(ids), len(ids), run.world)
         (labels,) = cluster(bank, -(-len(ids) // 40), backend="sharded").labels
     numbers = labels.cpu().numpy()
     sizes = np.bincount(numbers)

@@ -6,46 +6,69 @@ from functools import cached_property
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from dist_la.bank.memory import MemoryBank
 from dist_la.data.images import Unreadable
 from dist_la.data.index import Index
-from dist_la.data.plan import Route
+from dist_la.data.plan import Route, cheap_sample
 from dist_la.data.randomness import uniform
 from dist_la.data.reader import read
 from dist_la.data.views import CentreCrop, ImageSettings
 from dist_la.encoders.copies import ImageSet, from_digests
-from dist_la.encoders.encoder import Encoder
+from dist_la.encoders.encoder import EMBEDDING, Encoder
 from dist_la.encoders.extractor import Extractor
 from dist_la.encoders.features import features_of
 from dist_la.encoders.knn import Points
 from dist_la.encoders.stored_run import StoredRun
 from dist_la.jobs.report.drawing import THUMBNAIL
+from dist_la.models.backbone import POOLED
 from dist_la.runtime.world import World
 
-MOST_ROWS = 200_000
+MOST_ROWS, _MOST_EMBEDDED = 200_000, 2000
 
 
-class BankSample:
-    """A run's whole bank, or `MOST_ROWS` of its rows, one from each stretch of ids. They are read on first use."""
+class TrainingSample:
+    """Unit vectors of a run's training images, found on first use.
+
+    They are the bank's rows: all, or `MOST_ROWS`, one from each stretch of ids. Where the run's encoder has no bank,
+    they are its features of fewer images.
+    """
 
     def __init__(self, run: StoredRun) -> None:
         self.run = run
 
     @cached_property
+    def layer(self) -> str:
+        """Of the encoder, whose outputs can be compared with these vectors."""
+        return EMBEDDING if self.run.has_bank else POOLED
+
+    @cached_property
+    def _ids_and_vectors(self) -> tuple[np.ndarray, Tensor]:
+        run = self.run
+        if not run.has_bank:
+            found = features_of(
+                Extractor(run.encoder, run.world), run.train, POOLED, ids=cheap_sample(run.train, _MOST_EMBEDDED)
+            )
+            return found.ids, F.normalize(torch.from_numpy(found.vectors)).to(run.world.device)
+        count = min(MOST_ROWS, run.size)
+        starts = np.arange(count + 1) * run.size // count
+        ids = starts[:-1] + (uniform((0,), starts[:-1])[:, 0] * np.diff(starts)).astype(np.int64)
+        return ids, run.rows(ids)
+
+    @property
     def ids(self) -> np.ndarray:
-        count = min(MOST_ROWS, self.run.size)
-        starts = np.arange(count + 1) * self.run.size // count
-        return starts[:-1] + (uniform((0,), starts[:-1])[:, 0] * np.diff(starts)).astype(np.int64)
+        """In rising order."""
+        return self._ids_and_vectors[0]
 
     @cached_property
     def bank(self) -> MemoryBank:
-        return MemoryBank(self.run.rows(self.ids), len(self.ids), self.run.world)
+        """Its row r is the vector of the image `ids[r]`."""
+        return MemoryBank(self._ids_and_vectors[1], len(self.ids), self.run.world)
 
-    @property
-    def share(self) -> float:
-        return len(self.ids) / self.run.size
+    def vectors(self, ids: np.ndarray) -> Tensor:
+        return self.bank.rows[np.searchsorted(self.ids, ids)]
 
     def nearest(self, vectors: Tensor, k: int) -> tuple[Tensor, np.ndarray]:
         """Cosines and ids [B, k or fewer] of the rows that are nearest to unit `vectors` [B, D], the nearest first."""
@@ -55,12 +78,13 @@ class BankSample:
 
 
 def embed(encoder: Encoder, layer: str, index: Index, labels: np.ndarray, ids: np.ndarray, world: World) -> Points:
-    """The readable images among the rising `ids`, without repeats. `labels` are those of all N images."""
+    """Unit vectors of the readable images among the rising `ids`, without repeats. `labels` are of all N images."""
     found = features_of(Extractor(encoder, world), index, layer, ids=ids)
     contents = from_digests(found.digests, index.fingerprint, found.ids)
     rows = ImageSet(contents, labels[found.ids]).ids
     columns = found.vectors, labels[found.ids].astype(np.int64), found.ids, contents
-    return Points(*(torch.from_numpy(column[rows]).to(world.device) for column in columns))
+    vectors, *others = (torch.from_numpy(column[rows]).to(world.device) for column in columns)
+    return Points(F.normalize(vectors), *others)
 
 
 def thumbnails(index: Index, ids: Sequence[int], like: ImageSettings) -> dict[int, np.ndarray]:

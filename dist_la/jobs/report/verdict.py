@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-import torch.nn.functional as F
 
 from dist_la.data.index import Index
 from dist_la.data.labels import labels_like
@@ -50,7 +49,7 @@ def of_stream(run: Records) -> Iterator[Block]:
 
 
 def of_training(run: Records, stored: StoredRun, most_images: int) -> Iterator[Block]:
-    """With labels, this measures the start and the newest weights on up to `most_images` of each labelled set."""
+    """With labels, this measures the start and the run's encoder on up to `most_images` of each labelled set."""
     yield from _state(run)
     (before, after), notes = _without_labels(run), []
     try:
@@ -60,7 +59,7 @@ def of_training(run: Records, stored: StoredRun, most_images: int) -> Iterator[B
             first, last = sets.measure(start), sets.measure(stored.encoder)
             yield Headline(f"{run.name}: {_in_a_sentence(first, last)}")
             before, after = first | before, last | after
-            notes += [f"Before is {start_name}, and after is step {stored.encoder.step:,}.", sets.describe()]
+            notes += [f"Before is {start_name}, and after is the run's encoder.", sets.describe()]
         elif most_images:
             notes.append("There are no labels to test on; data.val= gives the report some.")
     except UsageError as error:
@@ -103,10 +102,10 @@ def _in_a_sentence(before: _Scores, after: _Scores) -> str:
 
 def _without_labels(run: Records) -> tuple[_Scores, _Scores]:
     """What `adapt` has recorded, or else the first and the latest figures of training's monitor."""
-    if measures := run.facts.get("measures"):
+    if "after" in (measures := run.facts.get("measures", {})):
         before, after = (
             {
-                f"{name} (no labels)": _Score(value, None, measures.get("images"))
+                _in_words(name): _Score(value, None, run.facts.get("measured_images"))
                 for name, value in measures[when].items()
             }
             for when in ("before", "after")
@@ -118,6 +117,11 @@ def _without_labels(run: Records) -> tuple[_Scores, _Scores]:
         {words: _Score(points[end, 1], None, count) for words, points in curves.items()} for end in (0, -1)
     )
     return before, after
+
+
+def _in_words(measure: str) -> str:
+    share = measure.removeprefix("crops_among_nearest_").removesuffix("_percent")
+    return f"Crops with another of their image among their nearest {share}% (%)" if share != measure else measure
 
 
 def _start(run: Records, stored: StoredRun, most_images: int) -> tuple[Encoder, str]:
@@ -157,7 +161,6 @@ class _Sets:
             gallery = embed(encoder, POOLED, self._gallery, self._gallery.labels, self._gallery_ids, world)
         few, groups = few_shot_accuracy(gallery, queries, _SHOTS, world), clustering_accuracy(queries, world)
         self._num_short = len(few.fewer_shots)
-        F.normalize(gallery.vectors, out=gallery.vectors)
         top1 = knn.accuracy(gallery, queries, len(self._gallery.classes), world, [_VOTERS])[_VOTERS]["top1"]
         count = len(queries.ids)
         return {
