@@ -127,14 +127,17 @@ def race(methods, arrays):
         )
 
 
-def on_features(folder, small):
+def on_features(folder, sizes):
     train, test = (StoredFeatures.open(str(folder / name)) for name in ("train", "test"))
     whole = np.array(train.vectors), train.labels, np.array(test.vectors), match_labels(train, test)
-    rows, test_rows = (np.random.default_rng(0).permutation(len(each))[:small] for each in (train, test))
-    part = whole[0][rows], whole[1][rows], whole[2][test_rows], whole[3][test_rows]
+    rows, test_rows = (np.random.default_rng(0).permutation(len(each)) for each in (train, test))
+    small, large = (
+        [column[order[:size]] for column, order in zip(whole, [rows] * 2 + [test_rows] * 2, strict=True)]
+        for size in sizes
+    )
     for methods in METHODS.values():  # our first calls load libraries, which the others have loaded by now
-        methods[0](*part)
-    for arrays in (part, whole):
+        methods[0](*small)
+    for arrays in (small, large):
         print(f"{len(arrays[1]):,} and {len(arrays[3]):,} images, {len(train.classes)} classes")
         for methods in METHODS.values():
             race(methods, arrays)
@@ -198,9 +201,9 @@ def on_large_gallery(size, dim=128, num_queries=2000):
 
 
 if __name__ == "__main__":
-    args = arguments(__doc__, features=None, images=None, gallery=0, small=1000)
+    args = arguments(__doc__, features=None, images=None, gallery=0, small=1000, large=20_000)
     if args.features:
-        on_features(args.features, args.small)
+        on_features(args.features, (args.small, args.large))
     if args.images:
         on_images(args.images)
     if args.gallery:

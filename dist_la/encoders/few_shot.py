@@ -42,7 +42,7 @@ def few_shot_accuracy(
     for means, drawn in pool.class_means(draws):
         enter_phase("few-shot draws")
         chunks = queries.vectors.split(max(1, _SCORES_AT_ONCE // len(means)))
-        predicted = pool.classes[torch.cat([(chunk @ means.T).argmax(dim=1) for chunk in chunks])]
+        predicted = pool.classes[torch.cat([(chunk @ means.T).max(dim=1).indices for chunk in chunks])]
         tested = torch.ones_like(tests, dtype=torch.bool) if drawn is None else ~torch.isin(pool.query_keys, drawn)
         right = (predicted == queries.labels) & tested
         hits, tests = hits + right, tests + tested
@@ -62,7 +62,6 @@ class _Pool:
 
     def __init__(self, gallery: Points, queries: Points, shots: int, draws: int, seed: int, world: World) -> None:
         self._seed, self._world, self._vectors = seed, world, gallery.vectors
-        self._may_overlap = gallery.contents is not None and queries.contents is not None
         own_keys, self.query_keys = (
             each.ids if each.contents is None else each.contents for each in (gallery, queries)
         )
@@ -76,7 +75,8 @@ class _Pool:
         query_keys, query_labels = (
             world.concatenate(each)[0].cpu().numpy() for each in (self.query_keys, queries.labels)
         )
-        apart = ~np.isin(query_keys, self._keys) | (not self._may_overlap)
+        apart = ~np.isin(query_keys, self._keys) | (gallery.contents is None or queries.contents is None)
+        self._overlap = not apart.all()
         keeps_one = np.isin(classes, query_labels) & ~np.isin(classes, query_labels[apart])
         self._shots = (np.bincount(self._codes[labels >= 0]) - keeps_one).clip(1, shots)
         self.fewer_shots = {int(each): int(n) for each, n in zip(classes, self._shots, strict=True) if n < shots}
@@ -91,7 +91,7 @@ class _Pool:
         return places[np.arange(len(places)) - np.searchsorted(codes, codes) < counts[codes]]
 
     def class_means(self, draws: int) -> Iterator[tuple[Tensor, Tensor | None]]:
-        """For each draw, the unit means [classes, D], and the drawn contents if a query may have one of them."""
+        """For each draw, the unit means [classes, D], and the drawn contents if a query could be among them."""
         device, own = self._world.device, self._own
         for draw in range(1, draws + 1):
             drawn = self._choose(self._places, self._shots, draw)
@@ -99,4 +99,4 @@ class _Pool:
             rows, codes = (torch.from_numpy(each).to(device) for each in (mine - own.start, self._codes[mine]))
             sums = self._vectors.new_zeros(len(self.classes), self._vectors.shape[1])
             self._world.reduce(sums.index_add_(0, codes, F.normalize(self._vectors[rows])))
-            yield F.normalize(sums), torch.from_numpy(self._keys[drawn]).to(device) if self._may_overlap else None
+            yield F.normalize(sums), torch.from_numpy(self._keys[drawn]).to(device) if self._overlap else None

@@ -7,8 +7,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from scipy.optimize import linear_sum_assignment
-from sklearn.metrics import normalized_mutual_info_score
-from sklearn.metrics.cluster import contingency_matrix
+from scipy.special import entr
 from torch import Tensor
 
 from dist_la.bank.clustering import cluster
@@ -51,18 +50,18 @@ def clustering_accuracy(points: Points, world: World, repeats: int = DEFAULT_REP
             cluster(bank, num_clusters, 1, _ITERATIONS, seed + repeat, "faiss", [start]).labels[0].cpu().numpy()
         )
     by_repeat = {repeat: labels for part in world.gather_objects(mine) for repeat, labels in part.items()}
-    clusterings = [by_repeat[repeat] for repeat in range(repeats)]
-    hits = np.array([_matched(labels, truth) for labels in clusterings])
-    nmi = np.mean([normalized_mutual_info_score(truth, labels) for labels in clusterings])
+    scores = [_score(by_repeat[repeat], truth, num_clusters) for repeat in range(repeats)]
+    hits, nmi = np.array([each for each, _ in scores]), np.mean([each for _, each in scores])
     interval = mean_interval(hits.mean(axis=0), hits.mean(axis=1))
     return Grouping(round(100 * float(hits.mean()), 3), interval, round(100 * float(nmi), 3), num_clusters, len(rows))
 
 
-def _matched(clusters: np.ndarray, classes: np.ndarray) -> np.ndarray:
-    """[N] whether each image's cluster is paired with its class. `classes` are numbered from 0 without gaps."""
-    clusters = np.unique(clusters, return_inverse=True)[1]
-    paired, with_class = linear_sum_assignment(contingency_matrix(clusters, classes), maximize=True)
-    return np.isin(clusters * len(classes) + classes, paired * len(classes) + with_class)
+def _score(clusters: np.ndarray, classes: np.ndarray, count: int) -> tuple[np.ndarray, float]:
+    """Whether each image's cluster is paired with its class [N], and the normalised mutual information."""
+    shares = np.bincount(clusters * count + classes, minlength=count**2).reshape(count, count) / len(classes)
+    class_of_cluster = linear_sum_assignment(shares, maximize=True)[1]
+    entropies = entr(shares.sum(axis=0)).sum() + entr(shares.sum(axis=1)).sum()
+    return class_of_cluster[clusters] == classes, 2 * (1 - entr(shares).sum() / entropies)
 
 
 class _Seeder:

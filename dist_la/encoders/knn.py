@@ -1,7 +1,7 @@
 """The weighted kNN vote, over a gallery that stays sharded."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -69,14 +69,11 @@ def votes(
     world: World,
     ks: Sequence[int],
     temperature: float,
-    same_set: bool = False,
 ) -> Iterator[tuple[Points, dict[int, Tensor]]]:
     """Chunks of all ranks' queries, with their votes [B, classes] for each K, from one search. Every rank calls this.
 
     The gallery's vectors must have unit length. Where both sets have `contents`, no copy of a query votes for it.
     """
-    if same_set:
-        gallery, queries = replace(gallery, contents=gallery.ids), replace(queries, contents=queries.ids)
     counts = world.stack(torch.tensor([len(gallery.ids), len(queries.ids)], device=world.device))
     total, most_queries = int(counts[:, 0].sum()), int(counts[:, 1].max())
     bank, step = MemoryBank(gallery.vectors, total, world), max(1, _QUERIES_AT_ONCE // world.size)
@@ -126,13 +123,12 @@ def accuracy(
     world: World,
     ks: Sequence[int] = (DEFAULT_K,),
     temperature: float = DEFAULT_TEMPERATURE,
-    same_set: bool = False,
 ) -> dict[int, dict[str, float]]:
     """Top-1 and top-5 of `votes` in percent, for each K. Every rank calls this."""
     hits = {k: torch.zeros(2, dtype=torch.long, device=world.device) for k in ks}
     count = queries.count(world)
     with Progress("kNN", count, unit="image") as progress:
-        for chunk, by_k in votes(gallery, queries, num_classes, world, list(hits), temperature, same_set):
+        for chunk, by_k in votes(gallery, queries, num_classes, world, list(hits), temperature):
             for k, tally in by_k.items():
                 hits[k] += count_hits(tally.log(), chunk.labels)
             progress.advance(len(chunk.ids))

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from scipy.optimize import linear_sum_assignment
 from scipy.stats import binomtest
 from sklearn.cluster import KMeans
-from sklearn.metrics.cluster import contingency_matrix
+from sklearn.metrics.cluster import contingency_matrix, normalized_mutual_info_score
 
 from dist_la.encoders.few_shot import few_shot_accuracy
 from dist_la.encoders.grouping import clustering_accuracy
@@ -72,11 +72,14 @@ def test_clusters_that_lie_apart_are_all_found():
 
 
 def test_clustering_accuracy_is_that_of_scikit_learns_k_means():
-    given, theirs = points(600, 1), []
+    given, theirs, nmis = points(600, 1), [], []
     for seed in range(100):
-        table = contingency_matrix(KMeans(6, random_state=seed).fit_predict(F.normalize(given.vectors)), given.labels)
+        labels = KMeans(6, random_state=seed).fit_predict(F.normalize(given.vectors))
+        table = contingency_matrix(labels, given.labels)
         theirs.append(table[linear_sum_assignment(table, maximize=True)].sum() / 6)
-    assert clustering_accuracy(given, World(), 100).accuracy == pytest.approx(np.mean(theirs), abs=4)
+        nmis.append(100 * normalized_mutual_info_score(given.labels, labels))
+    ours = clustering_accuracy(given, World(), 100)
+    assert (ours.accuracy, ours.nmi) == pytest.approx((np.mean(theirs), np.mean(nmis)), abs=4)
 
 
 @pytest.mark.parametrize(("hits", "count"), [(0, 5), (7, 10), (23, 23), (4600, 10_000)])

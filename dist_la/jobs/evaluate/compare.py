@@ -87,7 +87,7 @@ def check(settings: CompareSettings, context: Context) -> list[_Evaluation]:
             own: Any = build(job.settings_class, shared, layer, {"encoder": name, "out": out})
             planned.append(_Evaluation(name, kind, job, own.model_copy(update={"data": data})))
         try:
-            job.module.check(planned[-1].settings, context)
+            planned[-1].job.module.check(planned[-1].settings, context)  # they all check the encoder and the data
         except UsageError as error:
             raise UsageError(f"{name}: {error}") from None
     return planned

@@ -77,6 +77,8 @@ def open_sets(given: LabelledData, origin: Origin, world: World, bank: bool = Fa
         gallery = open_set(wanted["gallery"], "gallery")
     own = None if gallery or (test_only and val) else open_set(None, "train")
     if (train := choose_gallery(own, val, gallery)) is None:
+        if own and getattr(own, "label_problem", None):
+            require_labels(own)  # which says why its labels were not taken
         reason = f", and {own.source} has none" if own else ""
         raise UsageError(f"this evaluation needs labels{reason}. Add data=..., or data.train=... and data.val=...")
     val = val or train

@@ -8,10 +8,9 @@ import numpy as np
 
 from dist_la.data.index import Index
 from dist_la.data.labels import labels_like
-from dist_la.data.plan import cheap_sample
 from dist_la.data.randomness import sample
-from dist_la.data.views import CentreCrop
 from dist_la.encoders import knn
+from dist_la.encoders.calibration import fit_whitening
 from dist_la.encoders.encoder import Encoder
 from dist_la.encoders.extractor import Extractor
 from dist_la.encoders.few_shot import few_shot_accuracy
@@ -24,7 +23,6 @@ from dist_la.jobs.report.page import Block, Headline, Table
 from dist_la.jobs.report.records import LABEL_FREE, Records
 from dist_la.jobs.report.samples import embed
 from dist_la.models.backbone import POOLED
-from dist_la.models.whitening import FeatureWhitening
 from dist_la.storage.results import Interval, accuracy_interval, intervals_of, with_interval
 
 log = logging.getLogger(__name__)
@@ -129,9 +127,7 @@ def _start(run: Records, stored: StoredRun, most_images: int) -> tuple[Encoder, 
     start, encoder = run.facts.get("start", {}), stored.encoder
     if not (name := start.get("encoder") or stored.state["settings"].get("init_from")):
         fresh = untrained_like(encoder).eval()
-        if isinstance(fresh.whitening, FeatureWhitening):  # which needs no training, and is no merit of it
-            crop, ids = CentreCrop(fresh.image), cheap_sample(stored.train, most_images)
-            fresh.whitening.fit(Extractor(fresh, stored.world).backbone_features(stored.train, crop, ids)[0])
+        fit_whitening(Extractor(fresh, stored.world), stored.train, most_images)  # which is no merit of training
         return fresh, "an untrained network of the same architecture"
     image = {**start.get("image", {}), **encoder.image.model_dump(exclude={"mean", "std"})}
     return load_encoder(name, image).place(stored.world.device), f"{name} at {encoder.image.size} px"
