@@ -10,7 +10,7 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from dist_la.data.class_names import UNLABELLED, doubt_about, number_classes, some
-from dist_la.data.index_cache import Tables, cache_folder  # noqa: F401 (until its users import it from there)
+from dist_la.data.index_cache import Tables
 from dist_la.data.indexing import fingerprint_of, folder_tables, key_arrays, shard_tables
 from dist_la.data.kinds.folder import Folder
 from dist_la.data.kinds.shard import WHOLE_GROUPS, Shard
