@@ -71,7 +71,7 @@ def test_a_missing_driver_is_named_with_its_install_line(monkeypatch):
         raise ImportError
 
     monkeypatch.setattr(fsspec, "filesystem", lacking)
-    with pytest.raises(UsageError, match=r"pip install 'dist-la\[gcs\]'"):
+    with pytest.raises(UsageError, match="pip install gcsfs"):
         opened("gs://bucket/set")
 
 

@@ -11,7 +11,12 @@ import fsspec
 from dist_la.data.transport.retry import Busy, Refused, failure_of
 from dist_la.errors import UsageError
 
-_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure", "hf": "hf"}
+_DRIVERS = {  # the package for each scheme
+    **dict.fromkeys(("s3", "s3a"), "s3fs"),
+    **dict.fromkeys(("gs", "gcs"), "gcsfs"),
+    **dict.fromkeys(("az", "abfs"), "adlfs"),
+    "hf": "huggingface_hub",
+}
 _VERSION_FIELDS = ("ETag", "etag", "blob_id")
 _by_process: dict[int, tuple[threading.Lock, dict[Hashable, Any]]] = {}
 
@@ -39,13 +44,13 @@ def once_per_process(key: Hashable, start: Callable[[], Any]) -> Any:
 
 
 def _start_driver(scheme: str) -> Any:
-    if scheme not in _EXTRAS:
+    if scheme not in _DRIVERS:
         known = "s3://, gs://, az://, hf:// and http(s)://"
         raise UsageError(f"cannot read {scheme}:// sources, only {known}. Use `pipe:` with a command that can")
     try:
         return fsspec.filesystem(scheme, skip_instance_cache=True)
     except ImportError:
-        raise UsageError(f"{scheme}:// needs a driver: pip install 'dist-la[{_EXTRAS[scheme]}]'") from None
+        raise UsageError(f"{scheme}:// needs a driver: pip install {_DRIVERS[scheme]}") from None
     except ValueError as error:  # Azure's driver, when no account is named
         raise UsageError(f"cannot start the driver for {scheme}://: {error}") from None
 
