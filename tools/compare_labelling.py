@@ -71,12 +71,12 @@ def tune(train, rows, held_out):
     return max(options, key=lambda option: regression(train, rows, *option).score(x, y))
 
 
-def measure(run, train_source, test_source, num_draws, scratch):
+def measure(run, train_source, test_source, num_draws, precision, scratch):
     start = json.loads((Path(run) / "run.json").read_text())["start"]
     encoders, sets = {ADAPTED: (run, {}), FROZEN: (start["encoder"], start["image"])}, {}
     for number, (name, (encoder, image)) in enumerate(encoders.items()):
         sets[name] = [
-            dist_la.embed(encoder, data=source, image=image, out=scratch / f"{part}-{number}")
+            dist_la.embed(encoder, data=source, image=image, precision=precision, out=scratch / f"{part}-{number}")
             for part, source in (("train", train_source), ("test", test_source))
         ]
     train, test = sets[FROZEN]
@@ -143,6 +143,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("inputs", nargs="+", help="RUN TRAIN TEST, or with --plot TITLE=RESULT.json ...")
     parser.add_argument("--draws", type=int, default=5)
+    parser.add_argument("--precision", default="fp32", help="of the networks: fp32 or bf16")
     parser.add_argument("--save", type=Path, help="a JSON file for the accuracies")
     parser.add_argument("--plot", type=Path, help="a picture to draw from saved accuracies")
     args = parser.parse_args()
@@ -153,7 +154,7 @@ def main():
     logging.disable(logging.INFO)
     warnings.simplefilter("ignore", ConvergenceWarning)
     with tempfile.TemporaryDirectory() as scratch:
-        show(result := measure(*args.inputs, args.draws, Path(scratch)))
+        show(result := measure(*args.inputs, args.draws, args.precision, Path(scratch)))
     if args.save:
         args.save.write_text(json.dumps(result))
 
