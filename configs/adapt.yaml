@@ -7,7 +7,7 @@ ir_epochs: 0
 augment: {min_area: 0.25, jitter: 0.8, hue: 0.1}
 ir: {loss: infonce, temperature: 0.1}
 la: {temperature: 0.1}
-clustering: {repeats: 3, backend: sharded, warm_start: true}
+clustering: {backend: sharded, warm_start: true}
 optimizer: {kind: adamw, weight_decay: 0}
 schedule: {kind: linear}
 monitor: {images: 1000}

@@ -10,7 +10,7 @@ from dist_la.bank.clustering import cluster
 from dist_la.bank.memory import MemoryBank
 from dist_la.data.index import Index
 from dist_la.data.plan import cheap_sample
-from dist_la.data.views import AugmentSettings, CentreCrop, RandomCrops
+from dist_la.data.views import CentreCrop, RandomCrops
 from dist_la.encoders.calibration import run_network
 from dist_la.encoders.extractor import Extractor
 from dist_la.jobs.train.settings import TrainSettings
@@ -33,30 +33,34 @@ def fit_adapter(
 
     Every rank calls this. They share the extraction, and then each trains on the whole sample.
     """
-    encoder, world = extractor.encoder, extractor.world
-    assert encoder.adapter
-    world.synchronise(encoder.buffers())
-    sample = cheap_sample(index, settings.adapter.images)
-    ids, centres = run_network(extractor, encoder.summarise, index, CentreCrop(encoder.image), sample, check_stop)
-    encoder.adapter.calibrate(centres[0])
-    views = list(centres)
-    if settings.adapter.crops and settings.adapter.epochs:
-        crops = RandomCrops(_stored_crops(settings.augment), encoder.image, settings.adapter.crops)
-        cropped_ids, cropped = run_network(extractor, encoder.summarise, index, crops, ids.cpu().numpy(), check_stop)
-        places = torch.searchsorted(ids, cropped_ids)  # an image that has become unreadable keeps its centre
-        views += [centres[0].index_copy(0, places, each) for each in cropped]
-    whitened = torch.stack([encoder.adapter.whiten(view) for view in views])
-    for _ in train_adapter(encoder.adapter, whitened, settings):
+    adapter, world = extractor.encoder.adapter, extractor.world
+    assert adapter
+    ids, summaries = stored_views(extractor, index, settings, check_stop)
+    adapter.calibrate(summaries[0])
+    for _ in train_adapter(adapter, torch.stack([adapter.whiten(view) for view in summaries]), settings):
         enter_phase("training the adapter")
         check_stop()
-    world.synchronise(encoder.adapter.state_dict().values())  # on GPUs, the ranks' copies drift apart
+    world.synchronise(adapter.state_dict().values())  # on GPUs, the ranks' copies drift apart
     with torch.no_grad():
-        return ids, encoder.adapter.embed(encoder.adapter.whiten(centres[0]))
+        return ids, adapter.embed(adapter.whiten(summaries[0]))
 
 
-def _stored_crops(augment: AugmentSettings) -> AugmentSettings:
-    """As large as the centre crop, and milder than training's, since a frozen backbone cannot learn to bear those."""
-    return augment.model_copy(update={"size": None, "min_area": max(augment.min_area, 0.4)})
+def stored_views(
+    extractor: Extractor, index: Index, settings: TrainSettings, check_stop: Callable[[], None] = lambda: None
+) -> tuple[Tensor, list[Tensor]]:
+    """A sample's ids [n], and the summaries [n, C] of its centres and of each random crop. Every rank calls this."""
+    encoder, wanted = extractor.encoder, settings.adapter
+    extractor.world.synchronise(encoder.buffers())
+    sample = cheap_sample(index, wanted.images)
+    ids, (centres,) = run_network(extractor, encoder.summarise, index, CentreCrop(encoder.image), sample, check_stop)
+    if not (wanted.crops and wanted.epochs):
+        return ids, [centres]
+    # As large as the centre crop, and milder than training's, since a frozen backbone cannot learn to bear those.
+    mild = settings.augment.model_copy(update={"size": None, "min_area": max(settings.augment.min_area, 0.4)})
+    crops = RandomCrops(mild, encoder.image, wanted.crops)
+    cropped_ids, cropped = run_network(extractor, encoder.summarise, index, crops, ids.cpu().numpy(), check_stop)
+    places = torch.searchsorted(ids, cropped_ids)  # an image that has become unreadable keeps its centre
+    return ids, [centres, *(centres.index_copy(0, places, each) for each in cropped)]
 
 
 def train_adapter(adapter: Adapter, whitened: Tensor, settings: TrainSettings) -> Iterator[float]:

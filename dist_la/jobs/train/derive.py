@@ -153,8 +153,10 @@ def _to_adapt(given: Mapping[str, Any], load: Workload) -> dict[str, Any]:
             "model.features": "adapted",
             "model.adapter_maps": _maps_to_read(start.backbone),
             "model.head": head,
+            "model.dim": 256,
             "model.hidden": 512,
             "model.whiten": 0.15,
+            "clustering.repeats": 2,
             "tuned_share": tuned_share,
             "batch_size": batch_size,
             "epochs": epochs,
@@ -169,11 +171,12 @@ def _neighbours(given: Mapping[str, Any], load: Workload) -> dict[str, Any]:
     """The loss, the search and the clusterings."""
     num_images = load.num_images
     # Clusters must stay well under a class in size, and 30,000 of them are the most that a clustering should cost.
-    scale = min(1, num_images / 1600) * max(1, num_images / 240_000)
-    sizes = sorted({max(2, round(size * scale)) for size in (8, 25, 80)})
+    scale = min(1, num_images / 1600) * max(1, num_images / 180_000)
+    sizes = sorted({max(2, round(size * scale)) for size in (6, 20, 60)})
     return {
         "la.loss": "neighbours",
-        "la.k": _within(num_images / 5, min(32, num_images // 2), 4096),
+        "la.agreement_power": 2,
+        "la.k": min(num_images, 4096),
         "la.search_share": _rounded(min(1, max(1 / 16, 160_000 / num_images))),
         "clustering.sizes": () if "clustering.num_clusters" in given else sizes,
         "adapter.images": 100_000 if load.on_gpus else 20_000,

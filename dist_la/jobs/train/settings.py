@@ -45,7 +45,7 @@ class AdapterSettings(Settings):
     """The most images whose features are stored to train the adapter."""
     crops: int = Field(1, ge=0, le=16)
     """How many random crops of each image are stored beside its centre. Each costs one pass through the backbone."""
-    lr: PositiveFloat = 0.002
+    lr: PositiveFloat = 0.003
     """The adapter's peak learning rate, under AdamW."""
 
 

@@ -36,7 +36,7 @@ def test_the_choices_fit_any_number_of_images_and_ranks(finished_run, recipe, pe
     start, images = [f"init_from={finished_run}"] * (recipe == "adapt"), (7 + per_rank) * ranks
     settings = chosen(recipe, images, *start, ranks=ranks, device=device)
     check_fit(settings, images, World(0, ranks, torch.device(device)))
-    assert settings.la.k <= images // 2 and settings.schedule.ramp_epochs <= settings.epochs / 10
+    assert settings.la.k <= images and settings.schedule.ramp_epochs <= settings.epochs / 10
     assert max(settings.clustering.cluster_counts(images)) <= 32_000
 
 
