@@ -109,7 +109,9 @@ def test_before_is_the_encoder_that_the_run_began_with(own_run, finished_run, tm
     assert re.match(
         r"a: training has raised the accuracy from 3\d\.\d% to 100\.0% with 5 labels a class, on 23", verdict
     )
-    assert "among their nearest 1% (%) 20.0 30.5 +10.5 101" in verdict and "blind.safetensors at 16 px" in verdict
+    assert (
+        "within the nearest 1% of images (%) 20.0 30.5 +10.5 101" in verdict and "blind.safetensors at 16 px" in verdict
+    )
 
 
 def test_no_copy_votes(finished_run, tmp_path):

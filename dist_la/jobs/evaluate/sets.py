@@ -18,7 +18,7 @@ from dist_la.encoders.stored_run import reading_of_run
 from dist_la.errors import UsageError
 from dist_la.runtime.world import World
 from dist_la.storage import files
-from dist_la.storage.checkpoints import STATE
+from dist_la.storage.checkpoints import STATE, require_sound
 
 _SOURCES = {"source", "train", "val"}
 
@@ -96,6 +96,7 @@ def open_sets(given: LabelledData, origin: Origin, world: World, bank: bool = Fa
 def _as_trained(source: str, origin: Origin, world: World, reading: LabelledData) -> Data:
     if not origin.checkpoint:
         return open_data(source, world, reading)  # `submit` checks with a stand-in encoder, which has no bank yet
+    require_sound(origin.checkpoint, STATE, world)
     fingerprint = files.read_json(origin.checkpoint / STATE).get("fingerprint", "")
     try:
         return open_run_list(source, origin.checkpoint.parents[1], fingerprint, world, reading)

@@ -27,6 +27,7 @@ figcaption, p { color: #444 }
 .headline { font-size: 1.15rem; color: #1a1a1a; border-left: 5px solid #0072b2; background: #f1f7fb;
             padding: .6rem 1rem }
 .alarm { border-color: #d55e00; background: #fdf2ea }
+.short { white-space: nowrap }
 summary { cursor: pointer; color: #0072b2 }
 table { margin: 1rem 0; border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { padding: .25rem 1.6rem .25rem 0; text-align: left; border-bottom: 1px solid #e4e4e4 }
@@ -111,4 +112,8 @@ def _text(value: object) -> str:
 
 
 def _row(tag: str, cells: Sequence[object]) -> str:
-    return "<tr>" + "".join(f"<{tag}>{_text(cell)}</{tag}>" for cell in cells) + "</tr>"
+    """A short cell, such as a figure with its interval, is never broken over lines."""
+    starts = [f'<{tag} class="short">' if len(str(cell)) <= 24 else f"<{tag}>" for cell in cells]
+    return (
+        "<tr>" + "".join(f"{start}{_text(cell)}</{tag}>" for start, cell in zip(starts, cells, strict=True)) + "</tr>"
+    )

@@ -118,8 +118,9 @@ def _without_labels(run: Records) -> tuple[_Scores, _Scores]:
 
 
 def _in_words(measure: str) -> str:
+    """The name of one of the `measures` in run.json."""
     share = measure.removeprefix("crops_among_nearest_").removesuffix("_percent")
-    return f"Crops with another of their image among their nearest {share}% (%)" if share != measure else measure
+    return f"Crops matched within the nearest {share}% of images (%)" if share != measure else measure
 
 
 def _start(run: Records, stored: StoredRun, most_images: int) -> tuple[Encoder, str]:
