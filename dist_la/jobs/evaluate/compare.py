@@ -83,7 +83,9 @@ def check(settings: CompareSettings, context: Context) -> list[_Evaluation]:
         out = None if origin.run and not settings.out else _folder_of(name, settings.out)
         for kind in dict.fromkeys(settings.evaluations):
             job = JOBS[f"eval {kind}"]
-            layer = {key: settings.layer for key in ("layer", "layers") if key in job.settings_class.model_fields}
+            layer: dict[str, str] = {
+                key: settings.layer for key in ("layer", "layers") if key in job.settings_class.model_fields
+            }
             own: Any = build(job.settings_class, shared, layer, {"encoder": name, "out": out})
             planned.append(_Evaluation(name, kind, job, own.model_copy(update={"data": data})))
         try:

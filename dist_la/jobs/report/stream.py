@@ -20,8 +20,8 @@ _MOST_CELLS, _MAPPED_IMAGES = 200, 150
 
 def accuracy_by_task(run: StoredRun, prefix: str) -> Iterator[Block]:
     if len(tests := run.state["tests"]) < 2:
-        accuracies = [f"{test['accuracy'][0]:.1f}% by {_NAMES[name]}" for each in tests for name, test in each.items()]
-        yield f"After the first task: {', '.join(accuracies)}." if tests else "No task has been finished yet."
+        figures = [f"{test['accuracy'][0]:.1f}% by {_NAMES[name]}" for each in tests for name, test in each.items()]
+        yield f"After the first task: {', '.join(figures)}." if tests else "No task has been finished yet."
         return
     (figure, (over_time, at_end)), handles, tasks = panels(2, height=3.2), {}, np.arange(1, len(tests) + 1)
     for number, readout in enumerate(tests[0]):
