@@ -28,7 +28,10 @@ class Clustering:
 
 
 def warm_starts(labels: Tensor, epoch: int) -> Starts:
-    """The repeats take turns to start afresh. Always warm, they would slowly come to agree with one another."""
+    """`cluster`'s `start` for this epoch: the earlier `labels`, but None for every fourth clustering, in turn.
+
+    Clusterings that always started warm would slowly come to agree with one another.
+    """
     return [own if (epoch + repeat) % _WARM_EPOCHS else None for repeat, own in enumerate(labels)]
 
 

@@ -9,8 +9,10 @@ from torch import Tensor
 from dist_la.bank.memory import MemoryBank
 from dist_la.bank.nearest_centroid import Space, among_all, among_listed, nearest_lists
 
-TOLERANCE = 0.003  # the gain of an iteration, as a share of the objective, that counts as convergence
-# A quick iteration compares a row with the NEARBY centroids nearest to its own, and with a turn's share of the next.
+TOLERANCE = 0.003  # the gain of a full iteration, as a share of the objective, that counts as convergence
+_QUICK_TOLERANCE = 0.001  # the same for a quick iteration, which costs less
+# A quick iteration compares a row with the NEARBY centroids nearest to its own, and with FURTHER ones out of the
+# next FURTHER × _TURNS, which take turns.
 NEARBY, FURTHER, _TURNS = 32, 96, 6
 _SAMPLED_ROWS = 2048
 
@@ -67,7 +69,7 @@ class Lloyd:
             else:
                 labels, nearby = self.assign(means.centroids), None
             before, means = means.objective, means_of(bank, labels, num_clusters, (seed, iteration + 1))
-            if before - means.objective > (TOLERANCE / 3 if quick else TOLERANCE) * means.objective:
+            if before - means.objective > (_QUICK_TOLERANCE if quick else TOLERANCE) * means.objective:
                 quick = many
             elif quick and self._gain_of_full_iteration(labels, means.centroids) > TOLERANCE * means.objective:
                 quick = False

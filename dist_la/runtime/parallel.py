@@ -13,7 +13,7 @@ from dist_la.runtime.world import World
 
 
 def data_parallel(module: nn.Module, world: World) -> nn.Module:
-    """Buffers stay each rank's own; `World.synchronise` gives everyone the main rank's when they matter."""
+    """Wrap `module` in DDP. Its buffers stay each rank's own, until a caller broadcasts the main rank's."""
     if world.size == 1:
         return module
     with warnings.catch_warnings():

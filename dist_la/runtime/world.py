@@ -47,7 +47,7 @@ class World:
                 tensor.copy_(summed.view(tensor.shape))
 
     def stack(self, tensor: Tensor) -> Tensor:
-        """[...] on each rank -> [size, ...] on all."""
+        """Stack all ranks' tensors, which have one shape, along a new first axis."""
         if self.size == 1:
             return tensor[None]
         stacked = tensor.new_empty(self.size * tensor.numel())
@@ -78,6 +78,7 @@ class World:
                 tensor.detach().copy_(self.broadcast(tensor.detach().contiguous()))
 
     def gather_objects(self, value: Any) -> list[Any]:
+        """Every rank's value, in rank order, on all ranks."""
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value)
@@ -91,13 +92,14 @@ class World:
         return values
 
     def share(self, value: Any) -> Any:
-        """The main rank's value."""
+        """Return the main rank's `value` on all ranks. What the others pass is ignored."""
         values = [value]
         if self.size > 1:
             dist.broadcast_object_list(values)
         return values[0]
 
     def any(self, flag: bool) -> bool:
+        """Whether `flag` is true on some rank. The host waits for its device."""
         return bool(self.reduce(torch.tensor([int(flag)], device=self.device)))
 
     def barrier(self) -> None:

@@ -25,7 +25,7 @@ _CHECKUP = {
 
 
 class Journal:
-    """Makes no collective call, and writes only on the main rank."""
+    """Averages the steps' figures into records. It makes no collective call, and writes only on the main rank."""
 
     def __init__(self, folder: Path, step: int, last_step: int, steps_per_epoch: int, log_steps: int, world: World):
         self.timed = Stopwatch()

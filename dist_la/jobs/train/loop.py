@@ -42,7 +42,7 @@ class _Report:
 
 
 class _Embedder(nn.Module):
-    """DDP follows `forward` only, and an encoder's own stops at the backbone."""
+    """The encoder with `embed` as its forward pass, since DDP follows only `forward`, which leaves out the head."""
 
     def __init__(self, encoder: Encoder, freeze_batchnorm: bool) -> None:
         super().__init__()

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from dist_la.data.kinds.tar import Tar
 from dist_la.errors import UsageError
 from dist_la.jobs.train import loop
 from dist_la.runtime.stop import EXIT_STOPPED
@@ -129,10 +130,8 @@ def test_a_suspended_job_has_not_hung(data, tmp_path):
 
 
 def with_slow_phases(words):
-    from dist_la.data import tars
-
-    scan, cluster = tars.scan, loop.cluster
-    tars.scan = lambda shard: time.sleep(8 * shard.name.endswith("0.tar")) or scan(shard)
+    scan, cluster = Tar.scan, loop.cluster
+    Tar.scan = lambda shard, *args: time.sleep(8 * (os.environ["RANK"] == "1")) or scan(shard, *args)
     loop.cluster = lambda bank, *args: time.sleep(8 * bank.world.rank) or cluster(bank, *args)
     as_command_line(*words)
 
@@ -215,12 +214,13 @@ def test_too_few_images_per_rank_are_refused_with_the_remedy(data, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["url", "pipe"])
-def test_secrets_reach_no_log_or_file_and_must_be_given_again(data, server, tmp_path, kind):
+def test_secrets_reach_no_log_or_file_and_others_must_give_them_again(data, server, tmp_path, monkeypatch, kind):
     pattern = "shards/shard-00000{0..2}.tar"
     source = f"{server.url}/{pattern}?token=hunter2" if kind == "url" else f"pipe:TOKEN=hunter2 cat {data}/{pattern}"
     server.fault = lambda number: "busy" if number % 7 == 0 else None
     output = run_on_ranks(1, *train_words(source, tmp_path, f"data.val={data / 'val'}", "max_steps=5"))
-    with pytest.raises(UsageError, match="Give it again"):
+    with monkeypatch.context() as as_someone_else, pytest.raises(UsageError, match="Give it again"):
+        as_someone_else.setenv("XDG_STATE_HOME", str(tmp_path / "another user"))
         run("eval", "knn", tmp_path)
     output += run_on_ranks(1, "eval", "knn", tmp_path, f"data.train={source}")
     assert (tmp_path / "eval/knn/results.json").exists() and "hunter2" not in output
