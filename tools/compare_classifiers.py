@@ -29,6 +29,7 @@ from dist_la.encoders.stored_features import StoredFeatures
 Data = tuple[np.ndarray, np.ndarray]
 
 VARIANTS = [
+    NCMML(tilt=False),
     NCMML(objective="small-batch"),
     NCMC(metric="reused"),
     LMNN(targets="fixed"),
@@ -113,7 +114,7 @@ def adding_table(train: Data, test: Data, draws: int) -> None:
     """A fifth of the classes, and at least three, are added from all their images."""
     print_head("Classes added by", "Old classes", "New classes", "All")
     refit, share = NCMML().fit(*train), max(0.2, 3 / len(set(train[1].tolist())))
-    for model in (NCMML(), NCMML(freeze_metric=True)):
+    for model in (NCMML(), NCMML(freeze_metric=True, tilt=False)):
         results = [
             new_class_protocol(model, *train, *test, shots=[None], new_fraction=share, seed=seed, seen=refit)
             for seed in range(draws)

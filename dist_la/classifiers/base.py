@@ -111,7 +111,7 @@ class MeanClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixin, Transform
     def nearest_mean_distance(self, X: Any) -> np.ndarray:
         """The learned distance [N] to the nearest class mean, where 1 is typical of a member of a known class."""
         x = self._queries(X)
-        means = self._kept("classes", x.dtype, self._class_points)
+        means = self._kept("classes", x.dtype, lambda dtype: self._project(self._class_points(), dtype))
         nearest = [
             (z - means[squared_distances(z, means).argmin(1)]).norm(dim=1).cpu().numpy()
             for z in self._projections(x, len(means))
@@ -186,9 +186,9 @@ class MeanClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixin, Transform
         source = np.searchsorted(self.classes_, classes).clip(max=len(self.classes_) - 1)
         new = self.classes_[source] != classes
         for name in self._per_class:
-            values = getattr(self, name).take(source, axis=0)
-            values[new] = 0
-            setattr(self, name, values)
+            if (values := getattr(self, name)) is not None:
+                setattr(self, name, values := values.take(source, axis=0))
+                values[new] = 0
         self.classes_ = classes
 
     def _add(self, examples: Examples) -> None:
@@ -248,11 +248,11 @@ class MeanClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixin, Transform
     def _points(self, dtype: type[np.floating]) -> Tensor:
         return self._project(self._prototypes(), dtype)
 
-    def _kept(self, name: str, dtype: type[np.floating], values: Callable[[], np.ndarray]) -> Tensor:
-        """The projection of `values()`, computed once after each change: with many classes it outweighs a query."""
+    def _kept(self, name: str, dtype: type[np.floating], project: Callable[[type[np.floating]], Tensor]) -> Tensor:
+        """What `project(dtype)` gives, computed once after each change: with many classes it outweighs a query."""
         key = (name, dtype, str(self.device))
         if key not in self._projected:
-            self._projected[key] = self._project(values(), dtype)
+            self._projected[key] = project(dtype)
         return self._projected[key]
 
     def _readout(self, points: Tensor) -> Readout:
@@ -270,7 +270,7 @@ class MeanClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixin, Transform
 
     def _logits(self, X: Any) -> Iterator[Tensor]:
         x = self._queries(X)
-        readout = self._readout(self._kept("prototypes", x.dtype, self._prototypes))
+        readout = self._readout(self._kept("points", x.dtype, self._points))
         return (readout(z)(1.0) for z in self._projections(x, self._row_cost()))
 
     def _transform(self, x: Features, dtype: type[np.floating] | None = None) -> np.ndarray:

@@ -1,11 +1,12 @@
-"""Minibatch descent with weight averaging and early stopping."""
+"""Minibatch descent with averaging of the parameters and early stopping."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.optim.adam import adam
 
 from dist_la.errors import UsageError
 from dist_la.runtime.progress import Progress
@@ -14,44 +15,76 @@ MIN_GAIN = 2e-3  # the share of the held-out loss that a check must save to coun
 
 
 class Objective(NamedTuple):
-    """What to descend on. Both losses take the weight [d, D]; `batch_loss` draws a new batch at every call."""
+    """What to descend on. Both losses take all the parameters; `batch_loss` draws a new batch at every call."""
 
-    batch_loss: Callable[[Tensor], Tensor]
-    held_out_loss: Callable[[Tensor], float]
-    bias: Tensor | None = None  # a further parameter of `batch_loss`
+    batch_loss: Callable[..., Tensor]
+    held_out_loss: Callable[..., float] | None = None
+    extra: tuple[Tensor, ...] = ()  # the starting values of parameters that come after the weight
+
+
+class _Adam:
+    """Adam for one tensor. Making a `torch.optim.Adam` imports the compiler, which takes longer than most fits."""
+
+    def __init__(self, parameter: Tensor, rate: float) -> None:
+        self._parameter, self._rate = parameter, rate
+        self._moments = [torch.zeros_like(parameter)], [torch.zeros_like(parameter)]
+        self._count = parameter.new_zeros(())
+
+    def step(self, gradient: Tensor) -> None:
+        adam(
+            [self._parameter],
+            [gradient.contiguous()],
+            *self._moments,
+            [],
+            [self._count],
+            fused=True,
+            amsgrad=False,
+            beta1=0.9,
+            beta2=0.999,
+            lr=self._rate,
+            weight_decay=0.0,
+            eps=1e-8,
+            maximize=False,
+        )
 
 
 def descend(
-    start: Tensor, objective: Objective, *, learning_rate: float, max_steps: int, check_every: int, patience: int | None
-) -> tuple[Tensor, int, float]:
-    """Return the best weight seen, maybe `start` [d, D], the steps taken, and its held-out loss.
+    start: Sequence[Tensor],
+    rates: Sequence[float],
+    objective: Objective,
+    max_steps: int,
+    check_every: int = 100,
+    patience: int | None = None,
+) -> tuple[list[Tensor], int, float]:
+    """Return the best parameters seen, maybe `start`, the steps taken, and the held-out loss of those parameters.
 
-    With `patience=None` nothing is checked, and the last weight is returned with a loss of infinity.
+    `rates` are Adam's, one for each parameter. With `patience=None` nothing is checked, and the last parameters are
+    returned with a loss of infinity.
     """
-    weight, average = start.clone().requires_grad_(), start.clone()
-    # The rows start at unit length, so this makes the rate a share of a typical entry, whatever D.
-    optimizer = torch.optim.Adam([weight], lr=learning_rate / math.sqrt(start.shape[1]), fused=True)
-    if objective.bias is not None:
-        optimizer.add_param_group({"params": [objective.bias], "lr": learning_rate})
-    best, least, stale = start, objective.held_out_loss(start) if patience else math.inf, 0
-    step = 0
-    with Progress("learning the metric" + " (it may stop early)" * bool(patience), max_steps) as progress:
+    parameters, averages = (
+        [each.contiguous().clone().requires_grad_() for each in start],
+        [each.clone() for each in start],
+    )
+    optimizers = [_Adam(parameter, rate) for parameter, rate in zip(parameters, rates, strict=True)]
+    check = objective.held_out_loss if patience else None
+    best, least, stale, step = list(start), check(*start) if check else math.inf, 0, 0
+    with Progress("fitting the classes" + " (it may stop early)" * bool(check), max_steps) as progress:
         for step in range(1, max_steps + 1):
-            optimizer.zero_grad()
             with torch.enable_grad():
-                objective.batch_loss(weight).backward()
-            optimizer.step()
+                gradients = torch.autograd.grad(objective.batch_loss(*parameters), parameters)
+            for optimizer, gradient in zip(optimizers, gradients, strict=True):
+                optimizer.step(gradient)
             # Averaging over about the last quarter of the steps does the work of a decaying rate, with no set horizon.
-            average.lerp_(weight.detach(), 4 / (step + 3))
+            for average, parameter in zip(averages, parameters, strict=True):
+                average.lerp_(parameter.detach(), 4 / (step + 3))
             progress.advance()
             if step % check_every and step < max_steps:
                 continue
-            if not average.square().sum().isfinite():
-                raise UsageError(f"Training diverged by step {step}: lower learning_rate={learning_rate}.")
-            if patience:
-                loss = objective.held_out_loss(average)
-                if loss < (1 - MIN_GAIN) * least:
-                    best, least, stale = average.clone(), loss, 0
+            if not all(average.square().sum().isfinite() for average in averages):
+                raise UsageError(f"Training diverged by step {step}: lower learning_rate.")
+            if check:
+                if (loss := check(*averages)) < (1 - MIN_GAIN) * least:
+                    best, least, stale = [average.clone() for average in averages], loss, 0
                 elif (stale := stale + 1) == patience:
                     break
-    return best if patience else average, step, least
+    return best if check else averages, step, least

@@ -40,7 +40,7 @@ class _Start(NamedTuple):
     within: WithinClass  # of the features times `unit`
     unit: float  # a factor that brings the features near 1, whatever their scale
     trial: Trial  # the whitening
-    weight: Tensor | None = None  # to go on from
+    learned: list[Tensor] | None = None  # the parameters to go on from
 
 
 class LearnedMetricClassifier(MeanClassifier, ABC):
@@ -73,6 +73,9 @@ class LearnedMetricClassifier(MeanClassifier, ABC):
     def _split(self, directions: Tensor, whitening: Tensor) -> tuple[Tensor, int]:
         """Turn the orthonormal `directions` [d, D] so that descent needs only the first ones, and count those."""
         return directions, len(directions)
+
+    def _keep_extra(self, parameters: list[Tensor]) -> None:
+        """Take what descent has made of the objective's `extra` parameters."""
 
     def _check_settings(self) -> None:
         super()._check_settings()
@@ -121,8 +124,8 @@ class LearnedMetricClassifier(MeanClassifier, ABC):
             return
 
         scored = held.select(sample_rows(len(held.x), num_scored_rows(len(self.classes_)), rng))
-        weight = self._descend(train, scored, start, self.max_steps, rng) if self.max_steps else None
-        if weight is None and self._reads_means:
+        learned = self._descend(train, scored, start, self.max_steps, rng) if self.max_steps else None
+        if learned is None and self._reads_means:
             self._add(held)
             self._fit_closed_form(examples, unit, rng)
             return
@@ -132,10 +135,11 @@ class LearnedMetricClassifier(MeanClassifier, ABC):
 
         # The held-out examples have done their checking, and are too many to waste.
         steps = min(self.n_steps_ // 3, self.max_steps - self.n_steps_)
-        if weight is not None and steps and len(held.x) > 0.02 * len(train.x):
-            start = start._replace(within=self._within(unit), weight=weight)
+        if learned is not None and steps and len(held.x) > 0.02 * len(train.x):
+            start = start._replace(within=self._within(unit), learned=learned)
             self._descend(examples, held.select(np.arange(0)), start, steps, rng)
-            self.mixing_, self.components_ = self.mixing_ * factor, self.components_ * factor
+            self.radius_ /= factor  # it has been scaled already
+            self._rescale(factor)
         else:
             self._whiten_again()
 
@@ -162,34 +166,37 @@ class LearnedMetricClassifier(MeanClassifier, ABC):
 
     def _descend(
         self, train: Examples, held: Examples, start: _Start, steps: int, rng: np.random.Generator
-    ) -> Tensor | None:
-        """Set W by descent, and return the weight that was learned in the whitened space.
+    ) -> list[Tensor] | None:
+        """Set W by descent, and return what was learned: the weight in the whitened space, then any other parameters.
 
         If the `held` examples do not clearly prefer the result, W stays as it is and None is returned.
         """
-        within, unit, trial, weight = start
+        within, unit, trial, learned = start
         scale = unit * math.sqrt(START_PRECISION * trial.precision)
         whitening = scale * within.whitening(trial.shrinkage)
         directions, num_trained = self._split(self._directions(within, unit, trial), whitening)
-        weight = directions[:num_trained].float().contiguous() if weight is None else weight
+        weight = directions[:num_trained].float().contiguous() if learned is None else learned[0]
         held_x = self._centered(held.x.read()) @ whitening.float().T
         objective = self._objective(Problem(train, whitening.float(), held_x, self._tensor(held.codes), rng), weight)
-        weight, taken, loss = descend(
-            weight,
+        # The weight's rows start at unit length, so this makes the rate a share of a typical entry, whatever D.
+        rates = [self.learning_rate / math.sqrt(weight.shape[1]), *[self.learning_rate] * len(objective.extra)]
+        learned, taken, loss = descend(
+            learned or [weight, *objective.extra],
+            rates,
             objective,
-            learning_rate=self.learning_rate,
-            max_steps=steps,
+            steps,
             check_every=min(100, max(20, len(train.x) // self.batch_size)),
             patience=self.patience if len(held.x) else None,
         )
         self.n_steps_ += taken
-        if len(held.x):
+        if len(held.x) and objective.held_out_loss:
             present = torch.linalg.solve(whitening, self._tensor(self.components_), left=False)
             if loss > (1 - LUCK / math.sqrt(len(held.x))) * objective.held_out_loss(present.float()):
                 return None
-        mixing = torch.cat([weight.double(), math.sqrt(ROOM) * directions[len(weight) :]])
+        mixing = torch.cat([learned[0].double(), math.sqrt(ROOM) * directions[len(weight) :]])
         self._set_metric(within, trial, scale * mixing)
-        return weight
+        self._keep_extra(learned[1:])
+        return learned
 
     def _within(self, unit: float = 1.0) -> WithinClass:
         assert self.scatter_ is not None

@@ -5,7 +5,6 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
-from sklearn.cluster import KMeans
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
@@ -28,7 +27,7 @@ class NCMC(NCMML):
     Args:
         n_centroids: the most per class. A class gets one for every 10 examples, and at least one.
         metric: "trained" learns W on this likelihood; "reused" learns NCMML's W and adds the centroids afterwards.
-        The others are NCMML's. The small-batch `objective` needs `metric="reused"`.
+        The others are NCMML's, but it has no `tilt`. The small-batch `objective` needs `metric="reused"`.
 
     Further fitted attributes:
         centroids_ [C, k, D], centroid_counts_ [C, k]: a count of 0 marks an unused place.
@@ -64,6 +63,7 @@ class NCMC(NCMML):
             objective=objective,
             freeze_metric=freeze_metric,
             shrink_means=shrink_means,
+            tilt=False,
             shrinkage=shrinkage,
             learning_rate=learning_rate,
             batch_size=batch_size,
@@ -146,6 +146,8 @@ def update_centroids(
 
     The earlier examples are gone, so each centroid stands in for its `counts` [j] of them.
     """
+    from sklearn.cluster import KMeans  # slow to import, and only this estimator needs it
+
     new = x[:: math.ceil(len(x) / MAX_CLUSTERED_ROWS)].read()
     points = np.concatenate([centroids, new])
     weights = np.concatenate([counts, np.full(len(new), len(x) / len(new))])

@@ -19,11 +19,11 @@ GALLERY_TILE = 4096
 SHARED_VOTES = 1 / 3  # per neighbour
 
 
-def mean_readout(means: Tensor) -> Readout:
-    """By the projected class `means` [C, d]."""
+def mean_readout(means: Tensor, biases: Tensor | None = None) -> Readout:
+    """By the projected class `means` [C, d], with `biases` [C] added to the logits."""
 
     def read(z: Tensor) -> Logits:
-        distances = squared_distances(z, means)
+        distances = squared_distances(z, means) if biases is None else squared_distances(z, means) - 2 * biases
         return lambda precision: -0.5 * precision * distances
 
     return read

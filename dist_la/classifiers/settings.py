@@ -19,6 +19,8 @@ class EstimatorSettings(Settings):
     """Leave the metric of NCMML and NCMC as the first fit made it when classes are added, as the paper does."""
     shrink_means: bool = True
     """Draw the mean of a small class towards the other means, in NCMML and NCMC. Without this it seldom wins."""
+    tilt: bool = True
+    """Let NCMML learn a linear correction of each class's score, which brings it level with logistic regression."""
     objective: Literal["full", "small-batch"] = "full"
     """What NCMML and NCMC train on. `small-batch` is quicker with thousands of classes."""
     n_centroids: PositiveInt = 3

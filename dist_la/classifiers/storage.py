@@ -27,7 +27,14 @@ _FORMAT_1_KEY = "dist_la.classifier"  # where the metadata of format 1 is
 # Each array's axes by letter: C classes, D features, d components, k centroids, N examples.
 _MEANS = {"center_": "D", "counts_": "C", "means_": "CD"}
 _LEARNED = _MEANS | {"components_": "dD"}
-_OPTIONAL = {"scatter_": "DD", "mixing_": "dD", "examples_": "ND", "example_codes_": "N"}
+_OPTIONAL = {
+    "scatter_": "DD",
+    "mixing_": "dD",
+    "examples_": "ND",
+    "example_codes_": "N",
+    "tilts_": "Cd",
+    "biases_": "C",
+}
 _ARRAYS: dict[type[MeanClassifier], dict[str, str]] = {
     NCM: _MEANS | {"components_": ""},
     NCMML: _LEARNED | _OPTIONAL,
@@ -97,6 +104,8 @@ def _read_format_1(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]] | Non
         about["numbers"] |= {"reach_": DEFAULT_REACH, "prior_count_": 0}
         if about["estimator"] in ("NCMML", "NCMC"):
             about["settings"] |= {"freeze_metric": True, "shrink_means": False}
+        if about["estimator"] == "NCMML":
+            about["settings"]["tilt"] = False
     except (OSError, SafetensorError, KeyError, TypeError, ValueError):
         return None
     return load_file(path), about

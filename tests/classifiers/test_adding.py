@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy.special import softmax
 from sklearn.base import clone
 
-from dist_la.classifiers import NCM, NCMC, NCMML, learned, ncmml
+from dist_la.classifiers import NCM, NCMC, NCMML, learned, load_estimator, ncmml, save_estimator
 from dist_la.classifiers.base import MeanClassifier
 from dist_la.classifiers.leave_one_out import LeaveOneOut
 from dist_la.classifiers.whitening import WithinClass
@@ -24,6 +25,8 @@ def keeping_no_examples(monkeypatch):
 def test_adding_classes_in_any_order_or_in_pieces(estimator, blobs):
     x, y = blobs()
     old = np.isin(y, [1, 3, 4])
+    if "tilt" in estimator.get_params():  # an added class's tilt is learned against the classes so far
+        estimator.set_params(tilt=False)
     estimator.fit(x[old], y[old])
     at_once = copy.deepcopy(estimator).partial_fit(x[~old], y[~old])
     assert_allclose(at_once.means_, [x[y == c].mean(0) for c in range(6)], atol=1e-12)
@@ -81,6 +84,31 @@ def test_classes_unlike_the_fitted_ones_do_as_well_as_after_a_refit_unless_the_m
     for rows in (new, slice(None)):
         assert added.score(x_test[rows], y_test[rows]) > refit.score(x_test[rows], y_test[rows]) - 0.015
     assert frozen.score(x_test[new], y_test[new]) < refit.score(x_test[new], y_test[new]) - 0.05
+
+
+@pytest.mark.usefixtures("keeping_no_examples")
+def test_tilts_suit_classes_that_differ_in_shape_and_are_learned_for_added_ones(monkeypatch, tmp_path):
+    def draw(seed):
+        """More classes than features, so that no one metric suits them all."""
+        world, y = np.random.default_rng(1), np.arange(3600) % 12
+        means, shapes = world.normal(size=(12, 5)), world.normal(size=(12, 5, 2))
+        return means[y] + np.einsum("nij,nj->ni", shapes[y], np.random.default_rng(seed).normal(size=(3600, 2))), y
+
+    (x, y), (x_test, y_test) = draw(0), draw(1)
+
+    def loss(model):
+        return -np.log(model.predict_proba(x_test)[np.arange(3600), y_test]).mean()
+
+    refit = NCMML(max_steps=150, learning_rate=0.1, noise=0).fit(x, y)
+    assert loss(refit) < loss(clone(refit).set_params(tilt=False).fit(x, y)) - 0.05
+    z = refit.transform(x_test)[:, None] - refit.transform(refit._class_points())
+    assert_allclose(refit.predict_proba(x_test), softmax((z * (refit.tilts_ - z / 2)).sum(2), axis=1), atol=1e-4)
+    assert_allclose(refit.as_module()(torch.tensor(x_test).float()), refit.predict_proba(x_test), atol=1e-4)
+
+    save_estimator(clone(refit).fit(x[y < 9], y[y < 9]), tmp_path / "model")
+    placed = load_estimator(tmp_path / "model").partial_fit(x[y >= 9], y[y >= 9])
+    monkeypatch.setattr(ncmml, "MIN_SHARE_PLACED", 1)
+    assert loss(placed) < loss(load_estimator(tmp_path / "model").partial_fit(x[y >= 9], y[y >= 9]))
 
 
 @pytest.mark.parametrize("kind", [NCMML, NCMC])

@@ -36,7 +36,7 @@ def test_ncm_is_nearest_centroid(blobs):
 def test_outputs_are_the_papers_formulas_far_from_the_origin(blobs, dtype, torch_device):
     x, y = blobs()
     x = (x + 1e4).astype(dtype)
-    model = NCMML(4, max_steps=10, shrink_means=False, device=torch_device).fit(x, y)
+    model = NCMML(4, max_steps=10, shrink_means=False, tilt=False, device=torch_device).fit(x, y)
     means = np.stack([x[y == c].mean(0, dtype=np.float64) for c in range(6)])
     distances = np.linalg.norm((x[:, None] - means) @ model.components_.T, axis=2)
     posterior = softmax(-0.5 * distances**2, axis=1)
@@ -52,7 +52,7 @@ def test_outputs_are_the_papers_formulas_far_from_the_origin(blobs, dtype, torch
 def test_ncmc_with_one_centroid_is_ncmml(blobs, metric):
     x, y = blobs()
     settings = {"max_steps": 30, "validation_fraction": 0}
-    ncmc, ncmml = NCMC(n_centroids=1, metric=metric, **settings).fit(x, y), NCMML(**settings).fit(x, y)
+    ncmc, ncmml = NCMC(n_centroids=1, metric=metric, **settings).fit(x, y), NCMML(tilt=False, **settings).fit(x, y)
     assert_allclose(ncmc.predict_proba(x), ncmml.predict_proba(x), atol=1e-3)
 
 

@@ -23,7 +23,7 @@ class AddSettings(UseSettings):
     """The class of all these images. By default each has its own label, and those without one are passed over."""
     refit: bool | None = None
     """Learn the metric again from all examples, or only update it, which is far quicker. By default it is learned
-    again up to 5,000 examples, and when a quarter of them are new to it."""
+    again up to 5,000 examples, and when a tenth of them are new to it."""
     folds: Folds = 5
     """How many parts the cross-validation tests in turn. 0 skips it."""
 

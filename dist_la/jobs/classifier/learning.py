@@ -24,7 +24,7 @@ from dist_la.storage import files
 from dist_la.storage.locks import locked
 
 # A whole fit is made when it takes only seconds, or when this share of the examples has changed since the last one.
-MAX_ALWAYS_REFITTED, MAX_SHARE_CHANGED = 5000, 0.25
+MAX_ALWAYS_REFITTED, MAX_SHARE_CHANGED = 5000, 0.1
 MAX_PARTS = 100  # files of features, each of which is held open
 
 
