@@ -7,7 +7,7 @@ from dist_la.bank import lloyd, nearest_centroid
 from dist_la.bank.clustering import warm_starts
 from dist_la.bank.storage import bank_parts, load_bank
 from dist_la.errors import UsageError
-from dist_la.storage.checkpoints import save_checkpoint
+from dist_la.storage.checkpoints import Save
 from tests.support import collectively
 
 
@@ -147,7 +147,7 @@ def test_more_clusters_than_rows_are_refused():
 
 def save(world, folder):
     labels = torch.arange(20, dtype=torch.int32).view(2, 10)[:, world.rank :: world.size]
-    return save_checkpoint(folder, 1, {}, bank_parts(MemoryBank.from_rows(make_rows(10)), labels), world)
+    return Save(folder, 1, {}, bank_parts(MemoryBank.from_rows(make_rows(10)), labels), world, False).commit()
 
 
 def load(world, checkpoint):

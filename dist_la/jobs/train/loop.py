@@ -176,6 +176,7 @@ class Loop:
             self.checkpointer.save(cursor.step, for_good)
 
     def conclude_epoch(self) -> None:
+        """Measure the features if that is due, and look for a collapse. A checkpoint may still be being written."""
         cursor = self.cursor
         self.journal.record({"unreadable": cursor.unreadable})
         every = epochs_between_measurements(self.settings, cursor.steps_per_epoch, self.monitor.passes(), self.world)
