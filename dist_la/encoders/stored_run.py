@@ -10,8 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dist_la.bank.memory import MemoryBank
-from dist_la.bank.storage import load_bank
 from dist_la.config import Settings, build
 from dist_la.data.gallery import choose_gallery
 from dist_la.data.index import Index, open_index
@@ -146,18 +144,3 @@ class StoredRun:
         for part in np.split(order, np.flatnonzero(np.diff(windows[order])) + 1) if len(ids) else ():
             found[part] = files.read_tensors(self._bank_files[ranks[part[0]]])[0][name][places[part]]
         return found
-
-    @cached_property
-    def bank(self) -> MemoryBank:
-        assert self.size
-        return load_bank(self.checkpoint, self.world)[0]
-
-    def nearest(self, vectors: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        """Cosines and ids [B, min(k, N)] of the rows that are nearest to unit `vectors` [B, D], the nearest first."""
-        parts = []
-        for queries in vectors.split(128):
-            found = self.bank.nearest(queries, k)
-            cosines, order = found.cosine.view(len(queries), -1).sort(descending=True)
-            parts.append((cosines, found.row.view(len(queries), -1).gather(1, order)))
-        cosines, ids = (torch.cat(column).cpu() for column in zip(*parts, strict=True))
-        return cosines, ids

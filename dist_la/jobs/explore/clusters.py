@@ -11,12 +11,12 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from pydantic import PositiveInt
-from sklearn.cluster import kmeans_plusplus
 from torch import Tensor
 
 from dist_la.bank.clustering import cluster
 from dist_la.bank.lloyd import means_of
 from dist_la.bank.memory import MemoryBank
+from dist_la.bank.seeding import Seeder
 from dist_la.config import Location
 from dist_la.data.index import Index
 from dist_la.data.randomness import sample
@@ -36,7 +36,7 @@ log = logging.getLogger(__name__)
 
 HEADER = ("key", "cluster", "cosine", "label")
 _FITTED_ROWS, _FITTED_PER_CLUSTER = 50_000, 40  # k-means sees a sample of the larger of these two sizes
-_SEEDING_ROWS, _MOST_SEEDED = 5000, 500
+_MOST_SEEDED = 1000  # more clusters start from random rows, of which every group then gets some
 
 
 class ClusterSettings(LensSettings):
@@ -63,9 +63,11 @@ class Members(Sequence[dict[str, Any]]):
     def __getitem__(self, place: Any) -> Any:
         if isinstance(place, slice):
             return [self[each] for each in range(len(self))[place]]
+        return dict(zip(HEADER, self.cells(place), strict=True))
+
+    def cells(self, place: int) -> tuple[str, int, float, str | None]:
         id = int(self.order[place])
-        row = self.images.key(id), int(self.numbers[id]), round(float(self.cosines[id]), 4), self.images.class_name(id)
-        return dict(zip(HEADER, row, strict=True))
+        return self.images.key(id), int(self.numbers[id]), round(float(self.cosines[id]), 4), self.images.class_name(id)
 
     def __repr__(self) -> str:
         return f"<{len(self):,} images in {len(np.unique(self.numbers)):,} clusters>"
@@ -96,7 +98,7 @@ def run(settings: ClusterSettings, context: Context) -> Members:
     cosines, numbers = _cosines_to_centres(source, numbers.long()).cpu().numpy(), numbers.cpu()
     members = Members(images, np.lexsort((-cosines, numbers.numpy())), numbers.numpy(), cosines)
     enter_phase("writing clusters", unbounded=True)
-    write_table(out, HEADER, (list(row.values()) for row in members), "clusters")
+    write_table(out, HEADER, map(members.cells, range(len(members))), "clusters")
     log.info("wrote %d images in %d clusters to %s", len(members), len(numbers.unique()), out)
     return members
 
@@ -106,9 +108,8 @@ def _k_means(source: Rows, count: int, seed: int) -> Tensor:
     fitted = source.rows(sample(np.arange(source.size), max(_FITTED_ROWS, _FITTED_PER_CLUSTER * count), seed))
     enter_phase("clustering", unbounded=True)
     bank, start = MemoryBank.from_rows(fitted), None
-    if count <= _MOST_SEEDED:  # few random rows would often put two centroids into one group, and none into another
-        some = fitted[sample(np.arange(len(fitted)), _SEEDING_ROWS, seed + 1)].cpu().numpy()
-        start = _assign(fitted, torch.from_numpy(kmeans_plusplus(some, count, random_state=seed)[0]).to(fitted))[None]
+    if count <= _MOST_SEEDED:
+        start = _assign(fitted, Seeder(fitted, count, seed).centres(0))[None]
     (numbers,) = cluster(bank, count, seed=seed, backend="sharded", start=start).labels
     if len(fitted) == source.size:
         return numbers

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,12 +14,15 @@ from dist_la.encoders.encoder import EMBEDDING
 from dist_la.encoders.extractor import EncoderJobSettings, Extractor
 from dist_la.encoders.features import Data, features_of, open_data
 from dist_la.encoders.loading import load_shared, locate
-from dist_la.encoders.stored_classifier import StoredClassifier
 from dist_la.encoders.stored_features import Features, StoredFeatures
 from dist_la.encoders.stored_run import MovedData, StoredRun, reading_of_run
 from dist_la.errors import UsageError
 from dist_la.models.backbone import POOLED
 from dist_la.runtime.world import World
+from dist_la.storage.run_folder import RunFolder
+
+if TYPE_CHECKING:
+    from dist_la.encoders.stored_classifier import StoredClassifier
 
 
 class LensSettings(EncoderJobSettings):
@@ -46,7 +50,7 @@ class Lens:
 
     extractor: Extractor
     layer: str
-    classifier: StoredClassifier | None
+    classifier: "StoredClassifier | None"
 
     @classmethod
     def open(
@@ -54,11 +58,10 @@ class Lens:
     ) -> "Lens":
         """Load the encoder as the stored features among `sets` need it. `layer` holds if nothing else names one."""
         stored = [data for data in sets if isinstance(data, StoredFeatures)]
-        changes, classifier = settings.image.model_dump(exclude_none=True), None
-        if StoredClassifier.lies_in(settings.encoder):
+        changes = settings.image.model_dump(exclude_none=True)
+        if classifier := _open_classifier(settings.encoder, world):
             if changes or settings.layer:
                 raise UsageError("a classifier has its own layer and preprocessing, so leave out `layer` and `image`")
-            classifier = StoredClassifier.open(Path(settings.encoder).expanduser(), world.device)
             encoder, layer = classifier.encoder, classifier.layer
         else:
             encoder, _ = load_shared(settings.encoder, (stored[0].image if stored else {}) | changes, world)
@@ -82,7 +85,7 @@ def open_given_or_training(
     if given.source:
         data = open_data(given.source, world, given)
         return Lens.open(settings, given, [data], world), data, None
-    origin = None if StoredClassifier.lies_in(settings.encoder) else locate(settings.encoder)
+    origin = None if _open_classifier(settings.encoder, world) else locate(settings.encoder)
     run = StoredRun(origin.checkpoint, given, world) if origin and origin.checkpoint else None
     if run and run.has_bank:
         data = run.train
@@ -95,6 +98,15 @@ def open_given_or_training(
     # Training has accepted these images, and those that have gone since are named and left out.
     lens = Lens.open(settings, given.model_copy(update={"max_unreadable": 1}), [data], world, EMBEDDING)
     return lens, data, run if lens.layer == EMBEDDING and not settings.image.model_dump(exclude_none=True) else None
+
+
+def _open_classifier(name: str, world: World) -> "StoredClassifier | None":
+    folder = Path(name).expanduser()
+    if not folder.is_dir() or RunFolder(folder).record.exists():
+        return None
+    from dist_la.encoders.stored_classifier import StoredClassifier  # which loads scikit-learn
+
+    return StoredClassifier.open(folder, world.device) if StoredClassifier.lies_in(folder) else None
 
 
 def printable(name: str) -> str:

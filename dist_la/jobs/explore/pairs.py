@@ -10,7 +10,9 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from PIL import Image
+from torch import Tensor
 
 from dist_la.data.randomness import sample
 from dist_la.jobs.explore.pictures import Pictures
@@ -122,13 +124,19 @@ def likeness(first: list[Sketch], second: list[Sketch]) -> np.ndarray:
 
     A difference in colour counts against it, and so tells blank pictures apart.
     """
-    grey = torch.from_numpy(np.array([[each.grey for each in side] for side in (first, second)], np.float32))
-    colours = np.array([one.colour - other.colour for one, other in zip(first, second, strict=True)])
-    shares = []
-    for side in (_SKETCH_SIDE, _SKETCH_SIDE // 2):
-        scaled = torch.nn.functional.interpolate(grey, side, mode="bicubic", antialias=True)
+    is_small = np.array([one.is_small or other.is_small for one, other in zip(first, second, strict=True)])
+    colours = np.array([each.colour for each in first]) - np.array([each.colour for each in second])
+    grey = torch.from_numpy(np.array([[each.grey for each in side] for side in (first, second)])).float()
+    shares = np.empty(len(first))
+    for chosen, shrunk in ((is_small, _halving()), (~is_small, torch.eye(_SKETCH_SIDE))):
+        scaled = shrunk @ grey[:, chosen] @ shrunk.T
         edges = torch.cat([scaled.diff(dim=2).flatten(2), scaled.diff(dim=3).flatten(2)], dim=2).numpy()
-        apart = np.square(edges[0] - edges[1]).sum(axis=1) + _COLOUR_WEIGHT * np.square(colours).sum(axis=1)
-        shares.append(1 - apart / (np.square(edges).sum(axis=(0, 2)) + 1e-3))
-    is_small = [one.is_small or other.is_small for one, other in zip(first, second, strict=True)]
-    return np.where(is_small, shares[1], shares[0])
+        apart = np.square(edges[0] - edges[1]).sum(axis=1) + _COLOUR_WEIGHT * np.square(colours[chosen]).sum(axis=1)
+        shares[chosen] = 1 - apart / (np.square(edges).sum(axis=(0, 2)) + 1e-3)
+    return shares
+
+
+def _halving() -> Tensor:
+    """[16, 32] the bicubic filter that halves a sketch's side. As a product it is far quicker than resizing each."""
+    size = _SKETCH_SIDE // 2, _SKETCH_SIDE
+    return F.interpolate(torch.eye(_SKETCH_SIDE)[None, None], size, mode="bicubic", antialias=True)[0, 0]

@@ -87,7 +87,8 @@ class _Cover:
         covered = torch.zeros(len(points))
         for members in self._members.split(1024) if len(self._members) else ():
             covered = covered.maximum(self._kernel(members, points).amax(dim=0))
-        kernel, chosen = self._kernel(points, points), []
+        kernel = self._kernel(points, points)
+        chosen: list[int] = []
         gains = torch.cat([(part - covered).clamp_(min=0).sum(dim=1) for part in kernel.split(256)])
         while len(chosen) < count:
             # A gain never grows, so only those that were the greatest need to be brought up to date.

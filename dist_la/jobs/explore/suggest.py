@@ -98,7 +98,9 @@ def run(settings: SuggestSettings, context: Context) -> Suggestions:
     enter_phase("choosing images", unbounded=True)
     picks = _choose(features, np.array([key in seen.keys for key in features.keys]), lens, settings)
     rows = np.array([row for row, _ in picks])
-    found = [{"key": features.key(row), "reason": why, "guess": None, "probability": None} for row, why in picks]
+    found: list[dict[str, Any]] = [
+        {"key": features.key(row), "reason": why, "guess": None, "probability": None} for row, why in picks
+    ]
     if classifier:
         for each, probabilities in zip(found, classifier.judge(features.vectors[rows]).probabilities, strict=True):
             each["guess"] = classifier.classes[probabilities.argmax()]
