@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from dist_la.classifiers.features import Features
 
-# With few labels the head then decides, and with many the learned metric draws on both parts.
-HEAD_WEIGHT = 2.0
+# An embedding then decides while labels are few, and with many the learned metric draws on all the features.
+EMBEDDING_WEIGHT = 2.0
 
 
 class Preparation(nn.Module):
@@ -20,16 +20,21 @@ class Preparation(nn.Module):
     Args:
         root: take each value's square root first. Features that come from a ReLU have a few large values, and their
             roots are much nearer the Gaussians that class means suit.
-        head: makes a second unit vector of the features, which is put beside the first.
+        head: computes an embedding from the features, which is put before them.
+        embedding_width: how many of the first columns are an embedding, which weighs double.
     """
 
-    def __init__(self, root: bool = False, head: nn.Module | None = None) -> None:
+    def __init__(self, root: bool = False, head: nn.Module | None = None, embedding_width: int = 0) -> None:
         super().__init__()
-        self.root, self.head = root, head
+        self.root, self.head, self.embedding_width = root, head, embedding_width
 
     def forward(self, features: Tensor) -> Tensor:
-        unit = F.normalize(features.sign() * features.abs().sqrt() if self.root else features)
-        return unit if self.head is None else torch.cat([unit, HEAD_WEIGHT * F.normalize(self.head(features))], dim=1)
+        x = F.normalize(features.sign() * features.abs().sqrt() if self.root else features)
+        if self.head is not None:
+            x = torch.cat([F.normalize(self.head(features)), x], dim=1)
+        if width := self.embedding_width:
+            x = F.normalize(torch.cat([EMBEDDING_WEIGHT * x[:, :width], x[:, width:]], dim=1))
+        return x
 
 
 def wants_root(vectors: np.ndarray) -> bool:

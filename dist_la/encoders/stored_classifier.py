@@ -50,15 +50,16 @@ class Preparing(NamedTuple):
 
     root: bool
     head: bool
+    embedding_width: int
 
     @classmethod
     def suiting(cls, encoder: Encoder, layer: str, vectors: np.ndarray, layer_was_named: bool = False) -> "Preparing":
-        """For that `layer`'s features `vectors` [N, D]. An adapter's features hold the embedding already."""
-        lacks_embedding = layer == POOLED and encoder.model.head != "none" and encoder.adapter is None
-        return cls(root=wants_root(vectors), head=lacks_embedding and not layer_was_named)
+        """For that `layer`'s features `vectors` [N, D]. An adapter's features begin with the embedding already."""
+        with_embedding = layer == POOLED and encoder.model.head != "none" and not layer_was_named
+        return cls(wants_root(vectors), with_embedding and encoder.adapter is None, encoder.model.dim * with_embedding)
 
     def module(self, encoder: Encoder) -> nn.Module:
-        return Preparation(self.root, _HeadOfPooled(encoder) if self.head else None)
+        return Preparation(self.root, _HeadOfPooled(encoder) if self.head else None, self.embedding_width)
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ class FitSettings(EncoderJobSettings):
     a class) or lmnn (a vote of the nearest examples)."""
     layer: str | None = None
     """Use only this layer's features: pooled, embedding, or a feature map (conv1, ...), which is averaged. By default
-    the pooled features with the trained head's embedding beside them, or the layer that `embed` stored."""
+    the pooled features together with the trained embedding, or the layer that `embed` stored."""
     folds: Folds = 5
     """How many parts the cross-validation tests in turn. 0 skips it."""
     data: SourceSettings

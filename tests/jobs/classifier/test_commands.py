@@ -186,7 +186,7 @@ def test_the_head_is_computed_from_the_whitened_features(data, finished_run, tmp
         encoder.save(tmp_path / "whitened.safetensors")
         classifier("fit", tmp_path / "whitened.safetensors", f"data={data / 'val'}", f"out={tmp_path}/c", "folds=0")
         stored, pooled = StoredClassifier.open(tmp_path / "c"), encoder(images)
-        assert_allclose(stored.prepared(pooled.numpy()).read()[:, -16:] / 2, encoder.embed(images), atol=1e-4)
+        assert_allclose(stored.prepared(pooled.numpy()).read()[:, :16] * 5**0.5 / 2, encoder.embed(images), atol=1e-4)
         assert_allclose(stored.as_module()(pooled), stored.judge(pooled.numpy()).probabilities, atol=1e-3)
 
 
