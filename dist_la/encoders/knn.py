@@ -16,6 +16,7 @@ from dist_la.runtime.world import World
 
 DEFAULT_K, DEFAULT_TEMPERATURE = 200, 0.07
 _QUERIES_AT_ONCE = 512
+_QUERIES_PER_COLUMN = 3  # of the features. With fewer queries, the CPU's screen costs more to build than it saves.
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,9 @@ def votes(
     """
     counts = world.stack(torch.tensor([len(gallery.ids), len(queries.ids)], device=world.device))
     total, most_queries = int(counts[:, 0].sum()), int(counts[:, 1].max())
-    bank, step = MemoryBank(gallery.vectors, total, world), max(1, _QUERIES_AT_ONCE // world.size)
+    few_queries = int(counts[:, 1].sum()) < _QUERIES_PER_COLUMN * gallery.vectors.shape[1]
+    bank = MemoryBank(gallery.vectors, total, world, "dense" if few_queries else "auto")
+    step = max(1, _QUERIES_AT_ONCE // world.size)
     sorted_contents = None if gallery.contents is None else gallery.contents.sort().values
     for start in range(0, most_queries, step):
         enter_phase("kNN")
