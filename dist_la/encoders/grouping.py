@@ -1,17 +1,15 @@
 """Clustering accuracy: how well k-means, which sees no labels, finds the classes."""
 
-import math
 from typing import NamedTuple
 
 import numpy as np
-import torch
 import torch.nn.functional as F
 from scipy.optimize import linear_sum_assignment
 from scipy.special import entr
-from torch import Tensor
 
 from dist_la.bank.clustering import cluster
 from dist_la.bank.memory import MemoryBank
+from dist_la.bank.seeding import Seeder
 from dist_la.encoders.knn import Points
 from dist_la.errors import UsageError
 from dist_la.runtime.watchdog import enter_phase
@@ -20,7 +18,6 @@ from dist_la.storage.results import mean_interval
 
 DEFAULT_REPEATS = 10
 _ITERATIONS = 20
-_SEEDED_AMONG = 2048  # images, or four for each cluster if that is more
 
 
 class Grouping(NamedTuple):
@@ -43,7 +40,7 @@ def clustering_accuracy(points: Points, world: World, repeats: int = DEFAULT_REP
     if (num_clusters := len(np.unique(truth))) < 2:
         raise UsageError("clustering accuracy needs images of at least two classes")
     # Each rank runs whole repeats, so that their number changes nothing.
-    bank, seeder, mine = MemoryBank(rows, len(rows), World(device=world.device)), _Seeder(rows, num_clusters, seed), {}
+    bank, seeder, mine = MemoryBank(rows, len(rows), World(device=world.device)), Seeder(rows, num_clusters, seed), {}
     for repeat in range(world.rank, repeats, world.size):
         start = (rows @ seeder.centres(repeat).T).argmax(dim=1)
         mine[repeat] = (
@@ -62,30 +59,3 @@ def _score(clusters: np.ndarray, classes: np.ndarray, count: int) -> tuple[np.nd
     class_of_cluster = linear_sum_assignment(shares, maximize=True)[1]
     entropies = entr(shares.sum(axis=0)).sum() + entr(shares.sum(axis=1)).sum()
     return class_of_cluster[clusters] == classes, 2 * (1 - entr(shares).sum() / entropies)
-
-
-class _Seeder:
-    """Greedy k-means++ on a sample, whose distances are computed once for all repeats.
-
-    From random rows, k-means would often miss classes that lie well apart. scikit-learn's seeding computes distances
-    anew for each centre, which takes longer than the clustering when there are many.
-    """
-
-    def __init__(self, rows: Tensor, num_clusters: int, seed: int) -> None:
-        self._num_clusters, self._seed = num_clusters, seed
-        chosen = np.random.default_rng(seed).permutation(len(rows))[: max(_SEEDED_AMONG, 4 * num_clusters)]
-        self._sample = rows[torch.from_numpy(chosen).to(rows.device)]
-        self._distances = (self._sample @ self._sample.T).neg_().add_(1).clamp_(min=1e-12).cpu().numpy()
-
-    def centres(self, repeat: int) -> Tensor:
-        """[clusters, D]. Each next one is the best of a few rows, drawn by their distance from those before."""
-        random, num_trials = np.random.default_rng((self._seed, repeat)), 2 + int(math.log(self._num_clusters))
-        chosen = [random.integers(len(self._sample))]
-        nearest = self._distances[chosen[0]]
-        while len(chosen) < self._num_clusters:
-            sums = nearest.cumsum(dtype=float)
-            trials = np.searchsorted(sums, random.random(num_trials) * sums[-1])
-            outcomes = np.minimum(self._distances[trials], nearest)
-            best = outcomes.sum(axis=1).argmin()
-            chosen, nearest = [*chosen, trials[best]], outcomes[best]
-        return self._sample[torch.tensor(chosen, device=self._sample.device)]

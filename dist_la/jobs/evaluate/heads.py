@@ -18,6 +18,8 @@ def flattened(output: Tensor) -> Tensor:
 
 
 class Heads(nn.Module):
+    """A linear classifier for each layer in `example`, a batch of the encoder's outputs, and each learning rate."""
+
     def __init__(self, example: Mapping[str, Tensor], rates: Sequence[float], num_classes: int) -> None:
         super().__init__()
         self.keys = [(layer, rate) for layer in example for rate in rates]
@@ -26,12 +28,12 @@ class Heads(nn.Module):
             nn.init.zeros_(parameter)  # the problem is convex, and all rates start alike
 
     def forward(self, outputs: Mapping[str, Tensor]) -> Tensor:
-        """[heads, B, classes] logits."""
+        """The logits [heads, B, classes], with the heads in the order of `keys`."""
         inputs = {layer: flattened(output) for layer, output in outputs.items()}
         return torch.stack([head(inputs[layer]) for (layer, _), head in zip(self.keys, self.heads, strict=True)])
 
     def optimizer(self, momentum: float, weight_decay: float) -> torch.optim.Optimizer:
-        """`set_rate(optimizer, 1)` gives each head its own rate."""
+        """SGD in which `set_rate(optimizer, factor)` gives each head its own learning rate times that factor."""
         groups = [
             {"params": head.parameters(), "scale": rate} for (_, rate), head in zip(self.keys, self.heads, strict=True)
         ]

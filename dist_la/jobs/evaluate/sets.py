@@ -49,7 +49,7 @@ class Sets:
 
 
 def open_sets(given: LabelledData, origin: Origin, world: World, bank: bool = False, test_only: bool = False) -> Sets:
-    """Every rank calls this.
+    """Open the given sets, and take those that are not given from the run of `origin`. Every rank calls this.
 
     With `bank`, the set to learn from is the run's training set, with the ids of the bank's rows. With `test_only`,
     the test set stands for both.
@@ -61,6 +61,7 @@ def open_sets(given: LabelledData, origin: Origin, world: World, bank: bool = Fa
     opened: dict[str, Data] = {}
 
     def open_set(source: str | None, key: str, as_trained: bool = False) -> Data | None:
+        """The given `source`, or else the run's data.<key>, which is read as the run read it."""
         reading = given if source else build(LabelledData, as_the_run, changes)
         setting = "data.val" if key == "val" else "data.train"
         if not (source := source or (stored.get(key) and from_storage(str(stored[key]), setting))):

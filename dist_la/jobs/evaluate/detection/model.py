@@ -16,21 +16,21 @@ from dist_la.runtime.hardware import autocast
 
 class DetectorSettings(Settings):
     min_side: int = Field(600, ge=64)
-    """Images are resized so that their shorter side is this long..."""
+    """The length in pixels to which an image's shorter side is resized, as far as `max_side` allows."""
     max_side: int = Field(1000, ge=64)
-    """...unless the longer would exceed this."""
+    """The most pixels that a resized image's longer side may have."""
     anchor_sizes: Many[PositiveInt] = Field((128, 256, 512), min_length=1)
-    """In pixels of the resized image; each comes in three shapes."""
+    """The sizes of the anchor boxes, in pixels of the resized image. Each comes in three shapes."""
     region_size: PositiveInt = 14
-    """Regions are pooled to this side. AlexNet and VGG16 pool them further, to what their classifiers take."""
+    """The side to which each region's feature map is pooled. AlexNet and VGG16 then pool it to their own size."""
     regions_per_image: PositiveInt = 128
-    """Sampled for training."""
+    """The number of regions that are sampled from each training image."""
     proposals: PositiveInt = 300
-    """Classified per test image."""
+    """The number of proposed regions that are classified in each test image."""
     frozen_stages: NonNegativeInt = 2
-    """The first stages (conv1, conv2, ...) keep their weights."""
+    """How many of the backbone's first stages (conv1, conv2, ...) keep their weights."""
     batchnorm: Literal["frozen", "train"] = "frozen"
-    """Whether BatchNorm keeps the encoder's statistics and weights."""
+    """`frozen` keeps the encoder's BatchNorm statistics and weights, and `train` lets them change."""
 
 
 class _Call(nn.Module):
