@@ -114,7 +114,7 @@ class Classifier(os.PathLike[str]):
     def predict_details(
         self, images: Images | None = None, **settings: Unpack[keywords.ClassifierPredict]
     ) -> Predictions:
-        """The images' `keys`, likeliest `classes` with their `probabilities`, `distance` and `doubt`, or `rows()`."""
+        """The images' `keys`, likeliest `classes` with their `probabilities`, `distance` and `doubt`."""
         from dist_la.jobs.classifier import pictures, predict
 
         if images is None or (listed := pictures.listed(images)) is None:

@@ -14,6 +14,7 @@ from dist_la.classifiers.calibration import calibrate, num_scored_rows
 from dist_la.classifiers.descent import Objective, descend
 from dist_la.classifiers.features import Examples, Features, hold_out, sample_rows
 from dist_la.classifiers.leave_one_out import LeaveOneOut, Trial, best_trial, gentle_trial, untested
+from dist_la.classifiers.objectives import squared_distances
 from dist_la.classifiers.whitening import WithinClass
 
 MAX_COVARIANCE_ROWS = 100_000
@@ -130,7 +131,8 @@ class LearnedMetricClassifier(MeanClassifier, ABC):
             self._fit_closed_form(examples, unit, rng)
             return
         self._guess_radius(train, rng)
-        factor = self._calibrate(train, scored)
+        self._calibrate(train, scored)
+        sharpness, radius = self._sharpness(scored), self.radius_
         self._add(held)
 
         # The held-out examples have done their checking, and are too many to waste.
@@ -138,8 +140,8 @@ class LearnedMetricClassifier(MeanClassifier, ABC):
         if learned is not None and steps and len(held.x) > 0.02 * len(train.x):
             start = start._replace(within=self._within(unit), learned=learned)
             self._descend(examples, held.select(np.arange(0)), start, steps, rng)
-            self.radius_ /= factor  # it has been scaled already
-            self._rescale(factor)
+            self._rescale(math.sqrt(sharpness / self._sharpness(scored)))  # nothing is left to calibrate on
+            self.radius_ = radius
         else:
             self._whiten_again()
 
@@ -228,9 +230,12 @@ class LearnedMetricClassifier(MeanClassifier, ABC):
         differences = self._project(examples.x.read()) - self._project(self._class_points()[examples.codes])
         self._set_radius(differences.square().sum(1))
 
-    def _calibrate(self, train: Examples, held: Examples) -> float:
-        """Scale W so that the probabilities of `held` are honest, after a fit of `train`. Returns the factor."""
+    def _calibrate(self, train: Examples, held: Examples) -> None:
+        """Scale W so that the probabilities of `held` are honest, after a fit of `train`."""
         self._measure_radius(held)
         logits = self._readout(self._points(np.float32))(self._project(held.x.read()))
-        self._rescale(factor := math.sqrt(calibrate(logits, self._tensor(held.codes)).precision))
-        return factor
+        self._rescale(math.sqrt(calibrate(logits, self._tensor(held.codes)).precision))
+
+    def _sharpness(self, examples: Examples) -> float:
+        """How much an example's squared distances to the classes differ, which sets how sure its probabilities are."""
+        return float(squared_distances(self._project(examples.x.read()), self._points(np.float32)).std(1).mean())

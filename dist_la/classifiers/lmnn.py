@@ -98,13 +98,12 @@ class LMNN(LearnedMetricClassifier):
             self.gallery_ = self.gallery_[kept]
         super()._set_classes(classes)
 
-    def _calibrate(self, train: Examples, held: Examples) -> float:
+    def _calibrate(self, train: Examples, held: Examples) -> None:
         self.gallery_, self.gallery_codes_ = self._transform(train.x, np.float32), train.codes
-        factor = super()._calibrate(train, held)
+        super()._calibrate(train, held)
         # Neighbours' votes are smoother than the posterior, which no scale of the distances alone can mend.
         log_votes = self._readout(self._points(np.float32))(self._project(held.x.read()))(1.0)
         self.sharpness_ = calibrate(lambda power: power * log_votes, self._tensor(held.codes)).precision
-        return factor
 
     def _rescale(self, factor: float) -> None:
         super()._rescale(factor)

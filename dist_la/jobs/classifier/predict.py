@@ -1,7 +1,7 @@
 """`dist-la classifier predict`: each image's likeliest classes, and whether to doubt them."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -69,16 +69,17 @@ class Predictions:
             doubt[rows] = np.select([found.unfamiliar, found.unsure], [UNFAMILIAR, UNSURE], "")
         return cls(keys, classes, probabilities, distance, doubt)
 
-    def rows(self) -> Iterator[dict[str, Any]]:
-        """The rows of the CSV file, which `pandas.DataFrame` takes too."""
-        for id, key in enumerate(self.keys):
-            row: dict[str, Any] = {"key": key}
-            for place, (name, chance) in enumerate(zip(self.classes[id], self.probabilities[id], strict=True), 1):
-                row |= {f"class_{place}": name, f"probability_{place}": _rounded(chance, 4)}
-            yield row | {"distance": _rounded(self.distance[id], 3), "doubt": self.doubt[id]}
+    def columns(self) -> dict[str, Sequence[Any]]:
+        """The columns of the CSV file, which `pandas.DataFrame` takes too."""
+        columns: dict[str, Sequence[Any]] = {"key": self.keys}
+        for place in range(self.classes.shape[1]):
+            columns[f"class_{place + 1}"] = self.classes[:, place].tolist()
+            columns[f"probability_{place + 1}"] = _rounded(self.probabilities[:, place], 4)
+        return columns | {"distance": _rounded(self.distance, 3), "doubt": self.doubt.tolist()}
 
     def written(self, path: Path) -> "Predictions":
-        write_table(path, [*next(self.rows())], ([*row.values()] for row in self.rows()), COMMAND)
+        columns = self.columns()
+        write_table(path, [*columns], zip(*columns.values(), strict=True), COMMAND)
         return replace(self, file=path)
 
     def describe(self) -> str:
@@ -87,7 +88,7 @@ class Predictions:
             f"{counted(len(self.keys) - doubts[None], 'prediction')}{f' in {self.file}' if self.file else ''}, of "
             f"which {doubts[UNSURE]:,} are marked {UNSURE} and {doubts[UNFAMILIAR]:,} {UNFAMILIAR}."
         )
-        lines = [] if self.file else [_line(row) for row in self.rows()]
+        lines = [] if self.file else map(_line, self.keys, self.classes[:, 0], self.probabilities[:, 0], self.doubt)
         return "\n".join([*lines, summary])
 
 
@@ -110,11 +111,11 @@ def run(settings: PredictSettings, context: Context) -> Predictions:
     return predictions.written(settings.out) if settings.out else predictions
 
 
-def _rounded(value: float, digits: int) -> float | None:
-    return None if np.isnan(value) else round(float(value), digits)
+def _rounded(values: np.ndarray, digits: int) -> list[float | None]:
+    rounded = values.astype(float).round(digits).astype(object)
+    rounded[np.isnan(values)] = None
+    return [*rounded]
 
 
-def _line(row: dict[str, Any]) -> str:
-    if row["class_1"] is None:
-        return f"{row['key']}  unreadable"
-    return f"{row['key']}  {row['class_1']}  {row['probability_1']:.0%}  {row['doubt']}".rstrip()
+def _line(key: str, name: str | None, probability: float, doubt: str | None) -> str:
+    return f"{key}  unreadable" if name is None else f"{key}  {name}  {probability:.0%}  {doubt}".rstrip()

@@ -171,7 +171,8 @@ def test_stored_features_stand_in_for_their_images(birds, data, finished_run, tm
         run("embed", finished_run, f"data={data / name}", f"out={tmp_path / name}")
     classifier("fit", finished_run, f"data={tmp_path / 'val'}", f"out={tmp_path}/c", "folds=0")
     ours, theirs = classifier("predict", tmp_path / "c", f"data={tmp_path / 'train'}"), predict(birds, data / "train")
-    assert [(row["key"], row["class_1"]) for row in ours.rows()] == [(row["key"], row["class_1"]) for row in theirs]
+    assert [*zip(ours.keys, ours.classes[:, 0], strict=True)] == [(row["key"], row["class_1"]) for row in theirs]
+    assert ours.describe().startswith("blue/000.jpg  blue  ")
     assert "Added 0" in classifier("add", birds, f"data={tmp_path / 'val'}").summary
     assert classifier("eval", birds, listing(tmp_path / "l.csv", tmp_path / "train", {"red/000.jpg": "red"}))["top1"]
 
