@@ -8,6 +8,15 @@ StrPath = str | PathLike[str]
 
 
 class _DataSettings(TypedDict, total=False):
+    member: StrPath | None
+    label_field: StrPath | None
+    image_column: StrPath | None
+    label_column: StrPath | None
+    trust_labels: bool
+    cache_dir: StrPath | None
+    cache_gb: float
+    block_size: int | None
+    open_blocks: int | None
     workers: int | None
     max_unreadable: float
     shuffle_buffer: int
@@ -43,10 +52,19 @@ class _AugmentSettings(TypedDict, total=False):
 class _ModelSettings(TypedDict, total=False):
     backbone: StrPath
     widths: int | Sequence[int]
-    head: Literal["linear", "mlp", "plain-mlp", "none"]
+    head: Literal["linear", "mlp", "plain-mlp", "adapter", "none"]
     hidden: int
     dim: int
     whiten: float
+    features: Literal["backbone", "adapted"]
+    adapter_maps: StrPath | Sequence[StrPath]
+
+
+class _AdapterSettings(TypedDict, total=False):
+    epochs: int
+    images: int
+    crops: int
+    lr: float
 
 
 class _BankSettings(TypedDict, total=False):
@@ -57,16 +75,24 @@ class _InstanceSettings(TypedDict, total=False):
     loss: Literal["nce", "infonce"]
     negatives: int
     temperature: float
+    partition_momentum: float
 
 
 class _AggregationSettings(TypedDict, total=False):
+    loss: Literal["paper", "neighbours"]
     k: int
     temperature: float
     weight: float
+    agreement_power: float
+    views: Literal["first", "all"]
+    instance_weight: float
+    search: Literal["auto", "dense", "screened"]
+    search_share: float
 
 
 class _ClusteringSettings(TypedDict, total=False):
     num_clusters: int
+    sizes: int | Sequence[int]
     repeats: int
     iterations: int
     backend: Literal["faiss", "sharded"]
@@ -79,11 +105,12 @@ class _SecondViewSettings(TypedDict, total=False):
     temperature: float
 
 
-class _OptimizerSettings(TypedDict, total=False):
+class _LayerwiseOptimizerSettings(TypedDict, total=False):
     kind: Literal["sgd", "adamw", "muon"]
     lr: float
     momentum: float
     weight_decay: float
+    first_layer_rate: float
 
 
 class _ScheduleSettings(TypedDict, total=False):
@@ -100,9 +127,10 @@ class _SavingSettings(TypedDict, total=False):
 
 
 class _MonitorSettings(TypedDict, total=False):
-    every_epochs: int
+    every_epochs: int | None
     images: int
     log_steps: int
+    stop_on_collapse: bool
 
 
 class _EvaluateSettings(TypedDict, total=False):
@@ -114,12 +142,27 @@ class _ImageChanges(TypedDict, total=False):
     size: int | None
     crop_fraction: float | None
     interpolation: StrPath | None
+    mean: float | Sequence[float] | None
+    std: float | Sequence[float] | None
+    value_range: float | Sequence[float] | None
+    bands: int | Sequence[int] | None
+    reduce_jpeg: bool | None
 
 
 class _LabelledData(TypedDict, total=False):
+    member: StrPath | None
+    label_field: StrPath | None
+    image_column: StrPath | None
+    label_column: StrPath | None
+    trust_labels: bool
+    cache_dir: StrPath | None
+    cache_gb: float
+    block_size: int | None
+    open_blocks: int | None
     workers: int | None
     max_unreadable: float
     shuffle_buffer: int
+    source: StrPath | None
     train: StrPath | None
     val: StrPath | None
 
@@ -133,6 +176,9 @@ class _ProbeSchedule(TypedDict, total=False):
 
 class _EstimatorSettings(TypedDict, total=False):
     n_components: int | None
+    freeze_metric: bool
+    shrink_means: bool
+    tilt: bool
     objective: Literal["full", "small-batch"]
     n_centroids: int
     metric: Literal["trained", "reused"]
@@ -171,6 +217,30 @@ class _DetectionSchedule(TypedDict, total=False):
 
 
 class _SourceSettings(TypedDict, total=False):
+    member: StrPath | None
+    label_field: StrPath | None
+    image_column: StrPath | None
+    label_column: StrPath | None
+    trust_labels: bool
+    cache_dir: StrPath | None
+    cache_gb: float
+    block_size: int | None
+    open_blocks: int | None
+    workers: int | None
+    max_unreadable: float
+    source: StrPath
+
+
+class _GivenData(TypedDict, total=False):
+    member: StrPath | None
+    label_field: StrPath | None
+    image_column: StrPath | None
+    label_column: StrPath | None
+    trust_labels: bool
+    cache_dir: StrPath | None
+    cache_gb: float
+    block_size: int | None
+    open_blocks: int | None
     workers: int | None
     max_unreadable: float
     source: StrPath
@@ -203,13 +273,24 @@ class _Augment(TypedDict, total=False):
 class _Model(TypedDict, total=False):
     backbone: StrPath
     widths: int | Sequence[int]
-    head: Literal["linear", "mlp", "plain-mlp", "none"]
+    head: Literal["linear", "mlp", "plain-mlp", "adapter", "none"]
     hidden: int
     dim: int
     whiten: float
+    features: Literal["backbone", "adapted"]
+    adapter_maps: StrPath | Sequence[StrPath]
 
 
 class _StreamData(TypedDict, total=False):
+    member: StrPath | None
+    label_field: StrPath | None
+    image_column: StrPath | None
+    label_column: StrPath | None
+    trust_labels: bool
+    cache_dir: StrPath | None
+    cache_gb: float
+    block_size: int | None
+    open_blocks: int | None
     workers: int | None
     max_unreadable: float
     train: StrPath
@@ -227,7 +308,34 @@ class _MovedData(TypedDict, total=False):
     gallery: StrPath | None
 
 
+class _GivenOrTrainingData(TypedDict, total=False):
+    member: StrPath | None
+    label_field: StrPath | None
+    image_column: StrPath | None
+    label_column: StrPath | None
+    trust_labels: bool
+    cache_dir: StrPath | None
+    cache_gb: float
+    block_size: int | None
+    open_blocks: int | None
+    workers: int | None
+    max_unreadable: float
+    train: StrPath | None
+    val: StrPath | None
+    gallery: StrPath | None
+    source: StrPath | None
+
+
 class Pack(TypedDict, total=False):
+    member: StrPath | None
+    label_field: StrPath | None
+    image_column: StrPath | None
+    label_column: StrPath | None
+    trust_labels: bool
+    cache_dir: StrPath | None
+    cache_gb: float
+    block_size: int | None
+    open_blocks: int | None
     workers: int | None
     max_unreadable: float
     shard_size: int
@@ -251,17 +359,20 @@ class Train(TypedDict, total=False):
     compile: bool
     freeze_batchnorm: bool
     init_from: StrPath | None
+    tuned_share: float
+    keep_best: bool
     derive: Literal["auto", "adapt"] | None
     data: StrPath | _DataSettings
     image: _ImageSettings
     augment: _AugmentSettings
     model: _ModelSettings
+    adapter: _AdapterSettings
     bank: _BankSettings
     ir: _InstanceSettings
     la: _AggregationSettings
     clustering: _ClusteringSettings
     second_view: _SecondViewSettings
-    optimizer: _OptimizerSettings
+    optimizer: _LayerwiseOptimizerSettings
     schedule: _ScheduleSettings
     checkpoint: _SavingSettings
     monitor: _MonitorSettings
@@ -277,11 +388,14 @@ class Eval(TypedDict, total=False):
     image: _ImageChanges
     out: StrPath | None
     recipe: StrPath | None
-    data: _LabelledData | StrPath | _VocData
+    data: StrPath | _LabelledData | _VocData
+    layer: StrPath
     k: int | Sequence[int]
     temperature: float
-    layer: StrPath
     gallery: Literal["images", "bank"]
+    shots: int | Sequence[int]
+    draws: int
+    repeats: int
     solver: Literal["lbfgs", "sgd"]
     layers: StrPath | Sequence[StrPath]
     held_out: float
@@ -295,11 +409,23 @@ class Eval(TypedDict, total=False):
     schedule: _ProbeSchedule | _DetectionSchedule
     methods: Literal["ncm", "ncmml", "ncmc", "lmnn"] | Sequence[Literal["ncm", "ncmml", "ncmc", "lmnn"]]
     new_share: float
-    shots: int | Sequence[int]
     estimator: _EstimatorSettings
     random_start: bool
     detector: _DetectorSettings
     optimizer: _DetectionOptimizer
+
+
+class Compare(TypedDict, total=False):
+    seed: int
+    device: Literal["auto", "cpu", "cuda"]
+    precision: Literal["auto", "fp32", "bf16"]
+    hang_seconds: float
+    evaluations: StrPath | Sequence[StrPath]
+    layer: StrPath
+    out: StrPath | None
+    batch_size: int | None
+    image: _ImageChanges
+    data: StrPath | _LabelledData
 
 
 class Embed(TypedDict, total=False):
@@ -316,7 +442,23 @@ class Embed(TypedDict, total=False):
 
 class Export(TypedDict, total=False):
     out: StrPath
-    format: Literal["dist_la", "torchvision", "timm"]
+    format: Literal["dist_la", "torchvision", "timm", "onnx"]
+
+
+class Suggest(TypedDict, total=False):
+    seed: int
+    device: Literal["auto", "cpu", "cuda"]
+    precision: Literal["auto", "fp32", "bf16"]
+    hang_seconds: float
+    batch_size: int | None
+    image: _ImageChanges
+    layer: StrPath | None
+    out: StrPath
+    count: int
+    data: StrPath | _GivenData
+    exclude: StrPath | Sequence[StrPath]
+    ignore_labels: bool | None
+    pictures: StrPath | None
 
 
 class ClassifierFit(TypedDict, total=False):
@@ -328,7 +470,7 @@ class ClassifierFit(TypedDict, total=False):
     image: _ImageChanges
     out: StrPath
     method: Literal["ncm", "ncmml", "ncmc", "lmnn"]
-    layer: StrPath
+    layer: StrPath | None
     folds: int
     data: StrPath | _SourceSettings
     estimator: _EstimatorSettings
@@ -342,10 +484,22 @@ class ClassifierAdd(TypedDict, total=False):
     batch_size: int | None
     data: StrPath | _SourceSettings
     label: StrPath | None
+    refit: bool | None
+    folds: int
 
 
 class ClassifierRemove(TypedDict, total=False):
-    classes: StrPath
+    classes: StrPath | Sequence[StrPath]
+
+
+class ClassifierEval(TypedDict, total=False):
+    seed: int
+    device: Literal["auto", "cpu", "cuda"]
+    precision: Literal["auto", "fp32", "bf16"]
+    hang_seconds: float
+    batch_size: int | None
+    data: StrPath | _SourceSettings
+    min_probability: float
 
 
 class ClassifierPredict(TypedDict, total=False):
@@ -355,8 +509,9 @@ class ClassifierPredict(TypedDict, total=False):
     hang_seconds: float
     batch_size: int | None
     data: StrPath | _SourceSettings
-    out: StrPath
+    out: StrPath | None
     top: int
+    min_probability: float
 
 
 class Online(TypedDict, total=False):
@@ -392,6 +547,7 @@ class Report(TypedDict, total=False):
     hang_seconds: float
     out: StrPath | None
     classes: StrPath | Sequence[StrPath]
+    images: int
     data: _MovedData
 
 
@@ -400,9 +556,12 @@ class Neighbours(TypedDict, total=False):
     device: Literal["auto", "cpu", "cuda"]
     precision: Literal["auto", "fp32", "bf16"]
     hang_seconds: float
-    data: _MovedData
+    batch_size: int | None
+    image: _ImageChanges
+    layer: StrPath | None
     top: int
     out: StrPath | None
+    data: StrPath | _GivenOrTrainingData
 
 
 class Clusters(TypedDict, total=False):
@@ -410,9 +569,26 @@ class Clusters(TypedDict, total=False):
     device: Literal["auto", "cpu", "cuda"]
     precision: Literal["auto", "fp32", "bf16"]
     hang_seconds: float
-    data: _MovedData
+    batch_size: int | None
+    image: _ImageChanges
+    layer: StrPath | None
     out: StrPath | None
     num_clusters: int | None
+    data: StrPath | _GivenOrTrainingData
+
+
+class Duplicates(TypedDict, total=False):
+    seed: int
+    device: Literal["auto", "cpu", "cuda"]
+    precision: Literal["auto", "fp32", "bf16"]
+    hang_seconds: float
+    batch_size: int | None
+    image: _ImageChanges
+    layer: StrPath | None
+    data: StrPath | _GivenData
+    against: StrPath | None
+    out: StrPath | None
+    min_cosine: float | None
 
 
 class Demo(TypedDict, total=False):
