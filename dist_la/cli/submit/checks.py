@@ -3,6 +3,7 @@
 import logging
 import re
 import shlex
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -80,7 +81,7 @@ def _gallery(settings: TrainSettings) -> str | None:
     return data.gallery or data.train
 
 
-def _with_sources(job: Job, tree: dict[str, Any], sources: dict[str, str | None]) -> dict[str, Any]:
+def _with_sources(job: Job, tree: dict[str, Any], sources: Mapping[str, str | None]) -> dict[str, Any]:
     """Lay the run's sources beneath the settings of an evaluation that takes such, and names no set of its own."""
     takes_them = "data.val" in dict(fields(job.settings_class)) and "source" not in tree.get("data", {})
     return merge({"data": sources}, tree) if takes_them else tree
