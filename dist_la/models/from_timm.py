@@ -35,10 +35,8 @@ def takes_any_size(name: str) -> bool:
 
 
 def _pretrained_config(name: str) -> Any:
-    try:
-        import timm
-    except ImportError:
-        raise UsageError(f"{PREFIX}{name} needs timm: pip install timm") from None
+    import timm  # slow to load, and most networks do without it
+
     # timm also takes `hf-hub:` and `local-dir:` names, through which a stored run could fetch anything.
     if ":" in name or not timm.is_model(name):
         similar = timm.list_models(f"{name.split('.')[0][:6]}*")[:8]

@@ -32,6 +32,7 @@ _TUNED_SHARE = 0.4
 # The arithmetic that each rank may spend on tuning a backbone. On a CPU that is two to four minutes of one core.
 _TUNING_FLOPS = {"cpu": 2e13, "cuda": 2e16}
 _SIZED_IMAGES = 15
+_NOT_PRINTED = ("image.mean", "image.std", "image.interpolation", "image.reduce_jpeg", "model.hidden", "keep_best")
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ def complete(settings: TrainSettings, load: Workload) -> TrainSettings:
     spelt = [
         f"{key}={','.join(map(str, value)) if isinstance(value, list | tuple) else value}"
         for key, value in choices.items()
-        if value is not None
+        if value is not None and key not in _NOT_PRINTED
     ]
     log.info(
         "chosen for %d images on %d × %s: %s", load.num_images, load.world.size, load.world.device.type, " ".join(spelt)
