@@ -25,7 +25,7 @@ NOISE_VALUES = 1 << 20  # drawn once: drawing each batch's noise would take as l
 
 
 class NCMML(LearnedMetricClassifier):
-    """Learns W to maximise the likelihood of p(c | x) = softmax(-½‖Wx - Wμ_c‖²).
+    """Learns W to maximise the likelihood of p(c | x) = softmax(-½‖Wx - Wμ_c‖²), and adds classes without a refit.
 
     Args:
         n_components: the greatest rank of W; None is D.
@@ -34,8 +34,8 @@ class NCMML(LearnedMetricClassifier):
         freeze_metric: whether `partial_fit` and `remove_classes` leave W alone, as in the paper. By default they fit
             again while the examples are at most 2000. Beyond that, `partial_fit` updates the covariance in W.
         shrink_means: whether the mean of a small class is drawn towards the other means, without which it seldom wins.
-        tilt: whether descent also learns a linear correction of each class's logit, without which NCMML stays about
-            a point behind logistic regression. Only the full objective does so.
+        tilt: whether descent also learns a linear correction of each class's logit, without which NCMML is up to a
+            point less accurate. Only the full objective does so.
         shrinkage: of the covariance that W whitens by, in (0, 1]; None chooses it by leaving examples out.
         learning_rate: Adam's, relative to the size of W's entries.
         batch_size: examples per step.

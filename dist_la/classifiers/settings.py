@@ -20,7 +20,7 @@ class EstimatorSettings(Settings):
     shrink_means: bool = True
     """Draw the mean of a small class towards the other means, in NCMML and NCMC. Without this it seldom wins."""
     tilt: bool = True
-    """Let NCMML learn a linear correction of each class's score, which brings it level with logistic regression."""
+    """Let NCMML learn a linear correction of each class's score, which gains up to a point of accuracy."""
     objective: Literal["full", "small-batch"] = "full"
     """What NCMML and NCMC train on. `small-batch` is quicker with thousands of classes."""
     n_centroids: PositiveInt = 3

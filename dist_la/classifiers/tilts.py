@@ -1,4 +1,4 @@
-"""A tilt t adds t·(Wx - Wμ) to its class's logit, which makes NCMML as free as logistic regression.
+"""A tilt t adds t·(Wx - Wμ) to its class's logit, so that each class's boundaries can be learned on their own.
 
 That is zero on average over the class's own examples, so a class without a tilt can still compete. The read-out has it
 as a move of the class's point: -½‖Wx - Wμ‖² + t·(Wx - Wμ) = -½‖Wx - (Wμ + t)‖² + ½‖t‖².

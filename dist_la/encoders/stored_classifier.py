@@ -54,9 +54,10 @@ class Preparing(NamedTuple):
 
     @classmethod
     def suiting(cls, encoder: Encoder, layer: str, vectors: np.ndarray, layer_was_named: bool = False) -> "Preparing":
-        """For that `layer`'s features `vectors` [N, D]. An adapter's features begin with the embedding already."""
+        """For that `layer`'s features `vectors` [N, D]. A layer that the user has named is taken alone."""
         with_embedding = layer == POOLED and encoder.model.head != "none" and not layer_was_named
-        return cls(wants_root(vectors), with_embedding and encoder.adapter is None, encoder.model.dim * with_embedding)
+        needs_head = with_embedding and encoder.model.features == "backbone"  # all other kinds begin with the embedding
+        return cls(wants_root(vectors), needs_head, encoder.model.dim * with_embedding)
 
     def module(self, encoder: Encoder) -> nn.Module:
         return Preparation(self.root, _HeadOfPooled(encoder) if self.head else None, self.embedding_width)

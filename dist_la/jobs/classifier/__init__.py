@@ -1,1 +1,1 @@
-"""`dist-la classifier`: label a few images, get a classifier, and add classes later without training."""
+"""`dist-la classifier`: label a few images, get a classifier, test it, and add classes at any time."""
