@@ -1,5 +1,9 @@
 """`dist-la classifier fit`: make a classifier's folder from labelled images."""
 
+from pathlib import Path
+
+import torch
+
 from dist_la.classifiers.settings import EstimatorSettings, Method
 from dist_la.config import Location
 from dist_la.data.labels import require_labels
@@ -62,11 +66,22 @@ def run(settings: FitSettings, context: Context) -> Outcome:
     with changing(out):
         _check_folder(settings)
         examples = classifier.examples.extended(given.batch)
+        _refuse_to_forget(out, examples)
         classifier, checked = refitted(classifier, examples, settings.folds, settings.seed)
         with outputs.writing(out / ENCODER, COMMAND) as path:
             encoder.save(path)
         classifier.save(checked, COMMAND)
     return Outcome(out, " ".join([*given.remarks(), holdings(classifier)]), checked)
+
+
+def _refuse_to_forget(out: Path, examples: KnownExamples) -> None:
+    """The images of an earlier fit may be gone by now, so a new fit replaces it only if it has them all."""
+    earlier = StoredClassifier.open(out, torch.device("cpu")).examples if StoredClassifier.lies_in(out) else None
+    if earlier and len(lost := earlier.keys[examples.find(earlier.digests) < 0]):
+        raise UsageError(
+            f"{out} already holds a classifier, with {len(lost)} examples that this fit lacks, such as {lost[0]}. "
+            "Use `classifier add`, delete the folder, or choose another `out`"
+        )
 
 
 def _check_folder(settings: FitSettings) -> None:

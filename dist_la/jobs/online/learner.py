@@ -225,10 +225,8 @@ class OnlineLearner:
 
 def _first_encoder(settings: LearnerSettings) -> Encoder:
     model, image = settings.model.model_dump(), settings.image.model_dump()
-    if model["whiten"] or model.get("features") == "adapted":
-        raise UsageError(
-            "model.whiten and model.features=adapted need a sample of all the images, which a stream does not have"
-        )
+    if settings.model.whiten or settings.model.features != "backbone":
+        raise UsageError("model.whiten and model.features need a sample of all the images, which a stream lacks")
     if settings.method == "er":
         model["head"] = "none"
     old = load_encoder(settings.init_from) if settings.init_from else None

@@ -194,6 +194,8 @@ def test_the_head_is_computed_from_the_whitened_features(data, finished_run, tmp
 def test_commands_can_be_repeated_and_replace_nothing_else(birds, data, finished_run, tmp_path):
     fit = ["fit", finished_run, f"data={data / 'val'}", "folds=0"]
     classifier(*fit, f"out={birds}")
+    with pytest.raises(UsageError, match="23 examples that this fit lacks"):
+        classifier("fit", finished_run, f"data={data / 'train'}", f"out={birds}")
     assert predict(birds, data / "val") == predict(birds, data / "val")
     typed = listing(tmp_path / "labels.csv", data / "val", {"red/000.jpg": "crimson"})
     classifier("add", birds, typed, "folds=0")
