@@ -1,5 +1,6 @@
-"""The README's commands and the manual's examples, as they are written."""
+"""The README's commands and the manual's examples, as they are written. Each must do what it says."""
 
+import csv
 import re
 import shlex
 from pathlib import Path
@@ -8,11 +9,13 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from PIL import Image
 
 from tests.support import COLOURS, picture, run, write_tree
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+THREE = {"blue": 24, "green": 24, "red": 24}
 
 
 def blocks(page, language):
@@ -20,46 +23,111 @@ def blocks(page, language):
     return [text for kind, text in found if kind == language]
 
 
+def rows(path):
+    return list(csv.DictReader(Path(path).read_text().splitlines()))
+
+
+def route(page, first_word):
+    """The words of each command in the block that has `first_word` in its first command."""
+    (block, *_) = (text for text in blocks(page, "") if text.startswith(f"dist-la {first_word}"))
+    return [shlex.split(line, comments=True)[1:] for line in block.splitlines()]
+
+
+def write_tiles(folder):
+    """A flat folder, whose file names start with their colour."""
+    for path in write_tree(folder, THREE).glob("*/*"):
+        path.rename(folder / f"{path.parent.name}-{path.name}")
+
+
 @pytest.mark.slow
-def test_the_readmes_commands(tmp_path, monkeypatch):
-    """`submit` needs a cluster, and `adapt`, which downloads its weights, is cut short."""
+def test_the_analysts_route(tmp_path, monkeypatch):
+    """The README has the start of the walk-through's commands. Tuning is cut short."""
     monkeypatch.chdir(tmp_path)
-    write_tree(tmp_path / "photos", {"blue": 20, "green": 20, "red": 20})
-    write_tree(tmp_path / "labelled", {"blue": 5, "green": 5, "red": 5}, seed=1)
-    write_tree(tmp_path, {"yellow": 5}).joinpath("yellow").rename("herons")
-    picture(9, COLOURS["yellow"]).save(tmp_path / "photos/heron.jpg")
-    lines = [line for block in blocks(PAGES[0], "") for line in block.splitlines() if line.startswith("dist-la ")]
-    for words in (shlex.split(line, comments=True)[1:] for line in lines):
-        if words[0] != "submit":
-            run(*words, *["max_steps=2", "image.size=32"] * ("adapt" in words))
-    predicted = dict(line.split(",")[:2] for line in (tmp_path / "predictions.csv").read_text().splitlines()[1:])
-    assert len(predicted) == 61 and predicted["heron.jpg"] == "heron" and (tmp_path / "runs/a/report.html").exists()
+    write_tiles(tmp_path / "tiles")
+    write_tree(tmp_path / "checked", THREE, seed=1)
+    commands = route(ROOT / "docs/labelling.md", "train")
+    assert all(words in commands for words in route(PAGES[0], "train"))
+    for words in commands:
+        result = run(*words, *["max_steps=2"] * (words[0] == "train"))
+        if words[0] == "suggest":
+            result.labels.write_text(
+                "\n".join(["key,label", *(f"{r['key']},{r['key'].split('-')[0]}" for r in result)])
+            )
+    predicted = rows("predictions.csv")
+    assert len(predicted) == 72 and all(row["key"].startswith(row["class_1"]) for row in predicted)
+    assert (tmp_path / "sorter.onnx").exists()
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+@pytest.mark.slow
+def test_the_researchers_route(tmp_path, monkeypatch):
+    """There are no GPUs here, so the job is checked for them, and then cut short on this machine."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "launch").symlink_to(ROOT / "launch")
+    write_tiles(tmp_path / "photos")
+    for words in route(PAGES[0], "pack"):
+        if words[0] == "submit":
+            assert "--gpus-per-node=8" in run(*words, "--dry-run")
+            words = [*words[2:], "epochs=2"]
+        run(*words)
+    assert (tmp_path / "runs/b/report.html").read_text().count("<img") > 2
+
+
+def of_class_means(made, given):
+    loaded = made["load_estimator"]("birds.safetensors")
+    assert list(loaded.classes_) == ["gull", "heron"] and list(loaded.predict(given["x_new"])) == ["heron"] * 30
+    assert made["labels"].shape == made["probabilities"].shape == (30, 2)
+
+
+def of_classifier(made, given):
+    assert made["birds"].classes == ["egret", "gull", "heron"] and made["names"] == ["heron", "gull"] * 2
+    assert made["details"].probabilities.shape == (4, 2)
+
+
+def of_export(made, given):
+    assert made["features"].shape == (1, made["encoder"].num_features) and made["features"].std() > 0
+
+
+def of_online(made, given):
+    assert made["learner"].updates == 2 and list(made["names"]) == ["heron", "gull"] * 2
+
+
+def of_python(made, given):
+    assert len(made["features"].vectors) == 72 and made["accuracy"] > 90 and made["names"] == ["red", "blue"] * 2
+
+
+def of_training(made, given):
+    moved = (made["bank"].rows - F.normalize(given["rows"])).norm(dim=1) > 1e-3
+    assert given["embeddings"].grad.norm() > 0 and moved.nonzero()[:, 0].tolist() == given["ids"]
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.stem)
 def test_the_python_examples(page, finished_run, tmp_path, monkeypatch):
+    """A page with examples needs a function here that says what they must have done."""
     monkeypatch.chdir(tmp_path)
     (tmp_path / "runs").mkdir()
     (tmp_path / "runs/a").symlink_to(finished_run)
-    x, pictures = np.random.default_rng(0).normal(size=(30, 4)), [picture(seed) for seed in range(4)]
+    for seed, folder in enumerate(["photos", "labelled", "checked"]):
+        write_tree(tmp_path / folder, THREE, seed)
+    x, random = np.random.default_rng(0).normal(size=(30, 4)), torch.Generator().manual_seed(0)
+    bank_rows = torch.randn(400, 8, generator=random)
+    pictures = [Image.open(f"labelled/{name}/00{number}.jpg") for number, name in enumerate(["red", "blue"] * 2)]
     given = {
-        **{
-            "rows": torch.randn(400, 8),
-            "embeddings": F.normalize(torch.randn(3, 8)).requires_grad_(),
-            "ids": [1, 2, 3],
-        },
-        **{"x": x, "y": ["sparrow", "gull"] * 15, "x_new": x + 5, "y_new": ["heron"] * 30, "x_test": x},
-        **{"picture": pictures[0], "pictures": pictures, "stream": [(pictures, ["heron", "gull"] * 2)] * 2},
+        **{"rows": bank_rows, "embeddings": F.normalize(bank_rows[1:4] + 0.3).requires_grad_(), "ids": [1, 2, 3]},
+        **{"x": x, "y": ["sparrow", "gull"] * 15, "x_new": x + 9, "y_new": ["heron"] * 30, "x_test": x},
+        **{"picture": picture(9, COLOURS["green"]), "pictures": pictures},
+        "stream": [(pictures, ["heron", "gull"] * 2)] * 2,
     }
-    for example in blocks(page, "python"):
-        exec(example, names := dict(given))
-        assert len(names) > len(given) + 2  # it has made something beside its imports
+    exec("\n".join(blocks(page, "python")), made := dict(given))
+    globals()[f"of_{page.stem.replace('-', '_')}"](made, given)
 
 
 def test_links_lead_somewhere():
-    for page in PAGES:
+    broken = []
+    for page in [*PAGES, ROOT / "CHANGELOG.md"]:
         for name, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
             target = page.parent / name if name else page
-            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else []
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor and target.exists() else []
             anchors = [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
-            assert target.exists() and anchor in ("", *anchors), f"{page.name}: {name}#{anchor}"
+            if not (target.exists() and anchor in ("", *anchors)):
+                broken.append(f"{page.name}: {name}#{anchor}")
+    assert not broken

@@ -57,7 +57,7 @@ def _unusable(gpu: str) -> UsageError:
     return UsageError(
         f"this machine has a GPU that torch {torch.__version__} cannot use ({gpu}). Builds for CUDA 13 need driver 580 "
         "or newer, and a GPU newer than the V100. Update the driver, or install torch and torchvision as built for "
-        "CUDA 12 (the cu126 build, see the README). To run on the CPU, set device=cpu"
+        "CUDA 12. To run on the CPU, set device=cpu"
     )
 
 
