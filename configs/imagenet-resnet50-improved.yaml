@@ -8,8 +8,8 @@ augment: {size: 128, min_area: 0.14, jitter: 0.8, hue: 0.1}
 model: {backbone: resnet50, head: mlp, hidden: 2048, dim: 128}
 second_view: {enabled: true, views: 4, temperature: 0.2}
 bank: {mix: 0.8}
-la: {k: 4096, temperature: 0.07}
-clustering: {num_clusters: 30000, repeats: 10, backend: sharded, warm_start: true}
+la: {loss: neighbours, views: all, k: 8192, search_share: 0.0625, temperature: 0.15}
+clustering: {sizes: [50, 200, 800], repeats: 2, backend: sharded, warm_start: true}
 optimizer: {kind: muon, lr: 0.01, weight_decay: 0.02}
 schedule: {kind: linear, ramp_epochs: 2}
 checkpoint: {every_steps: 500}

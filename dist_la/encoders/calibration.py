@@ -64,7 +64,7 @@ def start_head(extractor: Extractor, index: Index) -> None:
     """
     if not isinstance(head := extractor.encoder.head, nn.Linear):
         return
-    features = _of_sample(extractor, extractor.encoder.backbone, index, _FEATURE_IMAGES).double()
+    features = _pooled_sample(extractor, index, _FEATURE_IMAGES).double()
     mean = features.mean(dim=0)
     _, spreads, directions = torch.linalg.svd(features - mean, full_matrices=False)
     if count := int((spreads[: head.out_features] > 1e-4 * spreads[0]).sum()):  # else all the images are alike
@@ -75,19 +75,13 @@ def start_head(extractor: Extractor, index: Index) -> None:
 
 
 def fit_whitening(extractor: Extractor, index: Index, most_images: int = _FEATURE_IMAGES) -> None:
-    """Fit the whitening of the encoder's output, if it has one that training does not pass through.
-
-    So when and how often this is called changes no step.
-    """
+    """Fit the encoder's whitening, if it has one. Training does not pass through it, so this changes no step."""
     encoder = extractor.encoder
     if isinstance(encoder.whitening, FeatureWhitening):
         extractor.world.synchronise(encoder.buffers())
-        encoder.whitening.fit(_of_sample(extractor, encoder.backbone, index, most_images))
-    elif encoder.adapter and encoder.model.head != "adapter":
-        extractor.world.synchronise(encoder.buffers())
-        encoder.adapter.calibrate(_of_sample(extractor, encoder.summarise, index, most_images))
+        encoder.whitening.fit(_pooled_sample(extractor, index, most_images))
 
 
-def _of_sample(extractor: Extractor, network: Callable[[Tensor], Tensor], index: Index, most_images: int) -> Tensor:
+def _pooled_sample(extractor: Extractor, index: Index, most_images: int) -> Tensor:
     crop = CentreCrop(extractor.encoder.image)
-    return run_network(extractor, network, index, crop, cheap_sample(index, most_images))[1][0]
+    return run_network(extractor, extractor.encoder.backbone, index, crop, cheap_sample(index, most_images))[1][0]

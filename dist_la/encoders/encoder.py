@@ -26,6 +26,8 @@ from dist_la.storage.checkpoints import Part
 # The layers that are vectors, besides POOLED, which is what an encoder returns.
 EMBEDDING = "embedding"  # the head's output, which the loss sees and the bank holds
 BACKBONE = "backbone"  # the backbone's pooled vector, with no whitening or adapter
+# In joined features, the embedding's length beside a unit vector. More helps with few labels, and costs kNN accuracy.
+_JOINED_EMBEDDING = 0.5
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,8 @@ class Transform:
 class Encoder(nn.Module):
     """`forward` maps images [B, 3, H, W], as `transform` makes them, to features [B, num_features].
 
-    Those are the adapter's output where there is an adapter, and else the backbone's pooled vector, maybe whitened.
+    `model.features` says which: the backbone's pooled vector, maybe whitened; the embedding joined with that; or the
+    adapter's output.
     """
 
     mean: Tensor
@@ -55,10 +58,11 @@ class Encoder(nn.Module):
         self.step: int | None = None  # of training, if known
         self.backbone = build_backbone(model, image.size, pretrained)
         self.head = build_head(model, self.backbone.num_features)
-        whitened = model.whiten and model.features == "backbone"  # an adapter does its own whitening
+        whitened = model.whiten and model.features != "adapted"  # an adapter does its own whitening
         self.whitening = FeatureWhitening(self.backbone.num_features, model.whiten) if whitened else nn.Identity()
         self.register_buffer("mean", torch.tensor(image.mean)[:, None, None], persistent=False)
         self.register_buffer("std", torch.tensor(image.std)[:, None, None], persistent=False)
+        self._maps = model.adapter_maps if model.features == "adapted" else ()
         self.adapter = self._build_adapter() if model.features == "adapted" else None
 
     def _build_adapter(self) -> Adapter:
@@ -69,7 +73,7 @@ class Encoder(nn.Module):
         with self._trying_size(self.image.size) as blank:
             maps = self.backbone.outputs(blank, [POOLED, *model.adapter_maps])
         widths = [maps[name].shape[1] for name in (POOLED, *model.adapter_maps)]
-        return Adapter(widths, model.hidden, model.dim, model.whiten).requires_grad_(model.head == "adapter")
+        return Adapter(widths, model.hidden, model.dim, model.whiten)
 
     @classmethod
     def described_by(cls, about: Mapping[str, Any], image: Mapping[str, Any] | None = None) -> "Encoder":
@@ -88,22 +92,38 @@ class Encoder(nn.Module):
 
     @property
     def num_features(self) -> int:
-        return self.adapter.num_features if self.adapter else self.backbone.num_features
+        joined = self.model.dim if self.model.features == "joined" else 0
+        return self.adapter.num_features if self.adapter else self.backbone.num_features + joined
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.adapter(self.summarise(images)) if self.adapter else self.whitening(self.backbone(images))
-
-    def summarise(self, images: Tensor) -> Tensor:
-        """[B, C] the adapter's input: the backbone's pooled vector, then the averages of `model.adapter_maps`."""
-        return self._summary(self.backbone.outputs(images, {POOLED, *self.model.adapter_maps}))
-
-    def _summary(self, found: Mapping[str, Tensor]) -> Tensor:
-        averages = [found[name].mean(dim=(2, 3)).float() for name in self.model.adapter_maps]
-        return torch.cat([found[POOLED].float(), *averages], dim=1)
+        return self._features(self.summarise(images))
 
     def embed(self, images: Tensor) -> Tensor:
         """[B, D] unit vectors in float32: what the bank holds."""
-        return self.outputs(images, [EMBEDDING])[EMBEDDING]
+        return self._embedding(self.summarise(images))
+
+    def summarise(self, images: Tensor) -> Tensor:
+        """[B, C] the backbone's pooled vector, followed by the averages of the maps that the adapter reads, if any."""
+        return (
+            self._summary(self.backbone.outputs(images, {POOLED, *self._maps})) if self._maps else self.backbone(images)
+        )
+
+    def _summary(self, found: Mapping[str, Tensor]) -> Tensor:
+        averages = [found[name].mean(dim=(2, 3)).float() for name in self._maps]
+        return torch.cat([found[POOLED].float(), *averages], dim=1) if averages else found[POOLED]
+
+    def _features(self, summary: Tensor) -> Tensor:
+        if self.adapter:
+            return self.adapter(summary)
+        if self.model.features == "backbone":
+            return self.whitening(summary)
+        detail = F.normalize(self.whitening(summary).float())
+        return F.normalize(torch.cat([_JOINED_EMBEDDING * self._embedding(summary), detail], dim=1))
+
+    def _embedding(self, summary: Tensor) -> Tensor:
+        if self.adapter:
+            return self.adapter.embed(self.adapter.whiten(summary))
+        return F.normalize(self.head(summary).float())
 
     def normalise(self, images: Tensor) -> Tensor:
         """From values in [0, 1] to the network's input."""
@@ -143,22 +163,14 @@ class Encoder(nn.Module):
 
     def outputs(self, images: Tensor, layers: Collection[str]) -> dict[str, Tensor]:
         """Several layers from one pass: feature maps [B, C, H, W], `backbone`, `pooled` and `embedding`."""
-        through_adapter = {POOLED, EMBEDDING} if self.model.head == "adapter" else {POOLED}
-        adapter = self.adapter if through_adapter.intersection(layers) else None
+        from_summary = {POOLED, EMBEDDING}.intersection(layers)
         needed = {POOLED if layer in (BACKBONE, EMBEDDING) else layer for layer in layers}
-        found = self.backbone.outputs(images, needed.union(self.model.adapter_maps if adapter else ()))
-        wanted = {}
-        for layer in layers:
-            if adapter and layer in through_adapter:
-                summary = self._summary(found)
-                wanted[layer] = adapter(summary) if layer == POOLED else adapter.embed(adapter.whiten(summary))
-            elif layer == EMBEDDING:
-                wanted[layer] = F.normalize(self.head(found[POOLED]).float())
-            elif layer == POOLED:
-                wanted[layer] = self.whitening(found[POOLED])
-            else:
-                wanted[layer] = found[POOLED if layer == BACKBONE else layer]
-        return wanted
+        found = self.backbone.outputs(images, needed.union(self._maps if from_summary else ()))
+        vectors = {BACKBONE: found.get(POOLED)} | {
+            layer: (self._features if layer == POOLED else self._embedding)(self._summary(found))
+            for layer in from_summary
+        }
+        return {layer: found[layer] if (vector := vectors.get(layer)) is None else vector for layer in layers}
 
     def take_weights(self, old: "Encoder", name: str) -> bool:
         """Copy the backbone of `old`, which is called `name`, and its head if that fits. Returns whether it did."""

@@ -83,8 +83,10 @@ def _write_onnx(subject: Encoder | StoredClassifier, path: Path) -> str:
 def _write_for_library(encoder: Encoder, library: str, path: Path) -> str:
     """Returns what the file holds, in words."""
     name, description = foreign_name(encoder.model.backbone, library), encoder.describe()
-    description["model"]["head"] = "none"  # the head serves only the training loss
-    own = {key: each for key, each in encoder.state_dict().items() if not key.startswith(("backbone.", "head."))}
+    own = {key: each for key, each in encoder.state_dict().items() if not key.startswith("backbone.")}
+    if encoder.model.features == "backbone":  # then the head serves only the training loss
+        description["model"]["head"] = "none"
+        own = {key: each for key, each in own.items() if not key.startswith("head.")}
     files.write_tensors(
         path,
         export_weights(encoder.backbone, library) | {OWN_KEYS + key: each for key, each in own.items()},

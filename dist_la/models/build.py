@@ -42,9 +42,9 @@ class ModelSettings(Settings):
     """The size of the embedding, D."""
     whiten: float = Field(0, ge=0, le=0.5)
     """How far the encoder's features are decorrelated on the training images: 0 not at all, 0.5 fully."""
-    features: Literal["backbone", "adapted"] = "backbone"
-    """What the encoder returns: the backbone's pooled vector, or the output of an adapter, which is a small network
-    on top of the backbone that `train` fits to its images."""
+    features: Literal["backbone", "joined", "adapted"] = "backbone"
+    """What the encoder returns: the backbone's pooled vector; that vector `joined` with the embedding, which suits few
+    labels better; or the output of an adapter, a small network that `adapt` fits on top of a pretrained backbone."""
     adapter_maps: Many[str] = ()
     """The backbone's feature maps, such as conv3,conv4, whose averages the adapter reads beside the pooled vector."""
 
@@ -56,9 +56,11 @@ class ModelSettings(Settings):
         return name
 
     @model_validator(mode="after")
-    def _head_exists(self) -> "ModelSettings":
-        if self.head == "adapter" and self.features != "adapted":
-            raise ValueError("model.head=adapter needs model.features=adapted")
+    def _head_suits_features(self) -> "ModelSettings":
+        if (self.head == "adapter") != (self.features == "adapted"):
+            raise ValueError("model.head=adapter and model.features=adapted need each other")
+        if self.head == "none" and self.features == "joined":
+            raise ValueError("model.features=joined needs a head")
         return self
 
 

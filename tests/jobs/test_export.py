@@ -93,6 +93,7 @@ def test_a_backbone_gives_the_same_features_in_its_library_and_here(tmp_path, ba
     ("backbone", "model", "part"),
     [
         ("timm:test_resnet", {"whiten": 0.3}, "whitening"),
+        ("timm:test_resnet", {"whiten": 0.3, "features": "joined"}, "head"),
         ("resnet18", {**ADAPTED, "adapter_maps": "conv3,conv4"}, "adapter"),
         ("timm:test_vit", {**ADAPTED, "adapter_maps": "block2"}, "adapter"),
     ],

@@ -64,9 +64,24 @@ def test_the_adapter_weighs_its_layers_alike_and_starts_on_their_strongest_direc
     assert Adapter([6, 3], 4, 2, 0.25)(torch.zeros(1, 9)).isfinite().all()
 
 
+@torch.no_grad()
+def test_joined_features_are_a_fifth_embedding_and_the_rest_whitened_backbone():
+    encoder = Encoder(ModelSettings(backbone="small", features="joined", dim=8, whiten=0.5), ImageSettings(size=16))
+    images = torch.randn(5, 3, 16, 16)
+    encoder.eval().whitening.fit(torch.randn(300, 192))
+    found = encoder.outputs(images, ["pooled", "embedding", "backbone"])
+    parts = 0.2**0.5 * found["embedding"], 0.8**0.5 * nn.functional.normalize(encoder.whitening(found["backbone"]))
+    for features in (found["pooled"], encoder(images)):
+        torch.testing.assert_close(features, torch.cat(parts, dim=1))
+    assert encoder.num_features == 200
+
+
 def test_an_adapter_cannot_read_a_map_that_the_backbone_lacks():
     with pytest.raises(UsageError, match="no feature map 'conv9'"):
-        Encoder(ModelSettings(backbone="small", features="adapted", adapter_maps="conv9"), ImageSettings(size=16))
+        Encoder(
+            ModelSettings(backbone="small", head="adapter", features="adapted", adapter_maps="conv9"),
+            ImageSettings(size=16),
+        )
 
 
 @pytest.mark.parametrize("name", ["timm:resnet-18", "timm:hf-hub:someone/model", "timm:resnet18.nonsense"])

@@ -27,9 +27,9 @@ _KMEANS_ITERATIONS = 5
 
 
 def fit_adapter(
-    extractor: Extractor, index: Index, settings: TrainSettings, check_stop: Callable[[], None] = lambda: None
+    extractor: Extractor, index: Index, settings: TrainSettings, check_stop: Callable[[], None]
 ) -> tuple[Tensor, Tensor]:
-    """Train the adapter afresh on a sample of the images. Returns their ids [n] and the adapter's embeddings [n, D].
+    """Train the adapter on a sample of the images. Returns their ids [n] and the adapter's embeddings [n, D].
 
     Every rank calls this. They share the extraction, and then each trains on the whole sample.
     """
@@ -74,8 +74,7 @@ def train_adapter(adapter: Adapter, whitened: Tensor, settings: TrainSettings) -
     world = World(device=whitened.device)
     with torch.no_grad():
         bank = MemoryBank(adapter.embed(whitened[0]), num_rows, world)
-    was_trained = adapter.linear.weight.requires_grad
-    optimizer = torch.optim.AdamW(adapter.requires_grad_().parameters(), weight_decay=0, fused=True)
+    optimizer = torch.optim.AdamW(adapter.parameters(), weight_decay=0, fused=True)
     steps_per_epoch = max(_FEWEST_BATCHES, math.ceil(num_rows / _BATCH_SIZE))
     schedule = ScheduleSettings(kind="linear", ramp_epochs=10 / steps_per_epoch)
     counts = [min(count, num_rows) for count in settings.clustering.cluster_counts(num_rows)]
@@ -105,4 +104,3 @@ def train_adapter(adapter: Adapter, whitened: Tensor, settings: TrainSettings) -
             bank.absorb(ids, queries.vectors[0], queries.weights != 0, settings.bank.mix)
             yield float(terms.values.mean())
     optimizer.zero_grad()
-    adapter.requires_grad_(was_trained)

@@ -5,7 +5,6 @@ import math
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
 from statistics import median_low
 from typing import Any
 
@@ -21,6 +20,7 @@ from dist_la.encoders.encoder import Encoder
 from dist_la.encoders.loading import load_encoder
 from dist_la.jobs.train.settings import MIN_IMAGES_PER_RANK, TrainSettings
 from dist_la.jobs.train.verdict import MEASURED_IMAGES
+from dist_la.models import from_timm
 from dist_la.models.backbone import Backbone
 from dist_la.models.build import ModelSettings, build_backbone, takes_any_size
 from dist_la.runtime.world import World
@@ -31,6 +31,7 @@ DEFAULT_START = "timm:vit_small_patch14_dinov2.lvd142m"
 _TUNED_SHARE = 0.4
 # The arithmetic that each rank may spend on tuning a backbone. On a CPU that is two to four minutes of one core.
 _TUNING_FLOPS = {"cpu": 2e13, "cuda": 2e16}
+_MOST_CLUSTERS = 30_000
 _SIZED_IMAGES = 15
 _NOT_PRINTED = ("image.mean", "image.std", "image.interpolation", "image.reduce_jpeg", "model.hidden", "keep_best")
 
@@ -92,9 +93,8 @@ def _from_scratch(given: Mapping[str, Any], load: Workload) -> dict[str, Any]:
     is_small = backbone.startswith("small") or "32px" in backbone
     usual_size, usual_view, crop_fraction = (28, 20, 1) if is_small else (160, 128, 0.875)
     size = given.get("image.size", usual_size)
-    patch_size, maps = _describe_backbone(backbone, size, tuple(given.get("model.widths", ModelSettings().widths)))
     view = max(8, size * usual_view // usual_size)
-    if patch_size > 1:
+    if (patch_size := _patch_size(backbone, size)) > 1:
         view = min(size, max(2, round(view / patch_size)) * patch_size)
     view = given.get("augment.size") or (view if takes_any_size(backbone) else size)
 
@@ -104,11 +104,15 @@ def _from_scratch(given: Mapping[str, Any], load: Workload) -> dict[str, Any]:
         epochs = _within(350_000 * (20 / view) ** 2 * ranks / num_images, 3, 20)
     epochs, batch_size = given.get("epochs", epochs), given.get("batch_size", _batch_size(load, 128))
     steps = max(1, epochs * math.ceil(num_images / batch_size))
-    return _neighbours(given, load) | {
+    sizes = [size * min(1, max(0.1, num_images / 50_000)) for size in (50, 200, 800)]
+    return _neighbours(given, num_images, sizes) | {
+        "la.k": _within(num_images / 6, min(32, num_images // 2), 8192),
+        "la.search_share": _search_share(num_images, 3000),
+        "la.views": "all",
+        "la.temperature": 0.15,
+        "la.weight": 2,
         "model.backbone": backbone,
-        "model.features": "adapted",
-        "model.adapter_maps": maps,
-        "model.hidden": 512,
+        "model.features": "joined",
         "image.size": size,
         "image.crop_fraction": crop_fraction,
         "augment.size": view,
@@ -142,21 +146,26 @@ def _to_adapt(given: Mapping[str, Any], load: Workload) -> dict[str, Any]:
     batch_size = given.get("batch_size", _batch_size(load, 64))
     # Networks without BatchNorm, such as transformers, are ruined by the rate that suits the others.
     rate = 3e-4 if any(hasattr(module, "running_mean") for module in start.backbone.modules()) else 5e-5
+    sizes = [size * min(1, load.num_images / 1600) for size in (6, 20, 60)]  # well under the size of a class
     widths = {"model.widths": start.model.widths} if start.model.backbone.startswith("small") else {}
     return (
-        _neighbours(given, load)
+        _neighbours(given, load.num_images, sizes)
         | flatten({"image": image})
         | widths
         | {
             "init_from": name,
             "keep_best": True,
             "model.backbone": start.model.backbone,
-            "model.features": "adapted",
+            "model.features": "adapted" if head == "adapter" else "backbone",
             "model.adapter_maps": _maps_to_read(start.backbone),
             "model.head": head,
             "model.dim": 256,
             "model.hidden": 512,
             "model.whiten": 0.15,
+            "adapter.images": 100_000 if load.on_gpus else 20_000,
+            "la.agreement_power": 2,
+            "la.k": min(load.num_images, 4096),
+            "la.search_share": _search_share(load.num_images, 160_000),
             "clustering.repeats": 2,
             "tuned_share": tuned_share,
             "batch_size": batch_size,
@@ -168,20 +177,16 @@ def _to_adapt(given: Mapping[str, Any], load: Workload) -> dict[str, Any]:
     )
 
 
-def _neighbours(given: Mapping[str, Any], load: Workload) -> dict[str, Any]:
-    """The loss, the search and the clusterings."""
-    num_images = load.num_images
-    # Clusters must stay well under a class in size, and 30,000 of them are the most that a clustering should cost.
-    scale = min(1, num_images / 1600) * max(1, num_images / 180_000)
-    sizes = sorted({max(2, round(size * scale)) for size in (6, 20, 60)})
-    return {
-        "la.loss": "neighbours",
-        "la.agreement_power": 2,
-        "la.k": min(num_images, 4096),
-        "la.search_share": _rounded(min(1, max(1 / 16, 160_000 / num_images))),
-        "clustering.sizes": () if "clustering.num_clusters" in given else sizes,
-        "adapter.images": 100_000 if load.on_gpus else 20_000,
-    }
+def _neighbours(given: Mapping[str, Any], num_images: int, sizes: list[float]) -> dict[str, Any]:
+    """The loss, and clusterings of about these `sizes`, enlarged where they would have too many clusters."""
+    scale = max(1, num_images / sizes[0] / _MOST_CLUSTERS)
+    whole_sizes = sorted({max(2, round(size * scale)) for size in sizes})
+    return {"la.loss": "neighbours", "clustering.sizes": () if "clustering.num_clusters" in given else whole_sizes}
+
+
+def _search_share(num_images: int, rows: int) -> float:
+    """The share of the bank that makes about so many `rows`, but no less than was seen to keep the accuracy."""
+    return max(1 / 16, _rounded(min(1, rows / num_images)))
 
 
 def _size_to_adapt(start: Encoder, side: int | None) -> int:
@@ -212,12 +217,11 @@ def _maps_to_read(backbone: Backbone) -> tuple[str, ...]:
     return tuple(names[-1:] if backbone.patch_size > 1 else names[-3:-1])
 
 
-@cache
-def _describe_backbone(name: str, size: int, widths: tuple[int, ...]) -> tuple[int, tuple[str, ...]]:
-    """Its patch size, and the maps for its adapter."""
+def _patch_size(backbone: str, size: int) -> int:
+    if not backbone.startswith(from_timm.PREFIX):
+        return 1
     with torch.random.fork_rng(devices=[]):
-        backbone = build_backbone(ModelSettings(backbone=name, widths=widths), size)
-    return backbone.patch_size, _maps_to_read(backbone)
+        return build_backbone(ModelSettings(backbone=backbone), size).patch_size
 
 
 def _flops(encoder: Encoder, size: int) -> int:

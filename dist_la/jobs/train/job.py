@@ -14,6 +14,7 @@ from dist_la.jobs.train import resuming
 from dist_la.jobs.train.derive import derive, describe_duration
 from dist_la.jobs.train.journal import Journal
 from dist_la.jobs.train.loop import Loop
+from dist_la.jobs.train.method import ClusteringSettings
 from dist_la.jobs.train.monitor import Monitor
 from dist_la.jobs.train.settings import TrainSettings, check_fit
 from dist_la.jobs.train.start import build_encoder, start
@@ -50,6 +51,8 @@ def check(settings: TrainSettings, context: Context) -> Prepared:
         index = open_index(settings.data.train, world, settings.data)
         settings = world.share(derive(settings, index, planned) if world.is_main else None)
     check_fit(settings, len(index), planned)
+    if settings.clustering.sizes and settings.clustering.num_clusters != ClusteringSettings().num_clusters:
+        log.warning("clustering.num_clusters is ignored beside clustering.sizes; add 'clustering.sizes=[]' to use it")
     predates_ranges = latest is not None and "value_range" not in latest.facts["settings"]["image"]
     settings = settings.model_copy(update={"image": with_range(settings.image, [index], world, predates_ranges)})
     if latest:

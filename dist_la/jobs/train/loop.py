@@ -14,7 +14,6 @@ from dist_la.encoders.calibration import fit_whitening
 from dist_la.encoders.encoder import Encoder
 from dist_la.encoders.extractor import Extractor
 from dist_la.errors import UsageError
-from dist_la.jobs.train.adapter import fit_adapter
 from dist_la.jobs.train.journal import Journal
 from dist_la.jobs.train.monitor import Monitor
 from dist_la.jobs.train.objective import Objective
@@ -166,11 +165,7 @@ class Loop:
         for_good = settings.evaluate.is_due(cursor.step, cursor.steps_per_epoch)
         in_passing = not (for_good or self.stopping or cursor.step == self.last_step)
         with self.journal.timed("whitening"):
-            if cursor.step == self.last_step and self.state.encoder.adapter and settings.model.head != "adapter":
-                fit_adapter(self.extractor, cursor.index, settings)  # it had no part in training
-            else:
-                num_images = whitening_images(settings, cursor.steps_per_epoch, in_passing)
-                fit_whitening(self.extractor, cursor.index, num_images)
+            fit_whitening(self.extractor, cursor.index, whitening_images(settings, cursor.steps_per_epoch, in_passing))
         self.journal.flush()
         with self.journal.timed("checkpoint"):
             self.checkpointer.save(cursor.step, for_good)

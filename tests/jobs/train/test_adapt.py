@@ -21,7 +21,7 @@ from dist_la.models.adapter import Adapter
 from dist_la.runtime.stop import Stopped
 from tests.cli.test_cli import parse
 from tests.jobs.train.test_training import series
-from tests.support import assert_same_checkpoint, run, run_on_ranks, train_words
+from tests.support import assert_same_checkpoint, run, run_on_ranks
 
 GOOD, BAD = (dict.fromkeys(crops_matched(torch.eye(4).expand(2, 4, 4)), value) for value in (90.0, 40.0))
 
@@ -118,13 +118,6 @@ def test_several_ranks_train_the_same_adapter_and_tune_it(words, tmp_path):
     one, two = (load_encoder(min((tmp_path / name / "checkpoints").iterdir())) for name in ("one", "two"))
     torch.testing.assert_close(one.adapter.state_dict(), two.adapter.state_dict(), atol=0.01, rtol=0)
     assert record(tmp_path / "two")["state"] == "done" and "The result is" in record(tmp_path / "two")["verdict"]
-
-
-def test_a_run_from_scratch_trains_its_adapter_at_the_end(data, tmp_path):
-    changes = ["model.features=adapted", "model.adapter_maps=conv2", "epochs=2", "adapter.epochs=1", "monitor.images=0"]
-    run(*train_words(data / "shards", tmp_path, *changes))
-    earlier, last = (load_encoder(path).adapter for path in sorted((tmp_path / "checkpoints").iterdir()))
-    assert earlier.centre.any() and not earlier.mlp[-1].weight.any() and last.mlp[-1].weight.any()
 
 
 @pytest.mark.parametrize("change", ["la.loss=neighbours", "la.loss=paper", "method=ir"])

@@ -185,7 +185,8 @@ def test_what_lies_between_short_epochs_gets_a_bounded_share_of_the_work():
 
 def test_whitening_evens_out_the_features_and_changes_no_step(data, tmp_path):
     for power in (0, 0.4):
-        run(*train_words(data / "shards", tmp_path / str(power), f"model.whiten={power}", "epochs=2", recipe="cifar10"))
+        changes = [f"model.whiten={power}", "model.features=backbone", "epochs=2"]
+        run(*train_words(data / "shards", tmp_path / str(power), *changes, recipe="cifar10"))
     plain, whitened = (load_encoder(tmp_path / name) for name in ("0", "0.4"))
     torch.testing.assert_close(plain.backbone.state_dict(), whitened.backbone.state_dict(), rtol=0, atol=0)
     images = torch.stack([plain.transform(Image.open(path)) for path in data.glob("train/*/*")])
