@@ -44,15 +44,20 @@ def main():
     parser.add_argument("source", type=Path, help="a folder of images")
     parser.add_argument("--size", type=int, help="of the encoder's input, with the whole image in it")
     parser.add_argument("--copies", type=int, default=200, help="of each kind")
+    parser.add_argument("--precision", default="fp32", help="of the network: fp32 or bf16")
     args = parser.parse_args()
     logging.disable(logging.INFO)
     image = {"size": args.size, "crop_fraction": 1} if args.size else {}
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
-        originals = dist_la.embed(args.encoder, data=args.source, image=image, out=scratch / "originals")
+        originals = dist_la.embed(
+            args.encoder, data=args.source, image=image, precision=args.precision, out=scratch / "originals"
+        )
         rows = np.random.default_rng(1).permutation(len(originals))[: args.copies]
         plant(args.source, keys := [originals.key(row) for row in rows], scratch / "planted")
-        copies = dist_la.embed(args.encoder, data=scratch / "planted", image=image, out=scratch / "copies")
+        copies = dist_la.embed(
+            args.encoder, data=scratch / "planted", image=image, precision=args.precision, out=scratch / "copies"
+        )
         found = {(row["key"], row["match"]) for row in dist_la.duplicates(args.encoder, data=copies, against=originals)}
         print(dist_la.duplicates(args.encoder, data=originals).describe())
 

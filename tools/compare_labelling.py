@@ -28,13 +28,13 @@ from sklearn.preprocessing import Normalizer, StandardScaler
 import dist_la
 from dist_la.storage.tables import write_table
 
-OURS_PER_CLASS, PEER_PER_CLASS = (2, 3, 5, 10), (2, 3, 5, 8, 12, 20, 30, 50, 100)
+OURS_PER_CLASS, PEER_PER_CLASS = (2, 3, 5, 10), (2, 3, 5, 8, 12, 20, 30, 50, 100, 200, 400)
 ADAPTED, FROZEN, PEER = "adapt, then suggest", "suggest alone", "random images, logistic regression"
 SCALINGS = {
     "unit": lambda: [Normalizer()],
     "standard": lambda: [StandardScaler(), Normalizer()],
 }
-PENALTIES = (3, 30, 300)  # scikit-learn's C, on unit vectors
+PENALTIES = (1, 10, 100, 1000)  # scikit-learn's C, on unit vectors
 
 
 def play(encoder, image, train, test, pool, seed, folder):
@@ -60,7 +60,7 @@ def accuracy(predicted, features):
 
 
 def regression(train, rows, scaling, penalty):
-    model = make_pipeline(*SCALINGS[scaling](), LogisticRegression(C=penalty, max_iter=200))
+    model = make_pipeline(*SCALINGS[scaling](), LogisticRegression(C=penalty, max_iter=200, class_weight="balanced"))
     return model.fit(train.vectors[rows], train.class_names()[rows])
 
 
@@ -71,36 +71,40 @@ def tune(train, rows, held_out):
     return max(options, key=lambda option: regression(train, rows, *option).score(x, y))
 
 
-def measure(run, train_source, test_source, num_draws, precision, scratch):
-    start = json.loads((Path(run) / "run.json").read_text())["start"]
-    encoders, sets = {ADAPTED: (run, {}), FROZEN: (start["encoder"], start["image"])}, {}
-    for number, (name, (encoder, image)) in enumerate(encoders.items()):
-        sets[name] = [
-            dist_la.embed(encoder, data=source, image=image, precision=precision, out=scratch / f"{part}-{number}")
-            for part, source in (("train", train_source), ("test", test_source))
-        ]
-    train, test = sets[FROZEN]
-    orders = [np.random.default_rng(draw).permutation(len(train)) for draw in range(num_draws)]
-    pools, held_out = [order[len(order) // 5 :] for order in orders], orders[0][: len(train) // 5]
-    curves = {name: {} for name in (ADAPTED, FROZEN, PEER)}
-    for number, (name, (encoder, image)) in enumerate(encoders.items()):
-        for draw, pool in enumerate(pools):
-            for total, value in play(
-                encoder, image, *sets[name], np.sort(pool), draw, scratch / f"{number}-{draw}"
-            ).items():
-                curves[name].setdefault(total, []).append(value)
+def draw_pools(num_images, num_draws):
+    """Each draw's images in a random order, and those that the first draw hides."""
+    orders = [np.random.default_rng(draw).permutation(num_images) for draw in range(num_draws)]
+    return [order[num_images // 5 :] for order in orders], orders[0][: num_images // 5]
+
+
+def measure_ours(encoder, image, train, test, num_draws, folder):
+    """Each draw's accuracy by number of labels, and the accuracy with all labels."""
+    pools, _ = draw_pools(len(train), num_draws)
+    draws = [play(encoder, image, train, test, np.sort(pool), n, folder / str(n)) for n, pool in enumerate(pools)]
+    sorter = dist_la.Classifier.fit(encoder, data=train, image=image, out=folder / "all", folds=0)
+    return {total: [each[total] for each in draws] for total in draws[0]}, accuracy(sorter.predict(data=test), test)
+
+
+def measure_peer(train, test, num_draws):
+    """As `measure_ours`."""
+    (pools, held_out), curve = draw_pools(len(train), num_draws), {}
     for total in (each * len(train.classes) for each in PEER_PER_CLASS if each * len(train.classes) <= len(pools[0])):
         best = tune(train, pools[0][:total], held_out)
-        models = (regression(train, pool[:total], *best) for pool in pools)
-        curves[PEER][total] = [accuracy(model.predict(test.vectors), test) for model in models]
+        curve[total] = [accuracy(regression(train, pool[:total], *best).predict(test.vectors), test) for pool in pools]
+    model = regression(train, np.arange(len(train)), *tune(train, pools[0], held_out))
+    return curve, accuracy(model.predict(test.vectors), test)
 
-    peer = regression(train, np.arange(len(train)), *tune(train, pools[0], held_out))
-    all_labels = {PEER: accuracy(peer.predict(test.vectors), test)}
-    for number, (name, (encoder, image)) in enumerate(encoders.items()):
-        sorter = dist_la.Classifier.fit(
-            encoder, data=sets[name][0], image=image, out=scratch / f"all-{number}", folds=0
+
+def measure(run, train_source, test_source, num_draws, precision, scratch):
+    start, found = json.loads((Path(run) / "run.json").read_text())["start"], {}
+    for name, encoder, image in ((ADAPTED, run, {}), (FROZEN, start["encoder"], start["image"])):
+        train, test = (
+            dist_la.embed(encoder, data=source, image=image, precision=precision, out=scratch / name / part)
+            for part, source in (("train", train_source), ("test", test_source))
         )
-        all_labels[name] = accuracy(sorter.predict(data=sets[name][1]), test)
+        found[name] = measure_ours(encoder, image, train, test, num_draws, scratch / name)
+    found[PEER] = measure_peer(train, test, num_draws)
+    curves, all_labels = ({name: both[part] for name, both in found.items()} for part in (0, 1))
     return {"start": start, "train": len(train), "test": len(test), "curves": curves, "all_labels": all_labels}
 
 
