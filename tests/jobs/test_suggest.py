@@ -169,6 +169,10 @@ def test_from_the_first_key_to_the_fitted_classifier(data, finished_run, tmp_pat
 
     press("Blues", Keys.ENTER, "Blue", Keys.ENTER)  # a name is taken as typed, though it begins another
     assert text("latest") == "Image 2: Blue"
+    ActionChains(browser).context_click(browser.find_element("css selector", "#choices button")).perform()
+    browser.switch_to.alert.send_keys("blue")  # renaming a class to another's name joins the two
+    browser.switch_to.alert.accept()
+    assert text("choices").split() == ["1", "Blue", "2"]
     press(Keys.LEFT, Keys.DELETE, Keys.LEFT, Keys.DELETE)  # and a class goes with its last image
     assert text("counts") == "0 of 10 labelled" and not text("choices")
     typed = []
