@@ -104,9 +104,9 @@ class Encoder(nn.Module):
 
     def summarise(self, images: Tensor) -> Tensor:
         """[B, C] the backbone's pooled vector, followed by the averages of the maps that the adapter reads, if any."""
-        return (
-            self._summary(self.backbone.outputs(images, {POOLED, *self._maps})) if self._maps else self.backbone(images)
-        )
+        if not self._maps:
+            return self.backbone(images)
+        return self._summary(self.backbone.outputs(images, {POOLED, *self._maps}))
 
     def _summary(self, found: Mapping[str, Tensor]) -> Tensor:
         averages = [found[name].mean(dim=(2, 3)).float() for name in self._maps]
@@ -163,14 +163,15 @@ class Encoder(nn.Module):
 
     def outputs(self, images: Tensor, layers: Collection[str]) -> dict[str, Tensor]:
         """Several layers from one pass: feature maps [B, C, H, W], `backbone`, `pooled` and `embedding`."""
-        from_summary = {POOLED, EMBEDDING}.intersection(layers)
+        from_summary = {POOLED: self._features, EMBEDDING: self._embedding}
         needed = {POOLED if layer in (BACKBONE, EMBEDDING) else layer for layer in layers}
-        found = self.backbone.outputs(images, needed.union(self._maps if from_summary else ()))
-        vectors = {BACKBONE: found.get(POOLED)} | {
-            layer: (self._features if layer == POOLED else self._embedding)(self._summary(found))
-            for layer in from_summary
+        found = self.backbone.outputs(images, needed.union(self._maps if from_summary.keys() & layers else ()))
+        return {
+            layer: from_summary[layer](self._summary(found))
+            if layer in from_summary
+            else found[POOLED if layer == BACKBONE else layer]
+            for layer in layers
         }
-        return {layer: found[layer] if (vector := vectors.get(layer)) is None else vector for layer in layers}
 
     def take_weights(self, old: "Encoder", name: str) -> bool:
         """Copy the backbone of `old`, which is called `name`, and its head if that fits. Returns whether it did."""

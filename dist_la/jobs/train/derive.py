@@ -58,6 +58,7 @@ def derive(settings: TrainSettings, index: Index, world: World) -> TrainSettings
 
 
 def complete(settings: TrainSettings, load: Workload) -> TrainSettings:
+    """Choose and print the settings that were not given."""
     given = flatten(settings.model_dump(exclude_unset=True))
     choices = (_to_adapt if settings.derive == "adapt" else _from_scratch)(given, load)
     choices = {key: value for key, value in choices.items() if key not in given}
@@ -66,9 +67,8 @@ def complete(settings: TrainSettings, load: Workload) -> TrainSettings:
         for key, value in choices.items()
         if value is not None and key not in _NOT_PRINTED
     ]
-    log.info(
-        "chosen for %d images on %d × %s: %s", load.num_images, load.world.size, load.world.device.type, " ".join(spelt)
-    )
+    ranks = f"{load.world.size} × {load.world.device.type}"
+    log.info("chosen for %d images on %s: %s", load.num_images, ranks, " ".join(spelt))
     return build(TrainSettings, nest(choices.items()), nest(given.items()))
 
 
@@ -138,10 +138,8 @@ def _to_adapt(given: Mapping[str, Any], load: Workload) -> dict[str, Any]:
     has_adapter = given.get("model.features", "adapted") == "adapted"
     head = given.get("model.head", "adapter" if has_adapter else "linear")
     tuned_share = given.get("tuned_share", _TUNED_SHARE)
-    flops_per_epoch = (
-        load.num_images * _flops(start, given.get("augment.size") or image["size"]) * (1 + 2 * tuned_share)
-    )
-    affordable = math.floor(_TUNING_FLOPS[load.world.device.type] * load.world.size / flops_per_epoch)
+    flops_per_view = _flops(start, given.get("augment.size") or image["size"]) * (1 + 2 * tuned_share)
+    affordable = math.floor(_TUNING_FLOPS[load.world.device.type] * load.world.size / load.num_images / flops_per_view)
     epochs = given.get("epochs", min(10 if load.on_gpus else 4, max(affordable, 0 if head == "adapter" else 1)))
     batch_size = given.get("batch_size", _batch_size(load, 64))
     # Networks without BatchNorm, such as transformers, are ruined by the rate that suits the others.
@@ -226,6 +224,7 @@ def _patch_size(backbone: str, size: int) -> int:
 
 def _flops(encoder: Encoder, size: int) -> int:
     """The arithmetic of a forward pass over one image, which unlike its time is the same on every machine."""
+    encoder.requires_grad_(False)  # or the counter fails on a parameter that is passed to a module as its input
     with FlopCounterMode(display=False) as counter:
         encoder.check_size(size)
     return max(1, counter.get_total_flops())

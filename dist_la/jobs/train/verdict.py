@@ -23,6 +23,8 @@ Measures = dict[str, float]
 MEASURED_IMAGES = 512
 _CROPS = AugmentSettings(min_area=0.25)
 _NEAR = {"crops_among_nearest_1_percent": 0.01, "crops_among_nearest_10_percent": 0.1}
+# In points. Drawing similar images together may cost a little of telling them apart; damage costs far more.
+_TOLERATED_FALL = 3
 _RECORDED = ("start", "measured_images", "measures", "verdict", "result")
 
 
@@ -46,10 +48,10 @@ def crops_matched(features: Tensor) -> Measures:
 
 
 def is_worse(new: Measures, old: Measures, num_images: int) -> bool:
-    """Whether any measure has fallen by more than two standard errors of the old one, or than two images' worth."""
+    """Whether any measure has fallen by more than a few points, and by more than chance in the sample explains."""
     count = min(num_images, MEASURED_IMAGES)
     return any(
-        new[name] < value - max(2 * math.sqrt(value * (100 - value) / count), 200 / count)
+        new[name] < value - max(2 * math.sqrt(value * (100 - value) / count), 200 / count, _TOLERATED_FALL)
         for name, value in old.items()
     )
 
@@ -61,6 +63,7 @@ class Verdict:
     """
 
     def __init__(self, folder: RunFolder, index: Index, facts: Mapping[str, Any]) -> None:
+        self._refused: Measures | None = None  # of the latest candidate, if it was worse
         self._folder, self._index = folder, index
         self.facts = {key: facts[key] for key in _RECORDED if key in facts}
 
@@ -79,11 +82,12 @@ class Verdict:
         """Make the extractor's encoder the run's result, unless it is worse. Returns whether it was taken."""
         found, known = measure(extractor, self._index), self.facts["measures"]
         if any(is_worse(found, earlier, len(self._index)) for earlier in known.values()):
-            self.facts["refused"] = found
+            self._refused = found
             if self.has_result:
                 self._record(extractor.world.is_main, None)
             return False
-        self.facts |= {"measures": known | {"after": found}}
+        self._refused = None
+        self.facts["measures"] = known | {"after": found}
         self.facts["result"] = {"encoder": "tuned" if step else "untuned", "step": step}
         extractor.encoder.step = step
         self._record(extractor.world.is_main, extractor.encoder)
@@ -96,7 +100,7 @@ class Verdict:
         self._record(source.world.is_main, source.encoder)
 
     def _record(self, is_main: bool, result: Encoder | None) -> None:
-        self.facts["verdict"] = _in_words(self.facts["result"], self.facts["measures"], self.facts.pop("refused", None))
+        self.facts["verdict"] = _in_words(self.facts["result"], self.facts["measures"], self._refused)
         if is_main:
             if result:
                 result.save(self._folder.export)
