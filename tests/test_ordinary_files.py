@@ -60,7 +60,8 @@ def trees(tmp_path_factory):
         odd = folder / ("elsewhere" if name == "dog" else f"odd/{unicodedata.normalize('NFD', name)}")
         (odd / "z é").mkdir(parents=True)
         for number, (suffix, content, shown) in enumerate(variants(seed, COLOURS[colour])):
-            shown.convert("RGB").save(folder / "clean" / name / f"{number:02d}.png")
+            # Each has other bytes, as the odd files do, so that none is left out as a copy.
+            shown.convert("RGB").save(folder / "clean" / name / f"{number:02d}.png", dpi=(72 + number,) * 2)
             (odd / f"{'z é/' * (number > 9)}img.{number:02d} (1){suffix}").write_bytes(content)
     (folder / "odd/dog").symlink_to(folder / "elsewhere")
     for clutter in (".DS_Store", "dog/._img.jpg", "__MACOSX/dog/img.jpg", "dog/.ipynb_checkpoints/a.png", "Thumbs.db"):

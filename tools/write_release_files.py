@@ -95,7 +95,7 @@ def write_all():
 
     expected = {"features": {}, "finished": {}, "classifiers": {}, "estimators": {}}
     for name, line in RUNS.items():
-        run_until(f"train {line} out=runs/{name}", Cursor, "advance", 6)
+        run_until(f"train {line} out=runs/{name}", Cursor, "count_step", 4)
         run(f"train {line} out=unbroken/{name}")
         expected["finished"][name] = features_of(f"unbroken/{name}", pictures)
     run_until(f"online {STREAM} out=runs/online", dist_la.OnlineLearner, "learn", 5)

@@ -13,6 +13,7 @@ import xxhash
 from torch import Tensor
 
 from dist_la.classifiers.features import Features, Stacked
+from dist_la.encoders.copies import sketch
 from dist_la.errors import UsageError
 from dist_la.storage import files
 
@@ -89,9 +90,13 @@ class KnownExamples:
             (*self.parts, _write_part(self.folder, new.x)),
         )
 
+    def _order_by_features(self) -> np.ndarray:
+        """An order that depends neither on when the images came, nor on their names or file formats."""
+        return np.lexsort((self.digests, np.concatenate([sketch(values).sum(axis=1) for _, values in self.x.chunks()])))
+
     def tidied(self) -> "KnownExamples":
         """The same examples in one part, in an order that does not depend on how they arrived."""
-        order = np.argsort(self.digests)
+        order = self._order_by_features()
         if len(self.parts) == 1 and np.array_equal(self.rows[order], np.arange(self.x.array.shape[0])):
             return self.select(order)
         return self.none(self.folder).extended(Batch(self.digests, self.keys, self.labels, self.x).select(order))

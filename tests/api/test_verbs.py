@@ -38,9 +38,9 @@ def directly(function, *args, **keywords):
 
 
 def on_step(monkeypatch, step, action):
-    advance = Cursor.advance
+    count_step = Cursor.count_step
     monkeypatch.setattr(
-        Cursor, "advance", lambda self, *args: (self.step == step and action(), advance(self, *args))[1]
+        Cursor, "count_step", lambda self, *args: (self.step == step and action(), count_step(self, *args))[1]
     )
 
 

@@ -93,7 +93,7 @@ def test_status_follows_a_run_through_its_failures(data, tmp_path, capsys):
     for size, fault, error in [(1, die, "it was killed"), (2, raise_error, "rank 1 failed")]:
         with Ranks(size, with_fault, words, size - 1, 7, fault) as ranks:
             ranks.wait()
-        assert (shown := status()).startswith("state: failed") and error in shown and "step 7 of 15" in shown
+        assert (shown := status()).startswith("state: failed") and error in shown and "step 6 of 15" in shown
     as_command_line(*words)
     as_command_line("eval", "knn", tmp_path)
     assert (shown := status()).startswith(

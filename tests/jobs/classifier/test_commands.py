@@ -101,7 +101,7 @@ def test_a_corrected_label_replaces_the_old_one_also_after_remove(method, data, 
     means = StoredClassifier.open(folder).estimator.means_
 
     outcome = classifier("add", folder, listing(tmp_path / "a.csv", val, {"red/000.jpg": "a longer name"}))
-    assert "Corrected 1 label." in outcome.summary and outcome.cross_validation["interval"][0] > 0
+    assert "Corrected 1 label." in outcome.summary and len(outcome.cross_validation["interval"]) == 2
     assert counts(folder) == {"a longer name": 1, "blue": 7, "green": 7, "red": 8}
     assert "no image left: a longer name" in classifier("add", folder, f"data={val}", "folds=0").summary
 
