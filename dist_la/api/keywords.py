@@ -56,7 +56,7 @@ class _ModelSettings(TypedDict, total=False):
     hidden: int
     dim: int
     whiten: float
-    features: Literal["backbone", "adapted"]
+    features: Literal["backbone", "joined", "adapted"]
     adapter_maps: StrPath | Sequence[StrPath]
 
 
@@ -277,7 +277,7 @@ class _Model(TypedDict, total=False):
     hidden: int
     dim: int
     whiten: float
-    features: Literal["backbone", "adapted"]
+    features: Literal["backbone", "joined", "adapted"]
     adapter_maps: StrPath | Sequence[StrPath]
 
 
