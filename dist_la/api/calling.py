@@ -66,4 +66,6 @@ def _as_text(value: Any) -> Any:
         return {key: _as_text(each) for key, each in value.items()}
     if isinstance(value, list | tuple):
         return [_as_text(each) for each in value]
+    if hasattr(value, "tolist"):  # NumPy's and torch's numbers and arrays
+        return value.tolist()
     return os.fspath(value) if isinstance(value, os.PathLike) else value

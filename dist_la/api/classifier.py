@@ -40,6 +40,9 @@ class Classifier(os.PathLike[str]):
     def __fspath__(self) -> str:
         return str(self.folder)
 
+    def __str__(self) -> str:
+        return str(self.folder)
+
     def __repr__(self) -> str:
         return f"Classifier.load({str(self.folder)!r})"
 
@@ -132,12 +135,13 @@ class Classifier(os.PathLike[str]):
     def _stored(self) -> StoredClassifier:
         """The folder's contents, read again whenever anyone has changed them."""
         from dist_la.encoders.stored_classifier import ABOUT, STATE, StoredClassifier
-        from dist_la.runtime.hardware import choose_device
+        from dist_la.runtime.hardware import choose_device, plain_arithmetic
 
         found = [path.stat() for path in (self.folder / ABOUT, self.folder / STATE) if path.exists()]
         stamp = [(status.st_ino, status.st_mtime_ns) for status in found]
         if self._loaded is None or self._loaded[0] != stamp:
-            self._loaded = stamp, StoredClassifier.open(self.folder, choose_device(self.device))
+            with plain_arithmetic():
+                self._loaded = stamp, StoredClassifier.open(self.folder, choose_device(self.device))
         return self._loaded[1]
 
 

@@ -18,6 +18,7 @@ from dist_la.classifiers.features import Examples, Features, sample_rows
 from dist_la.classifiers.objectives import squared_distances
 from dist_la.classifiers.readouts import Probabilities, Readout, mean_readout, project
 from dist_la.errors import UsageError
+from dist_la.runtime.hardware import plain_arithmetic
 
 DEFAULT_REACH, MIN_ROWS_FOR_REACH = 1.5, 10
 MAX_LEFT_OUT = 2000
@@ -85,15 +86,18 @@ class MeanClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixin, Transform
             self._keep_classes(self.classes_[[label not in unwanted for label in known]])
         return self
 
+    @plain_arithmetic()
     def predict(self, X: Any) -> np.ndarray:
         """The most probable label [N]."""
         codes = [logits.argmax(1).cpu().numpy() for logits in self._logits(X)]
         return self.classes_[np.concatenate(codes)]
 
+    @plain_arithmetic()
     def predict_proba(self, X: Any) -> np.ndarray:
         """Probabilities [N, C] in the order of `classes_`, with the same prior for every class."""
         return np.concatenate([logits.softmax(1).cpu().numpy() for logits in self._logits(X)])
 
+    @plain_arithmetic()
     def predict_top(self, X: Any, k: int = 5) -> tuple[np.ndarray, np.ndarray]:
         """Labels and probabilities [N, min(k, C)] of the most probable classes, best first, without holding [N, C]."""
         checks.check_integer("k", k, 1)
@@ -104,10 +108,12 @@ class MeanClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixin, Transform
             probabilities.append(logits.softmax(1).gather(1, top).cpu().numpy())
         return self.classes_[np.concatenate(codes)], np.concatenate(probabilities)
 
+    @plain_arithmetic()
     def transform(self, X: Any) -> np.ndarray:
         """Projections [N, d], between which the Euclidean distance is the learned one."""
         return self._transform(self._queries(X))
 
+    @plain_arithmetic()
     def nearest_mean_distance(self, X: Any) -> np.ndarray:
         """The learned distance [N] to the nearest class mean, where 1 is typical of a member of a known class."""
         x = self._queries(X)
@@ -118,6 +124,7 @@ class MeanClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixin, Transform
         ]
         return np.concatenate(nearest) / self.radius_
 
+    @plain_arithmetic()
     def as_module(self) -> nn.Module:
         """A torch module from float32 features [B, D] to the probabilities [B, C], on this estimator's device."""
         check_is_fitted(self)
@@ -142,8 +149,8 @@ class MeanClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixin, Transform
         """Undo a failed or interrupted call. A shallow copy is enough: fitted arrays are replaced, never edited."""
         before = dict(vars(self))
         try:
-            # The caller may have switched autograd off to compute the features.
-            with torch.inference_mode(False), torch.no_grad():
+            # The caller may have switched autograd off, or autocast on, to compute the features.
+            with torch.inference_mode(False), torch.no_grad(), plain_arithmetic():
                 self._check_settings()
                 yield
             self._projected = {}

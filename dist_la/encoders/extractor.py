@@ -59,7 +59,8 @@ class EncoderJobSettings(JobSettings):
 
 class SourceSettings(LoaderSettings):
     source: Source
-    """The images to read: a folder, a list, shards or a URL. `data=` is short for this setting."""
+    """The images to read: a folder, a list, shards, Parquet files or a URL. The `classifier` commands also take the
+    folder in which `embed` has stored features. `data=` is short for this setting."""
 
 
 def images_at_once(device: torch.device, size: int) -> int:

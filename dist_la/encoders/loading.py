@@ -70,6 +70,8 @@ def locate(name: str | Path) -> Origin:
         return Origin(run.export, run)
     weights = path / MODEL if path.is_dir() else path
     if not weights.is_file():
+        if path.is_dir() and (own := path / "encoder.safetensors").is_file():
+            raise UsageError(f"{name} is a classifier, and an encoder is needed here. The classifier's own is {own}")
         raise UsageError(f"{name} is not a run folder, a checkpoint, an export, timm:<name>, {_HOW_TO_NAME}")
     if weights.with_name(STATE).exists():
         run = RunFolder(weights.parents[2])

@@ -99,6 +99,12 @@ class StoredFeatures(Features):
     def __fspath__(self) -> str:
         return self.source
 
+    def __str__(self) -> str:
+        return self.source
+
+    def __repr__(self) -> str:
+        return f"<{self.vectors.shape[1]:,} features of each of {len(self):,} images, in {self.source}>"
+
     @property
     def layer(self) -> str:
         return str(self.about["layer"])

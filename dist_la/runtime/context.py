@@ -2,6 +2,7 @@
 
 import os
 import random
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -10,7 +11,7 @@ import torch
 
 from dist_la.config import JobSettings
 from dist_la.runtime.caller import current_caller
-from dist_la.runtime.hardware import choose_device, cores_per_rank, keep_freed_memory
+from dist_la.runtime.hardware import choose_device, cores_per_rank, keep_freed_memory, plain_arithmetic
 from dist_la.runtime.launch import Placement, connected
 from dist_la.runtime.messages import showing_messages
 from dist_la.runtime.stop import StopFlag
@@ -60,19 +61,20 @@ def _tuned_torch(device: torch.device, seed: int) -> Iterator[None]:
     """Set torch's process-wide state for a job, whatever the caller has set, and then put it back."""
     with ExitStack() as undo:
         undo.callback(torch.set_num_threads, torch.get_num_threads())
+        if faiss := sys.modules.get("faiss"):  # if it was imported before torch, it counts its threads apart
+            undo.callback(faiss.omp_set_num_threads, faiss.omp_get_max_threads())
         undo.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
-        undo.callback(torch.set_default_dtype, torch.get_default_dtype())
         undo.callback(random.setstate, random.getstate())
         in_use = device.type == "cuda" or torch.cuda.is_initialized()
         undo.enter_context(torch.random.fork_rng(range(torch.cuda.device_count()) if in_use else []))
+        if not in_use:  # CUDA starts from the seed that it was last given, which must not be the job's
+            undo.callback(torch.cuda.manual_seed_all, torch.initial_seed())
         undo.enter_context(torch.inference_mode(False))
         undo.enter_context(torch.enable_grad())
-        undo.callback(torch.set_autocast_enabled, device.type, torch.is_autocast_enabled(device.type))
+        undo.enter_context(plain_arithmetic())
         if device.type == "cuda":
             undo.enter_context(torch.cuda.device(device))
             torch.backends.cudnn.benchmark = True
-        torch.set_default_dtype(torch.float32)
-        torch.set_autocast_enabled(device.type, False)
         torch.manual_seed(seed)
         if "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(min(torch.get_num_threads(), cores_per_rank()))

@@ -5,6 +5,8 @@ import os
 import platform
 import shutil
 import subprocess
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any
 
@@ -26,6 +28,7 @@ def choose_device(wanted: str) -> torch.device:
             raise _unusable(gpu)
         if wanted == "auto":
             return torch.device("cpu")
+        raise UsageError("device=cuda needs a GPU, and torch sees none. To run without one, set device=cpu")
     env, count = os.environ, torch.cuda.device_count()
     by_srun = "RANK" not in env and int(env.get("SLURM_STEP_NUM_TASKS", 1)) > int(env.get("SLURM_STEP_NUM_NODES", 1))
     if by_srun and count == 1:
@@ -87,6 +90,18 @@ def autocast(device: torch.device, precision: str) -> torch.autocast:
     """Without torch's cache of cast weights, which goes stale inside any outer autocast block."""
     enabled = precision_of_training(device, precision) == "bf16"
     return torch.autocast(device.type, torch.bfloat16, enabled=enabled, cache_enabled=False)
+
+
+@contextmanager
+def plain_arithmetic() -> Iterator[None]:
+    """Make float32 the default type and switch autocast off, whatever the calling program has set."""
+    with ExitStack() as undo:
+        undo.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(torch.float32)
+        for kind in ("cpu", "cuda"):
+            undo.callback(torch.set_autocast_enabled, kind, torch.is_autocast_enabled(kind))
+            torch.set_autocast_enabled(kind, False)
+        yield
 
 
 def send(values: np.ndarray, device: torch.device) -> Tensor:

@@ -64,6 +64,7 @@ def test_verbs_take_paths_keywords_and_each_others_results(data, finished_run, t
     found = dist_la.evaluate("knn", run, data={"val": features}, k=5)
     assert found == json.loads(next(run.evaluations.glob("*/results.json")).read_text())
     assert dist_la.evaluate("knn", run, **{"data.val": features, "k": [5]}) == found and found["queries"] == 23
+    assert dist_la.evaluate("knn", f"{run}", data={"val": f"{features}"}, k=np.int64(5)) == found
     assert dist_la.load_encoder(dist_la.export(run, out=tmp_path / "a.safetensors")).step == 15
     status = dist_la.status(run)
     assert (status["state"], status["progress"]["step"], list(status["results"].values())) == ("done", 15, [found])
@@ -122,6 +123,20 @@ def test_a_job_leaves_the_process_as_it_found_it_and_ignores_its_modes(way, data
     assert_same_checkpoint(tmp_path, finished_run)
 
 
+def test_a_job_puts_back_the_threads_of_a_faiss_that_was_imported_before_torch():
+    code = """
+import faiss, torch
+from dist_la.bank.clustering import try_faiss
+from dist_la.config import JobSettings
+from dist_la.runtime.context import job_context
+torch.get_num_threads(), faiss.omp_set_num_threads(3)
+with job_context(JobSettings(device="cpu")) as context:
+    try_faiss(context.world.device)
+assert faiss.omp_get_max_threads() == 3
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
 def test_after_ctrl_c_the_next_job_runs_to_its_end(data, finished_run, tmp_path, monkeypatch):
     before = signal.getsignal(signal.SIGINT)
     on_step(monkeypatch, 3, lambda: os.kill(os.getpid(), signal.SIGINT))
@@ -160,8 +175,10 @@ def test_a_script_runs_several_jobs_on_the_same_ranks(data, tmp_path):
 
 
 def test_a_job_uses_the_process_group_that_it_finds(data, tmp_path):
-    assert collectively(2, inside_a_group, data, tmp_path) == [(23, True)] * 2
+    assert collectively(2, inside_a_group, data, tmp_path) == [((23, True), 23)] * 2
 
 
 def inside_a_group(world, data, out):
-    return train_and_evaluate(data, out)
+    """`clusters` is the work of one process, so it must not share out its rows among the group."""
+    found = train_and_evaluate(data, out)
+    return found, len(dist_la.clusters(out, data=data / "val", out=out / f"clusters-{world.rank}.csv"))

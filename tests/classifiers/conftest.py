@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
-import torch
 
 from dist_la.classifiers import LMNN, NCM, NCMC, NCMML
+from tests.support import needs_gpu
 
 QUICK = {
     "ncm": (NCM, {}),
@@ -13,7 +13,7 @@ QUICK = {
 }
 
 
-@pytest.fixture(params=["cpu", *(["cuda"] if torch.cuda.is_available() else [])])
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
 def torch_device(request):
     return request.param
 

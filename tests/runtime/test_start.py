@@ -30,6 +30,8 @@ def test_a_gpu_that_torch_cannot_use_is_refused_with_the_remedy(tmp_path, monkey
     assert choose_device("cpu").type == "cpu"
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert choose_device("auto").type == "cpu"
+    with pytest.raises(UsageError, match="device=cuda needs a GPU"):
+        choose_device("cuda")
 
 
 def test_one_gpu_bound_to_each_task_is_refused(under_srun, monkeypatch):

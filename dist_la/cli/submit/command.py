@@ -48,9 +48,9 @@ def submit(profile: StrPath, *job: StrPath, dry_run: bool = False, **settings: A
     `job` is its verb and positional arguments, and the keywords are its settings, as in
     `submit("cluster.yaml", "train", "auto", data="shards", out="runs/a")`. A `dry_run` returns the batch script.
     """
-    if not (words := [os.fspath(word) for word in job]) or words[0] in ("submit", "status", "demo"):
+    if not (words := [os.fspath(word) for word in job]) or words[0].strip() in ("", "submit", "status", "demo"):
         raise UsageError("usage: dist-la submit PROFILE JOB... [--dry-run], where JOB is a command such as `train`")
-    command, rest = find_command(words)
+    command, rest = find_command([*words[0].split(), *words[1:]])  # "eval knn" may come as one word
     tree = settings_tree(command, read_words(command, rest) | settings)
     with job_context(JobSettings(device="cpu"), distributed=False):
         order, job_settings = _make_order(build(Profile, read_yaml(Path(profile))), command, tree)

@@ -17,7 +17,7 @@ class Profile(Settings):
     account: Line | None = None
     """The SLURM account to charge."""
     qos: Line | None = None
-    """The quality of service."""
+    """The SLURM quality of service (QOS) to ask for."""
     constraint: Line | None = None
     """Features that the nodes must have."""
     exclude: Line | None = None
@@ -49,7 +49,7 @@ class Profile(Settings):
     additional_parameters: dict[Annotated[str, Field(pattern=r"^[\w-]+$")], Line | None] = Field(default_factory=dict)
     """Any other sbatch options, by their long names. One that is `true` or has no value is a flag."""
     evaluation: dict[str, Any] = Field(default_factory=dict)
-    """Any settings of a profile, for evaluations. They start from the rest of the profile, on one node."""
+    """What evaluation jobs ask for instead, such as `nodes: 2`. By default they get this profile on one node."""
 
     @property
     def num_ranks(self) -> int:

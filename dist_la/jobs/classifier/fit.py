@@ -32,8 +32,8 @@ class FitSettings(EncoderJobSettings):
     """How to classify: ncmml (class means in a learned metric), ncm (plain class means), ncmc (several centroids
     a class) or lmnn (a vote of the nearest examples)."""
     layer: str | None = None
-    """Use only this layer's features: pooled, embedding, or a feature map (conv1, ...), which is averaged. By default
-    the pooled features together with the trained embedding, or the layer that `embed` stored."""
+    """Use only this layer's features: pooled, backbone, embedding, or a feature map (conv1, ...), which is averaged.
+    By default the pooled features together with the trained embedding, or the layer that `embed` stored."""
     folds: Folds = 5
     """How many parts the cross-validation tests in turn. 0 skips it."""
     data: SourceSettings

@@ -18,6 +18,7 @@ from dist_la.encoders.extractor import Extractor, images_at_once, pooled
 from dist_la.encoders.stored_classifier import StoredClassifier
 from dist_la.errors import UsageError
 from dist_la.jobs.classifier.predict import COMMAND, Predictions, PredictSettings
+from dist_la.runtime.hardware import plain_arithmetic
 from dist_la.runtime.world import World
 from dist_la.storage import outputs
 from dist_la.storage.tables import write_table
@@ -38,6 +39,7 @@ def listed(images: Images) -> list[Picture] | None:
     return pictures
 
 
+@plain_arithmetic()
 def predict(classifier: StoredClassifier, pictures: Sequence[Picture], settings: PredictSettings) -> Predictions:
     """What `classifier predict` gives for a source of these images. An image's key is its path, or its position."""
     keys = [str(place) if isinstance(each, Image.Image) else os.fspath(each) for place, each in enumerate(pictures)]

@@ -29,6 +29,7 @@ from dist_la.jobs.explore.lens import GivenOrTrainingData, Lens, LensSettings, o
 from dist_la.jobs.explore.search import Rows, UnitRows, blocks
 from dist_la.runtime.context import Context
 from dist_la.runtime.watchdog import enter_phase
+from dist_la.runtime.world import World
 from dist_la.storage import outputs
 from dist_la.storage.tables import write_table
 
@@ -107,7 +108,7 @@ def _k_means(source: Rows, count: int, seed: int) -> Tensor:
     """[N] each row's cluster. The centroids come from a sample, so that only the sample is ever in memory."""
     fitted = source.rows(sample(np.arange(source.size), max(_FITTED_ROWS, _FITTED_PER_CLUSTER * count), seed))
     enter_phase("clustering", unbounded=True)
-    bank, start = MemoryBank.from_rows(fitted), None
+    bank, start = MemoryBank(fitted, len(fitted), World(device=fitted.device)), None  # even in a process group
     if count <= _MOST_SEEDED:
         start = _assign(fitted, Seeder(fitted, count, seed).centres(0))[None]
     (numbers,) = cluster(bank, count, seed=seed, backend="sharded", start=start).labels

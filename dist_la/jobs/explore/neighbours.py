@@ -41,9 +41,9 @@ class NeighbourSettings(LensSettings):
     query: tuple[Location, ...] = Field(min_length=1)
     """The image files to find neighbours for."""
     top: int = Field(10, ge=1, le=10_000)
-    """How many neighbours to list for each of them."""
+    """How many neighbours to list for each of the given image files."""
     out: Location | None = None
-    """A CSV file to write the list to as well."""
+    """A CSV file to write the neighbours to. They are printed in any case."""
     data: GivenOrTrainingData
 
 

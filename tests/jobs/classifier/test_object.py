@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 from numpy.testing import assert_allclose
 from PIL import Image
 
@@ -42,11 +43,29 @@ def test_it_fits_adds_evaluates_and_removes_from_images(finished_run, data, tmp_
     assert sorter.remove(["=green"]).predict(pictures("blue", [9])) == ["red"]
 
 
+def test_the_callers_autocast_and_default_type_change_no_prediction(fitted, data):
+    paths, x = sorted(data.glob("val/*/000.jpg")), np.random.default_rng(0).normal(size=(12, 4)).astype(np.float32)
+
+    def probabilities():
+        found = dist_la.Classifier.load(fitted).predict_details(paths).probabilities
+        return found.tolist(), dist_la.NCMML().fit(x, [0, 1, 2] * 4).predict_proba(x).tolist()
+
+    expected = probabilities()
+    torch.set_default_dtype(torch.float64)
+    try:
+        with torch.autocast("cpu"):
+            assert probabilities() == expected
+            assert torch.is_autocast_enabled("cpu") and torch.get_default_dtype() == torch.float64
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 def test_mistakes_are_named(fitted, data, tmp_path):
     sorter, image = dist_la.Classifier.load(fitted), picture(0)
     (tmp_path / "text.jpg").write_text("no image")
     for call, message in [
         (lambda: dist_la.Classifier.load(tmp_path), "is not a classifier"),
+        (lambda: dist_la.embed(f"{sorter}", data=data, out=tmp_path / "a"), "own is .*encoder.safetensors"),
         (lambda: sorter.predict([np.zeros((3, 3))]), "Pillow images or paths, not ndarray"),
         (lambda: sorter.predict([image, tmp_path / "text.jpg"]), "cannot read the image .*text.jpg"),
         (lambda: sorter.predict([image], data=data), "not both"),
