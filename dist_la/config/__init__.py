@@ -37,11 +37,16 @@ def _split_list(value: Any) -> Any:
     return [value] if isinstance(value, int | float) else value
 
 
+def absolute_path(path: str | Path) -> Path:
+    """With `~` spelt out. A name such as `~old`, which is no user's, stays a name."""
+    return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 (pathlib raises on such a name)
+
+
 T = TypeVar("T")
 S = TypeVar("S", bound=Settings)
 Many = Annotated[tuple[T, ...], BeforeValidator(_split_list)]  # `[1, 2]` in a recipe, `1,2` on a command line
 Share = Annotated[float, Field(ge=0, le=1)]
-Location = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+Location = Annotated[Path, AfterValidator(absolute_path)]
 
 
 @dataclass(frozen=True)

@@ -18,12 +18,18 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator
 
+from dist_la.config import absolute_path
 from dist_la.errors import UsageError
 
 REDACTED = "<redacted>"
 LIST_ROOT = "::"  # `labels.csv::images/` is a list whose keys name the images of another source
 _PLACEHOLDER = re.compile(r"<redacted(?:-([0-9a-f]{32}))?>")  # with the name of a private record, if there is one
 _FILE_NAME = re.compile(r"[^;#]*\.(tar|gz|tgz|xz|zip|parquet|csv|tsv|txt|jpe?g|png|tiff?|webp)", re.IGNORECASE)
+_RENEWED = re.compile(  # the names in a query string that belong to a token or a signature, Azure's short ones last
+    r".*(token|signature|secret|password|credential|expir|policy|(api|access).?key|key.pair).*|x-(amz|goog)-.*"
+    r"|auth(orization)?|sig|s[etvrps]|spr|srt|sk(oid|tid|[tesv])",
+    re.IGNORECASE,
+)
 
 
 def split_list(source: str) -> tuple[str | None, str]:
@@ -134,12 +140,14 @@ def _records() -> Path:
 
 
 def _remember(url: str) -> str:
-    """Write the URL's private record, and return its name. The name outlasts a renewed password or query string."""
+    """Write the URL's private record, and return its name. The name outlasts a renewed password or token."""
     _records().mkdir(mode=0o700, parents=True, exist_ok=True)
     salt = _records() / "salt"  # keeps the name from confirming a guess at the URL
     if not salt.exists():
         _write_private(salt, secrets.token_hex(32), replace=False)
-    lasting = re.sub(r"(?<=://)[^/]*@", "", url.partition("?")[0])
+    place, _, query = url.partition("?")
+    choices = [part for part in query.split("&") if part and not _RENEWED.fullmatch(part.partition("=")[0])]
+    lasting = "?".join([re.sub(r"(?<=://)[^/]*@", "", place), *choices])  # ?id=train and ?id=val are two sources
     name = hashlib.sha256(os.fsencode(salt.read_text() + lasting)).hexdigest()[:32]
     if _recall(f"<redacted-{name}>") != url:
         _write_private(_records() / name, url, replace=True)
@@ -168,7 +176,7 @@ def _absolute(location: str) -> str:
             return url
         raise UsageError(f"{location} is not stored, because it may hold a secret or a command. Give it again")
     location = location.removeprefix("file://")
-    return location if is_remote(location) else str(Path(location).expanduser().absolute())
+    return location if is_remote(location) else str(absolute_path(location))
 
 
 Source = Annotated[str, AfterValidator(lambda source: _map_parts(source, _absolute))]

@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from dist_la.config import absolute_path
 from dist_la.data.images import is_image_name
 from dist_la.data.kinds.folder import Folder
 from dist_la.data.kinds.parquet import Parquet
@@ -62,7 +63,7 @@ def resolve(source: str, reading: ReadingSettings) -> Resolved:
 
 
 def _absolute(location: str) -> str:
-    return location if is_remote(location) else str(Path(location).expanduser().absolute())
+    return location if is_remote(location) else str(absolute_path(location))
 
 
 def _as_folder(location: str) -> str:
@@ -188,6 +189,8 @@ def _choose_files(listing: Listing, source: str) -> Resolved:
         folder = Folder(File(root, redact(root)), keys=images, listing=listing.entries)
         return Resolved([folder], passed_over=count_suffixes(others))
     if not kind:
+        if {"features.json", "features.npy"} <= set(others):
+            raise UsageError(f"{source} holds features from `embed`, but this command needs the images themselves")
         for path in others[:1000]:
             _refuse_other_formats(path, f"{source} holds no images. Its {path}")
         found = ", ".join(f"{count} {suffix}" for suffix, count in count_suffixes(others).most_common(8)) or "nothing"

@@ -57,3 +57,15 @@ def test_a_run_folder_cannot_choose_a_command_or_a_use_of_credentials(stored, tm
     assert for_storage("pipe:curl -H SECRET https://host/0.tar") == "pipe:<redacted>"
     with pytest.raises(UsageError, match="Give it again"):
         from_storage(stored, "data.train")
+
+
+def test_sources_that_differ_only_in_their_query_are_kept_apart():
+    urls = [f"https://host/get?id={name}&X-Amz-Date=1&se=1&sig=old" for name in ("train", "val")]
+    stored = [for_storage(url) for url in urls]
+    assert [from_storage(each, "data.train") for each in stored] == urls
+    assert for_storage("https://host/get?id=val&X-Amz-Date=2&se=2&sig=new") == stored[1]
+
+
+def test_a_tilde_before_a_name_that_is_no_users_is_part_of_the_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert TypeAdapter(Source).validate_python("~old photos") == f"{tmp_path}/~old photos"
