@@ -14,6 +14,7 @@ from torch import Tensor
 from dist_la.data.class_names import UNLABELLED, some
 from dist_la.data.digests import NO_DIGEST
 from dist_la.data.index import Index
+from dist_la.data.indexing import fingerprint_of
 from dist_la.data.labels import labels_like
 from dist_la.data.locations import for_storage
 from dist_la.encoders.copies import Copies, ImageSet, contents_of, from_digests, same_features, sketch
@@ -109,12 +110,20 @@ class Task:
             findings = measure(scratch)
             return findings._replace(details={"copies": self.copies.counts, **findings.details})
 
-        return evaluate_once(kind, self.settings, self.subject, self.world, measured, lambda: self.copies.exist)
+        sets = () if self._lacks_digests else (self.copies.train, self.copies.val)
+        contents = fingerprint_of([], *(each.contents for each in sets))
+        return evaluate_once(
+            kind, self.settings, self.subject, self.world, measured, lambda: self.copies.exist, contents
+        )
+
+    @property
+    def _lacks_digests(self) -> bool:
+        both = self.train, self.val
+        return any(isinstance(data, StoredFeatures) and (data.digests == NO_DIGEST).all() for data in both)
 
     @cached_property
     def copies(self) -> Copies:
-        both = self.train, self.val
-        if any(isinstance(data, StoredFeatures) and (data.digests == NO_DIGEST).all() for data in both):
+        if self._lacks_digests:
             train, val = self._contents_by_features()
         else:
             train = self._contents(self.train)

@@ -11,7 +11,7 @@ from dist_la.encoders.copies import describe_copies
 from dist_la.jobs.evaluate.identity import digest, folder_name, task_digest
 from dist_la.jobs.evaluate.settings import EvalSettings, Subject, run_of
 from dist_la.runtime.world import World
-from dist_la.storage import files
+from dist_la.storage import files, outputs
 from dist_la.storage.locks import locked
 from dist_la.storage.results import RESULTS, accuracy_interval, read_and_log, write_results
 
@@ -43,11 +43,13 @@ def evaluate_once(
     world: World,
     measure: Callable[[Path], Findings],
     misled_format_1: Callable[[], bool],
+    contents: str,
 ) -> dict[str, Any]:
     """Return what results.json holds, after `measure(scratch)` if no earlier job has finished. Every rank calls this.
 
     `scratch` is a folder to resume from, which is deleted once there is a result. `misled_format_1` says whether the
     data has what format 1 overlooked, such as copies. What that version stored is then set aside and measured anew.
+    So is a result for other `contents`, a digest of every image, since a set's fingerprint only samples them.
     """
     encoder, weights = subject.encoder, subject.encoder.fingerprint()
     identity = {"task": task_digest(kind, settings, subject), "weights": weights, "step": encoder.step}
@@ -55,11 +57,15 @@ def evaluate_once(
     is_old = world.share(world.is_main and _stored_identity(path).get("format") == 1)
     if is_old and misled_format_1() and world.is_main:
         log.warning("an earlier version misjudged this data, so its result moves to %s", _set_aside(path, "superseded"))
+    if world.is_main and _stored_identity(path).get("contents") not in (None, contents):
+        log.warning("some images have changed, so the earlier result moves to %s", _set_aside(path, "superseded"))
     with ExitStack() as stack:
         results = None
         if world.is_main:
+            if not _stored_identity(path):
+                outputs.require_free(path, [_SCRATCH], "eval")
             stack.enter_context(locked(path))
-            files.write_json(path / _IDENTITY, identity)
+            files.write_json(path / _IDENTITY, {**identity, "contents": contents})
         if world.share(not (path / RESULTS).exists()):
             findings = measure(path / _SCRATCH)
             details = {

@@ -10,7 +10,7 @@ from dist_la.config import build, read_yaml
 from dist_la.data.cursor import StreamSettings
 from dist_la.data.gallery import choose_gallery
 from dist_la.data.labels import require_labels
-from dist_la.data.locations import Source, for_storage, from_storage
+from dist_la.data.locations import REDACTED, Source, for_storage, from_storage, redact
 from dist_la.data.run_list import open_run_list
 from dist_la.encoders.features import Data, open_data
 from dist_la.encoders.loading import Origin
@@ -108,7 +108,5 @@ def _as_trained(source: str, origin: Origin, world: World, reading: LabelledData
 def _name(wanted: dict[str, str | None], stored: dict[str, Any]) -> str | None:
     """The end of the last source that takes the place of one of the run's."""
     own = {"gallery": stored.get("gallery") or stored.get("train"), "val": stored.get("val")}
-    others = [
-        for_storage(source) for key, source in wanted.items() if source and own[key] not in (None, for_storage(source))
-    ]
-    return "-".join(PurePosixPath(others[-1]).parts[-2:])[-40:] if others else None
+    others = [source for key, source in wanted.items() if source and own[key] not in (None, for_storage(source))]
+    return "-".join(PurePosixPath(redact(others[-1]).replace(f"/{REDACTED}", "")).parts[-2:])[-40:] if others else None

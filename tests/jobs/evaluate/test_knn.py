@@ -8,7 +8,7 @@ from sklearn.neighbors import KNeighborsClassifier
 
 from dist_la.encoders import knn
 from dist_la.errors import UsageError
-from tests.support import collectively, results, run, run_on_ranks, train_words, write_tree
+from tests.support import COLOURS, collectively, picture, results, run, run_on_ranks, train_words, write_tree
 
 
 def make_sets():
@@ -119,3 +119,24 @@ def test_missing_labels_and_unknown_classes_are_named_before_any_work(own_run, d
 def test_the_bank_is_no_gallery_for_other_images(own_run, data):
     with pytest.raises(UsageError, match="needs the run's own images"):
         run("eval", "knn", own_run, "recipe=paper", f"data.train={data}/val")
+
+
+def test_a_stored_result_does_not_outlast_an_image_replaced_by_another_of_the_same_size(finished_run, tmp_path):
+    for number in range(70):  # so many that the fingerprint samples only every second one
+        name = ("blue", "red")[number // 35]
+        (tmp_path / "tree" / name).mkdir(parents=True, exist_ok=True)
+        picture(number, COLOURS[name]).save(tmp_path / f"tree/{name}/{number:02d}.bmp")
+    words = ["eval", "knn", finished_run, f"data={tmp_path}/tree", f"out={tmp_path}/out"]
+    assert run(*words)["top1"] == run(*words)["top1"] == 100
+    assert len(list(tmp_path.glob("out/eval/*"))) == 1
+    picture(99, COLOURS["red"]).save(tmp_path / "tree/blue/01.bmp")
+    assert run(*words)["top1"] == pytest.approx(100 * 69 / 70, abs=0.01)
+    assert len(list(tmp_path.glob("out/eval/*-superseded"))) == 1
+
+
+def test_an_evaluation_deletes_no_checkpoints_that_it_did_not_write(finished_run, tmp_path):
+    (mine := tmp_path / "eval/knn/checkpoints/mine.pt").parent.mkdir(parents=True)
+    mine.touch()
+    with pytest.raises(UsageError, match="not an unchanged output"):
+        run("eval", "knn", finished_run, f"out={tmp_path}")
+    assert mine.exists()

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cache
 from itertools import chain, pairwise
 from pathlib import Path
 from statistics import fmean
@@ -104,10 +103,9 @@ def check(settings: DetectionSettings, context: Context) -> tuple[list[Scene], l
 def run(settings: DetectionSettings, context: Context) -> dict[str, Any]:
     torch.backends.cudnn.benchmark = False  # it would tune anew for each size of image
     (train, val, classes, subject), world = check(settings, context), context.world
-    surveyed = cache(lambda: survey(train, val, subject.encoder.image, settings.seed, world))
+    scenes = survey(train, val, pixel_settings := subject.encoder.image, settings.seed, world)
 
     def measure(scratch: Path) -> Findings:
-        scenes, pixel_settings = surveyed(), subject.encoder.image
         detector = _build_detector(subject.encoder, len(classes), settings).to(world.device)
         examples = _Examples(classes, pixel_settings, world.device)
         with context.stop.catching_signals():
@@ -117,9 +115,10 @@ def run(settings: DetectionSettings, context: Context) -> dict[str, Any]:
         return Findings({"ap50": round(fmean(by_class.values()), 3)}, {}, details | {"rescaled": scenes.num_rescaled})
 
     def misled_format_1() -> bool:
-        return surveyed().copies.exist or surveyed().num_rescaled > 0
+        return scenes.copies.exist or scenes.num_rescaled > 0
 
-    return evaluate_once("detect", settings, subject, world, measure, misled_format_1)
+    contents = fingerprint_of([], scenes.copies.train.contents, scenes.copies.val.contents)
+    return evaluate_once("detect", settings, subject, world, measure, misled_format_1, contents)
 
 
 def read_scenes(data: VocData) -> tuple[list[Scene], list[Scene], list[str]]:
