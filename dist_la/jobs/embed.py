@@ -1,14 +1,16 @@
 """`dist-la embed`: write the features of a source to a folder, in the source's order."""
 
 import logging
+import os
 from contextlib import nullcontext
 
 from dist_la.config import Location
 from dist_la.data.index import Index, open_index
-from dist_la.data.locations import for_storage
+from dist_la.data.locations import for_storage, split_list
 from dist_la.encoders.extractor import EncoderJobSettings, Extractor, SourceSettings
 from dist_la.encoders.loading import absolute_name, load_shared
 from dist_la.encoders.stored_features import StoredFeatures, store_features
+from dist_la.errors import UsageError
 from dist_la.runtime.context import Context
 from dist_la.storage.locks import locked
 
@@ -25,6 +27,11 @@ class EmbedSettings(EncoderJobSettings):
 
 def check(settings: EmbedSettings, context: Context) -> tuple[Extractor, Index]:
     world = context.world
+    if os.path.realpath(split_list(settings.data.source)[1]) == os.path.realpath(settings.out):
+        # Other commands would from then on take the folder for its features, and miss every later change to its images.
+        raise UsageError(
+            f"out={settings.out} is the folder of the images. Use another, such as {settings.out}-features"
+        )
     encoder, _ = load_shared(settings.encoder, settings.image.model_dump(exclude_none=True), world)
     encoder.check_layers([settings.layer])
     index = open_index(settings.data.source, world, settings.data)

@@ -57,6 +57,10 @@ def test_stored_features_stand_in_for_their_images_and_for_no_others(data, own_r
     run("embed", own_run, f"data={data / 'val'}", f"out={tmp_path}/vectors/val")
     with pytest.raises(UsageError, match="holds other features"):
         run("embed", own_run, f"data={data / 'train'}", f"out={tmp_path}/vectors/val")
+    with pytest.raises(UsageError, match="is the folder of the images"):
+        run("embed", own_run, f"data={data / 'val'}", f"out={data}/train/../val")
+    with pytest.raises(UsageError, match="needs the images themselves"):
+        run("embed", own_run, f"data={tmp_path}/vectors/val", f"out={tmp_path}/again")
 
 
 def test_all_four_class_mean_methods_on_two_ranks(own_run):
