@@ -14,6 +14,7 @@ import torch
 
 from dist_la.data.digests import NO_DIGEST, content_digests
 from dist_la.data.format_1 import find_format_1_index
+from dist_la.data.images import is_image_name
 from dist_la.data.index import Index, open_index, split_keys
 from dist_la.data.lists import ABSENT
 from dist_la.data.plan import cheap_sample
@@ -93,6 +94,12 @@ class _Images:
     sizes: list[int]
     marks: list[int]
 
+    def by_name_alone(self) -> "_Images":
+        """Without the sizes of the images that have a file name of their own, and not a row's or a repeat's number."""
+        repeated = {key.rpartition("#")[0] for key in self.keys}
+        named = (is_image_name(key) and key not in repeated for key in self.keys)
+        return replace(self, sizes=[0 if own else size for own, size in zip(named, self.sizes, strict=True)])
+
 
 def _as_listed(index: Index, folder: Path) -> Index:
     tensors, about = files.read_tensors(folder / RUN_LIST)
@@ -100,6 +107,8 @@ def _as_listed(index: Index, folder: Path) -> Index:
     keys = split_keys(saved["key_bytes"], saved["key_bounds"])
     before = _Images(keys, saved["sizes"].tolist(), saved["marks"].view(np.uint64).tolist())
     now = _Images(index.keys(), index.places["size"].tolist(), _marks(index).tolist())
+    if not index.shards[0].KNOWS_SIZES:
+        before, now = before.by_name_alone(), now.by_name_alone()
     ids = _match(before, now, by_digest=about["marks_are_digests"] and _has_digests(index))
     missing = np.flatnonzero(ids == ABSENT)
 

@@ -7,6 +7,7 @@ import tarfile
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -122,13 +123,32 @@ class _Packer:
 
     def write(self, number: int) -> Samples:
         """Write a shard unless it is there, and list its images as indexing would."""
-        if not self.path(number).exists():
-            self._write_new(number)
-        return Tar(look_at(str(self.path(number)))).scan(ReadingSettings())
-
-    def _write_new(self, number: int) -> None:
         first = number * self.settings.shard_size
         route = Route.straight(self.index, self.order[first : first + self.settings.shard_size])
+        if not (was_there := self.path(number).exists()):
+            self._write_new(number, first, route)
+        samples = Tar(look_at(str(self.path(number)))).scan(ReadingSettings())
+        if was_there:
+            self._require_current(samples, route)
+        return samples
+
+    def _require_current(self, packed: Samples, route: Route) -> None:
+        """Refuse a shard whose images have been replaced by others of the same size, which the fingerprint misses."""
+        index, max_side = self.index, self.settings.max_side
+        held = set(zip(packed.names, packed.places["digest"].tolist(), strict=True))
+        sizes = dict(zip(packed.keys, packed.places["size"].tolist(), strict=True))
+        unmarked = set(compress(packed.keys, packed.places["digest"] == packed.places["stored_digest"]))
+        for id, content in read(index, route):
+            if isinstance(content, bytes) and (key := index.key(id)) in sizes:
+                shrunk_in_format_1 = max_side and key in unmarked and sizes[key] != len(content)  # which kept no digest
+                if not shrunk_in_format_1 and (index.class_name(id), self._digest(id, content)) not in held:
+                    raise UsageError(f"{key} has changed since {self.settings.out} was packed. Delete that folder")
+
+    def _digest(self, id: int, content: bytes) -> int:
+        """Of the image's original, if the source is itself a packed and shrunk one."""
+        return int(self.index.places["digest"][id]) or digest_of(content)
+
+    def _write_new(self, number: int, first: int, route: Route) -> None:
         with (
             files.written_aside(self.path(number)) as aside,
             aside.open("wb") as file,
@@ -146,7 +166,7 @@ class _Packer:
         suffix, stored = for_shard(content, self.settings.max_side, self.settings.quality)
         note = {"dist_la": files.FORMAT, "key": self.index.key(id), "class": self.index.class_name(id)}
         # A shrunk image keeps the digest of its original, so that it is still recognised as a copy of that.
-        if (digest := int(self.index.places["digest"][id]) or digest_of(content)) != digest_of(stored):
+        if (digest := self._digest(id, content)) != digest_of(stored):
             note["digest"] = f"{digest:016x}"
         label = {"cls": b"%d" % self.index.labels[id]} if self.index.classes else {}
         return {suffix: stored, "json": json.dumps(note).encode(), **label}

@@ -9,6 +9,7 @@ from dist_la.data.run_list import open_run_list, save_run_list
 from dist_la.errors import UsageError
 from tests.data.support import epoch, opened, write_files, write_members
 from tests.support import write_tar
+from tools.loopback import write_parquet
 
 FILES = {f"{name}/{number}.jpg": f"{name}{number}".encode() for name in ("cat", "dog") for number in range(5)}
 
@@ -42,6 +43,17 @@ def test_ids_and_order_stay_when_images_come_and_go(tmp_path, kind, caplog):
     saved = (tmp_path / "run/images.safetensors").read_bytes()
     save_run_list(after, tmp_path / "run")
     assert (tmp_path / "run/images.safetensors").read_bytes() == saved
+
+
+def test_a_parquet_file_with_one_row_fewer_does_not_strand_a_run(tmp_path):
+    rows = [(bytes([number]) * 50 * (number + 1), f"{number}.jpg", "cat") for number in range(10)]
+    write_parquet(tmp_path / "data", rows, 10, 10)
+    before, reopen = begin(tmp_path / "data", tmp_path / "run")
+    expected = dict(epoch(before))
+    shutil.rmtree(tmp_path / "data")
+    write_parquet(tmp_path / "data", rows[1:], 10, 10)
+    del expected[0]
+    assert {id: content for id, content in epoch(reopen()) if isinstance(content, bytes)} == expected
 
 
 def test_relabelling_by_moving_files_does_not_strand_a_run(tmp_path):

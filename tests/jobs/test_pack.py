@@ -81,3 +81,15 @@ def test_other_files_are_never_packed_over(data, tmp_path):
         run("pack", data / "train", tmp_path)
     with pytest.raises(UsageError, match="inside the source"):
         run("pack", tmp_path, tmp_path / "shards")
+
+
+@pytest.mark.parametrize("shrinking", [[], ["max_side=8"]])
+def test_repeating_notices_an_image_replaced_by_another_of_the_same_size(tmp_path, shrinking):
+    (tmp_path / "tree").mkdir()
+    for number in range(70):  # so many that the fingerprint samples only every second one
+        picture(number).save(tmp_path / f"tree/{number:02d}.bmp")
+    words = ["pack", tmp_path / "tree", tmp_path / "shards", "workers=1", *shrinking]
+    assert run(*words) == run(*words)
+    picture(99).save(tmp_path / "tree/01.bmp")
+    with pytest.raises(UsageError, match=r"01\.bmp has changed since"):
+        run(*words)

@@ -30,6 +30,7 @@ class Parquet(Shard):
     """The header is the file's footer. An image's offset is its row, and its size the mean of its row group."""
 
     SUFFIXES = (".parquet",)
+    KNOWS_SIZES = False
 
     @property
     def block(self) -> int:

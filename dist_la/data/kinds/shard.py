@@ -58,6 +58,7 @@ class Shard(ABC):
     """One file of a source, or its folder of image files."""
 
     SUFFIXES: ClassVar[tuple[str, ...]] = ()
+    KNOWS_SIZES: ClassVar[bool] = True  # or else an image's size is a mean, which changes with its neighbours
     file: File
     header: bytes = b""  # as `scan` found it
 
