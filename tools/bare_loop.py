@@ -6,7 +6,7 @@ from unittest import mock
 import torch
 
 from dist_la.cli import commands
-from dist_la.data.plan import Leg
+from dist_la.data.plan import EpochSegment
 from dist_la.jobs.train.derive import Workload, complete
 from dist_la.jobs.train.loop import Loop
 from dist_la.jobs.train.state import State
@@ -21,7 +21,7 @@ def settings_of(recipe, changes, num_images, world):
 def bare_loop(settings, encoder, num_images, world, aggregating, timed=lambda phase: contextlib.nullcontext()):
     """A `Loop` on which only `train_step` works. Its bank and its cluster labels are random."""
     state = State.around(encoder, settings, range(num_images), world)
-    state.cursor._legs = [Leg(world.size, 1, 1, 0)]
+    state.cursor._segments = [EpochSegment(world.size, 1, 1, 0)]
     if aggregating:
         counts = settings.clustering.cluster_counts(num_images) * settings.clustering.repeats
         shape = len(state.bank.rows), len(counts)

@@ -18,7 +18,7 @@ import numpy as np
 
 from dist_la.data.index import index_from, open_index
 from dist_la.data.index_cache import Tables, cached
-from dist_la.data.plan import Leg, Plan, cheap_sample
+from dist_la.data.plan import EpochSegment, Plan, cheap_sample
 from dist_la.data.randomness import uniform
 from dist_la.data.reading import ReadingSettings
 from dist_la.data.sources import Resolved
@@ -63,7 +63,7 @@ def sort_all(index, key):
 
 
 def plan_of_rank(index, args, key):
-    plan = Plan(index, None, 16 * args.ranks, Leg.of(index, args.ranks, args.workers, 2048), key)
+    plan = Plan(index, None, 16 * args.ranks, EpochSegment.of(index, args.ranks, args.workers, 2048), key)
     plan.prepare(args.ranks // 2)
     return plan, plan.route(args.ranks // 2, 0)
 

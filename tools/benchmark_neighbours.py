@@ -18,7 +18,7 @@ from dist_la.data.augment import random_views
 from dist_la.data.colour import to_float
 from dist_la.data.index import open_index
 from dist_la.data.loader import load
-from dist_la.data.plan import Leg, Plan
+from dist_la.data.plan import EpochSegment, Plan
 from dist_la.data.views import CentreCrop
 from dist_la.runtime.hardware import autocast, has_bf16
 from dist_la.runtime.world import World
@@ -30,7 +30,7 @@ def trained_bank(run, size, repeats, device):
     """Its labels only have to cost what real ones do: they are the signs of 15 random projections."""
     settings = commands.parse(["train", str(run / "config.yaml")])[1]
     encoder, index, rows = load_encoder(run).place(device), open_index(settings.data.train), []
-    plan = Plan(index, torch.arange(len(index)).numpy(), 250, Leg(1, 1, 1, 0), key=None)
+    plan = Plan(index, torch.arange(len(index)).numpy(), 250, EpochSegment(1, 1, 1, 0), key=None)
     with load(plan, CentreCrop(encoder.image), World(), 0) as batches:
         for step, batch in enumerate(batches):
             images = to_float(batch.images[0], device)

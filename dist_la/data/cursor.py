@@ -10,7 +10,7 @@ from pydantic import NonNegativeInt
 
 from dist_la.data.index import Index
 from dist_la.data.loader import Batch, LoaderSettings, load
-from dist_la.data.plan import Leg, Plan, continued
+from dist_la.data.plan import EpochSegment, Plan, continued
 from dist_la.data.views import Views
 from dist_la.runtime.world import World
 from dist_la.storage.checkpointer import Draft
@@ -39,7 +39,7 @@ class Cursor:
         self.steps_per_epoch = -(-len(index if ids is None else ids) // batch_size)
         self.step = 0
         self.unreadable = 0  # in the epoch of the latest step
-        self._legs: list[Leg] = []
+        self._segments: list[EpochSegment] = []
 
     @property
     def epoch(self) -> int:
@@ -58,11 +58,11 @@ class Cursor:
     def rest_of_epoch(self, views: Views) -> Iterator[Iterator[Batch]]:
         """This rank's batches. Call `advance` or `count_step` after each."""
         if self.between_epochs:
-            self._legs, self.unreadable = [], 0
+            self._segments, self.unreadable = [], 0
         workers = self._settings.num_workers(self._world.device)
-        leg = Leg.of(self.index, self._world.size, max(1, workers), self._settings.shuffle_buffer)
-        self._legs = continued(self._legs, leg)
-        plan = Plan.of_epoch(self.index, self._ids, self._batch_size, self._legs, self.key)
+        segment = EpochSegment.of(self.index, self._world.size, max(1, workers), self._settings.shuffle_buffer)
+        self._segments = continued(self._segments, segment)
+        plan = Plan.of_epoch(self.index, self._ids, self._batch_size, self._segments, self.key)
         with load(plan, views, self._world, workers) as batches:
             yield batches
 
@@ -79,7 +79,7 @@ class Cursor:
 
     def count_step(self) -> None:
         self.step += 1
-        self._legs[-1] = replace(self._legs[-1], steps=self._legs[-1].steps + 1)
+        self._segments[-1] = replace(self._segments[-1], steps=self._segments[-1].steps + 1)
 
     def count_unreadable(self, count: int) -> None:
         """Add a step's unreadable images on all ranks to the epoch's, and stop the job if there are too many."""
@@ -87,8 +87,8 @@ class Cursor:
         self._settings.check_unreadable(self.unreadable, self.index)
 
     def save(self, name: str, draft: Draft) -> None:
-        draft.facts |= {"legs": [asdict(leg) for leg in self._legs], "unreadable": self.unreadable}
+        draft.facts |= {"legs": [asdict(segment) for segment in self._segments], "unreadable": self.unreadable}
 
     def restore(self, name: str, checkpoint: Checkpoint) -> None:
         self.step, self.unreadable = checkpoint.step, checkpoint.facts["unreadable"]
-        self._legs = [Leg(**leg) for leg in checkpoint.facts["legs"]]
+        self._segments = [EpochSegment(**segment) for segment in checkpoint.facts["legs"]]

@@ -39,7 +39,7 @@ def with_range(image: P, indexes: Iterable[Index], world: World, unmeasured: boo
     """
     for index in indexes:
         enter_phase("measuring the images' values")
-        if not (found := world.share(_measure(index, image) if world.is_main else None)):
+        if not (found := world.broadcast_object(_measure(index, image) if world.is_main else None)):
             continue
         if image.value_range is None:
             top = 65535 if found.whole_numbers else 1 if found.high <= 1 else 255

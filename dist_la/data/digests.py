@@ -50,7 +50,7 @@ def _recall_or_read(index: Index, ids: np.ndarray, world: World) -> np.ndarray:
     if world.is_main:
         stamps, pairs = _stamps(index, ids), _load(path)
         digests = _look_up(stamps, pairs)
-    digests = world.share(digests if world.is_main else None)
+    digests = world.broadcast_object(digests if world.is_main else None)
     if len(lacking := np.flatnonzero(digests == NO_DIGEST)):
         mine = _read_digests(index, np.array_split(ids[lacking], world.size)[world.rank])
         digests[lacking] = np.concatenate(world.gather_objects(mine))

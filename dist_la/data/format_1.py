@@ -43,7 +43,7 @@ def find_format_1_index(
     else:
         return None
     matching = (tables for tables in candidates if tables.about["fingerprint"] == fingerprint)
-    if not (tables := world.share(next(matching, None) if world.is_main else None)):
+    if not (tables := world.broadcast_object(next(matching, None) if world.is_main else None)):
         return None
     index = index_from(source, Resolved(list(shards)), tables, reading)
     if index.keys() == today.keys():  # only the labels differ

@@ -111,7 +111,7 @@ def open_index(source: str, world: World | None = None, reading: ReadingSettings
     world, reading = world or World(), reading or ReadingSettings()
     enter_phase("indexing", unbounded=True)
     # One rank lists the source, so that all agree on the ids even while it changes.
-    found, tables = world.share(_survey(source, reading) if world.is_main else None)
+    found, tables = world.broadcast_object(_survey(source, reading) if world.is_main else None)
     tables = tables or shard_tables(redact(source), found.shards, reading, world)
     index = index_from(source, found, tables, reading)
     _report_passed_over(index.source, found.passed_over + Counter(tables.about.get("passed_over", {})))

@@ -39,7 +39,7 @@ def cached(path: Path | None, build: Callable[[], Tables | None], world: World) 
     and one more on each node that cannot see its cache. With no `path`, they are built and kept in memory.
     """
     tables = _load(path)
-    if world.share(tables is None):
+    if world.broadcast_object(tables is None):
         tables = build()
         if path and tables:
             _store(path, tables)
@@ -47,7 +47,7 @@ def cached(path: Path | None, build: Callable[[], Tables | None], world: World) 
         tables = _load(path) or tables
     lacking = world.gather_objects(socket.gethostname() if tables is None else None)
     if any(lacking):
-        sent = world.share(tables if world.is_main else None)
+        sent = world.broadcast_object(tables if world.is_main else None)
         if path and tables is None and lacking.index(socket.gethostname()) == world.rank:
             _store(path, sent)
         world.barrier()

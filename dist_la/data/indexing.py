@@ -80,7 +80,9 @@ def shard_tables(source: str, shards: Sequence[Shard], reading: ReadingSettings,
 def scan_together(shards: Sequence[Shard], reading: ReadingSettings, world: World) -> list[Samples]:
     """Each shard's samples, on the main rank. Every rank calls this, and scans its share."""
     found = read_pack_indexes(shards) if world.is_main else {}
-    mine = world.share([number for number in range(len(shards)) if number not in found])[world.rank :: world.size]
+    mine = world.broadcast_object([number for number in range(len(shards)) if number not in found])[
+        world.rank :: world.size
+    ]
     if mine and shards[0].file.is_remote and not _may_download.get():
         raise NotIndexedYet(shards[mine[0]].file.name)
     pool = ThreadPoolExecutor(_THREADS if all(shard.file.has_ranges for shard in shards) else _STREAM_THREADS)

@@ -73,7 +73,7 @@ def load(plan: Plan, views: Views, world: World, num_workers: int) -> Iterator[I
     shape = views.count, int(plan.slots[world.rank]), views.size, views.size, 3
     plan.prepare(world.rank)  # here, or each worker would work out the order again
     fill = partial(_fill_batches, plan, views, world.rank, max(1, torch.get_num_threads() // max(1, num_workers)))
-    with filled(fill, shape, plan.num_steps - plan.leg.steps, num_workers, world.device) as items:
+    with filled(fill, shape, plan.num_steps - plan.segment.steps, num_workers, world.device) as items:
         yield (_as_batch(images, contents, plan.index) for images, contents in items)
 
 
@@ -92,9 +92,9 @@ def _fill_batches(
     plan: Plan, views: Views, rank: int, num_threads: int, worker: int, arrays: Iterator[np.ndarray]
 ) -> Generator[_Contents, None, None]:
     # The workers are asked in turn from the first, also when an epoch resumes in the middle.
-    first_step, size = plan.leg.steps + worker, int(plan.slots[rank])
-    with closing(read(plan.index, plan.route(rank, first_step % plan.leg.workers))) as files:
-        for step in range(first_step, plan.num_steps, plan.leg.workers):
+    first_step, size = plan.segment.steps + worker, int(plan.slots[rank])
+    with closing(read(plan.index, plan.route(rank, first_step % plan.segment.workers))) as files:
+        for step in range(first_step, plan.num_steps, plan.segment.workers):
             num_real = plan.num_real(rank, step)
             items = list(islice(files, num_real))
             if num_real < size:

@@ -21,8 +21,8 @@ _samples: "WeakKeyDictionary[Index, dict[int, np.ndarray]]" = WeakKeyDictionary(
 
 
 @dataclass(frozen=True)
-class Leg:
-    """A part of an epoch with one arrangement of readers. The legs so far are all that a checkpoint needs."""
+class EpochSegment:
+    """A part of an epoch with one arrangement of readers. The segments so far are all that a checkpoint needs."""
 
     ranks: int
     workers: int  # per rank, at least 1
@@ -32,14 +32,14 @@ class Leg:
     open_blocks: int = OPEN_BLOCKS  # that a reader mixes
 
     @classmethod
-    def of(cls, index: Index, ranks: int, workers: int, buffer: int) -> "Leg":
-        """A new leg, with the blocks that suit the source."""
+    def of(cls, index: Index, ranks: int, workers: int, buffer: int) -> "EpochSegment":
+        """A new segment, with the blocks that suit the source."""
         return cls(ranks, workers, index.block, buffer, open_blocks=index.open_blocks)
 
 
-def continued(legs: Sequence[Leg], new: Leg) -> list[Leg]:
-    """Carry on with the last leg if nothing has changed, so that the order is that of an unbroken run."""
-    return list(legs) if legs and replace(legs[-1], steps=0) == new else [*legs, new]
+def continued(segments: Sequence[EpochSegment], new: EpochSegment) -> list[EpochSegment]:
+    """Carry on with the last segment if nothing has changed, so that the order is that of an unbroken run."""
+    return list(segments) if segments and replace(segments[-1], steps=0) == new else [*segments, new]
 
 
 def cheap_sample(index: Index, most: int) -> np.ndarray:
@@ -72,7 +72,7 @@ class Route:
 
     ids: np.ndarray
     blocks: np.ndarray  # of each image. Within a block the ids rise, so one pass over its bytes serves it.
-    handed: np.ndarray  # positions in `ids`
+    yield_order: np.ndarray  # positions in `ids`
 
     @classmethod
     def straight(cls, index: Index, ids: np.ndarray) -> "Route":
@@ -84,36 +84,41 @@ class Route:
         """What is left once `count` images are handed on."""
         if not count:
             return self
-        left = np.sort(self.handed[count:])
-        return Route(self.ids[left], self.blocks[left], np.searchsorted(left, self.handed[count:]))
+        left = np.sort(self.yield_order[count:])
+        return Route(self.ids[left], self.blocks[left], np.searchsorted(left, self.yield_order[count:]))
 
 
 class Plan:
-    """One leg's steps over the sorted `ids`, or over all images if that is None. Without a `key`, nothing is shuffled.
+    """One segment's steps over the sorted `ids`, or with None over all images. Without a `key`, nothing is shuffled.
 
     Worker w of each rank makes steps w, w + workers, ... A step has `batch_size` images over all ranks.
     """
 
     def __init__(
-        self, index: Index, ids: np.ndarray | None, batch_size: int, leg: Leg, key: tuple[int, ...] | None
+        self, index: Index, ids: np.ndarray | None, batch_size: int, segment: EpochSegment, key: tuple[int, ...] | None
     ) -> None:
-        self.index, self.leg, self.key, self._ids = index, leg, key, ids
+        self.index, self.segment, self.key, self._ids = index, segment, key, ids
         self._count = len(index) if ids is None else len(ids)
         self.num_steps = -(-self._count // batch_size)
-        self.slots = _deal(batch_size, leg.ranks)  # [ranks] the size of each rank's batch
-        self._last_slots = _deal(self._count - (self.num_steps - 1) * batch_size, leg.ranks)
-        lengths = [self._supplied(r, w, self.num_steps) for r in range(leg.ranks) for w in range(leg.workers)]
+        self.slots = _deal(batch_size, segment.ranks)  # [ranks] the size of each rank's batch
+        self._last_slots = _deal(self._count - (self.num_steps - 1) * batch_size, segment.ranks)
+        lengths = [self._supplied(r, w, self.num_steps) for r in range(segment.ranks) for w in range(segment.workers)]
         self._bounds = np.cumsum([0, *lengths])  # of the readers' stretches in the epoch's order
         self._known_start, self._known = 0, np.zeros(0, np.int64)  # the part of that order that has been worked out
 
     @classmethod
     def of_epoch(
-        cls, index: Index, ids: np.ndarray | None, batch_size: int, legs: Sequence[Leg], key: tuple[int, ...]
+        cls,
+        index: Index,
+        ids: np.ndarray | None,
+        batch_size: int,
+        segments: Sequence[EpochSegment],
+        key: tuple[int, ...],
     ) -> "Plan":
-        """The plan of the last leg, over what the legs before it left unseen."""
-        plan = cls(index, ids, batch_size, legs[0], key)
-        for leg in legs[1:]:
-            plan = cls(index, plan._unseen(), batch_size, leg, key)
+        """The plan of the last segment, over what the segments before it left unseen."""
+        plan = cls(index, ids, batch_size, segments[0], key)
+        for segment in segments[1:]:
+            plan = cls(index, plan._unseen(), batch_size, segment, key)
         return plan
 
     def num_real(self, rank: int, step: int) -> int:
@@ -122,17 +127,17 @@ class Plan:
 
     def prepare(self, rank: int) -> None:
         """Work out the rank's part of the epoch's order now, so that the workers it forks need not each do so."""
-        self.order(self._bounds[rank * self.leg.workers], self._bounds[(rank + 1) * self.leg.workers])
+        self.order(self._bounds[rank * self.segment.workers], self._bounds[(rank + 1) * self.segment.workers])
 
     def route(self, rank: int, worker: int) -> Route:
-        """What the reader has still to read, after the leg's steps so far."""
-        reader = rank * self.leg.workers + worker
+        """What the reader has still to read, after the segment's steps so far."""
+        reader = rank * self.segment.workers + worker
         route = self._mix(self.order(self._bounds[reader], self._bounds[reader + 1]))
-        return route.after(self._supplied(rank, worker, self.leg.steps))
+        return route.after(self._supplied(rank, worker, self.segment.steps))
 
     def padding(self, rank: int, count: int) -> np.ndarray:
         """Ids to fill a rank's last batch with: those at the start of its stretch."""
-        positions = (self._bounds[rank * self.leg.workers] + np.arange(count)) % self._count
+        positions = (self._bounds[rank * self.segment.workers] + np.arange(count)) % self._count
         return self.order(positions.min(), positions.max() + 1)[positions - positions.min()] if count else positions
 
     def order(self, start: int, stop: int) -> np.ndarray:
@@ -148,7 +153,7 @@ class Plan:
 
         Only the blocks near the wanted positions are kept and sorted. The others are just counted.
         """
-        longest = self.leg.block or np.diff(self.index.group_bounds).max()
+        longest = self.segment.block or np.diff(self.index.group_bounds).max()
         margin = 2.5 * (longest / self._count) ** 0.5  # five standard deviations of that share
         while True:
             low, high, before, near = start / self._count - margin, stop / self._count + margin, 0, []
@@ -165,7 +170,7 @@ class Plan:
 
     def _pieces(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
         """All ids as runs of neighbours, in chunks: each run's block (as `_block_of` names it), first id and length."""
-        bounds, size = self.index.group_bounds, self.leg.block
+        bounds, size = self.index.group_bounds, self.segment.block
         if self._ids is not None or size == 1:
             for start in range(0, self._count, _CHUNK):
                 stop = min(start + _CHUNK, self._count)
@@ -184,26 +189,26 @@ class Plan:
         """The route through a stretch of the epoch's order, in which each block's ids lie together."""
         if self.key is None or not len(ids):
             return Route.straight(self.index, ids)
-        starts_block = np.diff(_block_of(self.index, ids, self.leg.block), prepend=-1) != 0
+        starts_block = np.diff(_block_of(self.index, ids, self.segment.block), prepend=-1) != 0
         block, first = np.cumsum(starts_block) - 1, np.flatnonzero(starts_block)
         length = np.diff(first, append=len(ids))
         # Blocks are opened several at a time, and each advances in proportion to its length.
         along = (np.arange(len(ids)) - first[block] + self._draw(_INTERLEAVE, ids)) / length[block]
-        read = np.lexsort((along, block // self.leg.open_blocks))
+        read = np.lexsort((along, block // self.segment.open_blocks))
         ids = ids[read]
         # No image is handed on more than `buffer` places after it was read, which bounds the memory.
-        handed = np.argsort(np.arange(len(ids)) + self.leg.buffer * self._draw(_BUFFER, ids), kind="stable")
-        return Route(ids, block[read], handed)
+        yield_order = np.argsort(np.arange(len(ids)) + self.segment.buffer * self._draw(_BUFFER, ids), kind="stable")
+        return Route(ids, block[read], yield_order)
 
     def _supplied(self, rank: int, worker: int, steps: int) -> int:
         """How many real images a reader supplies in the first `steps` steps."""
-        own = range(worker, steps, self.leg.workers)
+        own = range(worker, steps, self.segment.workers)
         return (len(own) - 1) * int(self.slots[rank]) + self.num_real(rank, own[-1]) if own else 0
 
     def _unseen(self) -> np.ndarray:
-        """The sorted ids that this leg has not reached. It takes the whole order, but only when the readers change."""
+        """The sorted ids that this segment has not reached. It takes the whole order, but is rarely needed."""
         self.order(0, self._count)
-        readers = np.ndindex(self.leg.ranks, self.leg.workers)
+        readers = np.ndindex(self.segment.ranks, self.segment.workers)
         return np.sort(np.concatenate([self.route(rank, worker).ids for rank, worker in readers]))
 
     def _draw(self, stream: int, ids: np.ndarray) -> np.ndarray:

@@ -22,11 +22,11 @@ def read(index: Index, route: Route) -> Generator[Item, None, None]:
     """Yield ids and contents. A missing file is one unreadable image; a shard that fails ends the job."""
     ids, blocks = route.ids, route.blocks
     if index.block == 1:  # any order of reading is as good as another, so nothing need wait in memory
-        ids, blocks = ids[route.handed], np.arange(len(ids)) // _FILES_AT_ONCE
+        ids, blocks = ids[route.yield_order], np.arange(len(ids)) // _FILES_AT_ONCE
         route = Route(ids, blocks, np.arange(len(ids)))
     waiting: dict[int, Content] = {}
     with closing(_read_blocks(index, ids, blocks)) as arriving:
-        for position in _each(route.handed):
+        for position in _each(route.yield_order):
             while position not in waiting:
                 waiting.update([next(arriving)])
             yield int(ids[position]), waiting.pop(position)

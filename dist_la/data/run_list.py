@@ -61,8 +61,8 @@ def open_run_list(
     index = open_index(source, world, reading)
     if index.fingerprint == fingerprint:
         return index
-    if world.share(_saved_fingerprint(folder) == fingerprint if world.is_main else None):
-        found: Index = world.share(_as_listed(index, folder) if world.is_main else None)
+    if world.broadcast_object(_saved_fingerprint(folder) == fingerprint if world.is_main else None):
+        found: Index = world.broadcast_object(_as_listed(index, folder) if world.is_main else None)
         return found
     if older := find_format_1_index(source, index, fingerprint, world, reading):
         return older

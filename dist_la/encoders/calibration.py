@@ -53,7 +53,7 @@ def start_stem(extractor: Extractor, index: Index) -> None:
         crops = extractor.crops(index, CentreCrop(encoder.image), cheap_sample(index, _STEM_IMAGES))
         images = torch.cat([images[0][ids >= 0] for images, ids in crops])
         encoder.backbone.calibrate(world.concatenate(images)[0])
-        world.synchronise(encoder.buffers())
+        world.broadcast_from_main(encoder.buffers())
 
 
 @torch.no_grad()
@@ -71,14 +71,14 @@ def start_head(extractor: Extractor, index: Index) -> None:
         weight = directions[:count] * (spreads[:count] / spreads[:count].square().mean().sqrt())[:, None] ** -0.5
         head.weight.copy_(F.pad(weight, (0, 0, 0, head.out_features - count)))
         head.bias.copy_(-head.weight.double() @ mean)
-    extractor.world.synchronise(head.parameters())
+    extractor.world.broadcast_from_main(head.parameters())
 
 
 def fit_whitening(extractor: Extractor, index: Index, most_images: int = _FEATURE_IMAGES) -> None:
     """Fit the encoder's whitening, if it has one. Training does not pass through it, so this changes no step."""
     encoder = extractor.encoder
     if isinstance(encoder.whitening, FeatureWhitening):
-        extractor.world.synchronise(encoder.buffers())
+        extractor.world.broadcast_from_main(encoder.buffers())
         encoder.whitening.fit(_pooled_sample(extractor, index, most_images))
 
 

@@ -14,7 +14,7 @@ from dist_la.data.depth import with_range
 from dist_la.data.index import Index
 from dist_la.data.loader import LoaderSettings, load
 from dist_la.data.locations import Source
-from dist_la.data.plan import Leg, Plan
+from dist_la.data.plan import EpochSegment, Plan
 from dist_la.data.views import CentreCrop, Views
 from dist_la.encoders.encoder import Encoder
 from dist_la.runtime.hardware import autocast
@@ -104,7 +104,7 @@ class Extractor:
         batch_size = max(world.size, min(count, (self.batch_size or per_rank * world.size) // crop.count))
         num_batches = -(-count // batch_size)
         workers = min(self.loader.num_workers(world.device), num_batches) if num_batches > 1 else 0
-        plan = Plan(index, ids, batch_size, Leg(world.size, max(1, workers), 1, 0), key=None)
+        plan = Plan(index, ids, batch_size, EpochSegment(world.size, max(1, workers), 1, 0), key=None)
         unreadable = 0
         enter_phase("extracting features")
         with load(plan, crop, world, workers) as batches, Progress("features", plan.num_steps, unit="batch") as bar:

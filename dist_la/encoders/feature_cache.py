@@ -145,7 +145,7 @@ def feature_blocks(
             done[ids] = True
             yield ids, vectors
     # The loader is also sent to the missing files, so that it names them.
-    new = world.share(np.union1d(wanted.one_of_each(), np.flatnonzero(digests == NO_DIGEST)))
+    new = world.broadcast_object(np.union1d(wanted.one_of_each(), np.flatnonzero(digests == NO_DIGEST)))
     for ids, vectors in _embed(extractor, index, layer, new):
         if not np.isfinite(vectors).all():
             raise UsageError(f"the features of {index.source} hold NaN or infinity, so the encoder is damaged")

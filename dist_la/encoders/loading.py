@@ -91,7 +91,7 @@ def load_encoder(name: str | Path, image: Mapping[str, Any] | None = None) -> En
 
 def load_shared(name: str, image: Mapping[str, Any], world: World) -> tuple[Encoder, Origin]:
     """The same weights on every rank's device, even from a run that is still saving. Every rank calls this."""
-    origin: Origin = world.share(locate(name) if world.is_main else None)
+    origin: Origin = world.broadcast_object(locate(name) if world.is_main else None)
     encoder = _load(name, origin, image).eval().place(world.device)
     encoder.check_size(encoder.image.size)
     return encoder, origin

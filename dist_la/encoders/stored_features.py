@@ -72,7 +72,7 @@ class StoredFeatures(Features):
 
     @staticmethod
     def lie_in(source: str) -> bool:
-        return os.path.isfile(Path(source) / ABOUT)  # noqa: PTH113 (pathlib raises on a URL too long to be a name)
+        return all(os.path.isfile(Path(source) / name) for name in (ABOUT, VECTORS))  # noqa: PTH113 (a URL can be too long)
 
     @classmethod
     def open(cls, source: str) -> "StoredFeatures":
@@ -142,7 +142,7 @@ def store_features(
     `named` has the `encoder` and the `source` as the command named them, to be stored with the features.
     """
     world, encoder, named = extractor.world, extractor.encoder, named or {}
-    old = world.share(files.read_json(out / ABOUT) if world.is_main and (out / ABOUT).exists() else {})
+    old = world.broadcast_object(files.read_json(out / ABOUT) if world.is_main and (out / ABOUT).exists() else {})
     if encoder.image.value_range is None and (kept := old.get("image", {}).get("value_range")):
         encoder.image = encoder.image.model_copy(update={"value_range": tuple(kept)})  # new images would shift it
     extractor.settle_range(index)
@@ -151,7 +151,9 @@ def store_features(
     (digests, stored), provenance = digests_of(index, world), _provenance(encoder, layer)
     about = {**provenance, **named, "index": index.fingerprint, "data": fingerprint_of([index.fingerprint], stored)}
     about["shrunk"] = bool((digests != stored).any())  # then `digests` do not tell which features can be used again
-    if world.share(about.items() <= old.items() and all((out / name).exists() for name in (VECTORS, ITEMS, DIGESTS))):
+    if world.broadcast_object(
+        about.items() <= old.items() and all((out / name).exists() for name in (VECTORS, ITEMS, DIGESTS))
+    ):
         return
     if world.is_main:
         if old.get("format", 1) > 1:

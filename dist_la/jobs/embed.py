@@ -21,7 +21,7 @@ class EmbedSettings(EncoderJobSettings):
     out: Location
     """The folder for the features. Repeating the command brings it up to date with the images."""
     layer: str = "pooled"
-    """The layer whose output is stored: pooled, embedding, or a feature map (conv1, ...), which is averaged."""
+    """The features to store: pooled, backbone, embedding, or a feature map (conv1, ...), which is averaged."""
     data: SourceSettings
 
 

@@ -22,7 +22,7 @@ from dist_la.data.kinds.tar import Tar
 from dist_la.data.loader import LoaderSettings
 from dist_la.data.locations import Source, is_remote, split_list
 from dist_la.data.manifest import MANIFEST, UNFINISHED, write_pack_index
-from dist_la.data.plan import Leg, Plan, Route
+from dist_la.data.plan import EpochSegment, Plan, Route
 from dist_la.data.reader import read
 from dist_la.data.reading import ReadingSettings
 from dist_la.data.transport.file import look_at
@@ -49,7 +49,7 @@ class PackSettings(LoaderSettings):
     quality: int = Field(95, ge=1, le=100)
     """The JPEG quality of shrunk images."""
     seed: int = Field(0, ge=0, lt=2**31)
-    """Decides the order."""
+    """The seed of the order in which the images are shuffled."""
     workers: int | None = Field(None, ge=0, le=256)
     """Processes that write shards; by default one per core."""
 
@@ -104,12 +104,12 @@ def _claim(out: Path, recipe: dict[str, object]) -> None:
 
 def _shuffle(index: Index, settings: PackSettings) -> np.ndarray:
     """A full shuffle, unless the source must be read in whole groups: then each new shard draws on a few of them."""
-    leg = Leg(1, 1, WHOLE_GROUPS if index.block == WHOLE_GROUPS else 1, buffer=settings.shard_size)
-    plan = Plan(index, None, len(index), leg, (settings.seed,))
-    if leg.block != WHOLE_GROUPS:
+    segment = EpochSegment(1, 1, WHOLE_GROUPS if index.block == WHOLE_GROUPS else 1, buffer=settings.shard_size)
+    plan = Plan(index, None, len(index), segment, (settings.seed,))
+    if segment.block != WHOLE_GROUPS:
         return plan.order(0, len(index))
     route = plan.route(0, 0)
-    return route.ids[route.handed]
+    return route.ids[route.yield_order]
 
 
 @dataclass(frozen=True)

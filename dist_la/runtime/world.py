@@ -71,7 +71,7 @@ class World:
             dist.broadcast(tensor, source)
         return tensor
 
-    def synchronise(self, tensors: Iterable[Tensor]) -> None:
+    def broadcast_from_main(self, tensors: Iterable[Tensor]) -> None:
         """Give every rank the main rank's values, such as its BatchNorm statistics."""
         if self.size > 1:
             for tensor in tensors:
@@ -91,7 +91,7 @@ class World:
             dist.gather_object(value, values or None)
         return values
 
-    def share(self, value: Any) -> Any:
+    def broadcast_object(self, value: Any) -> Any:
         """Return the main rank's `value` on all ranks. What the others pass is ignored."""
         values = [value]
         if self.size > 1:

@@ -114,7 +114,7 @@ def find_resumable(folder: Path, world: World) -> Path | None:
     if world.is_main:
         files.remove_partial_files(folder)
     damaged: dict[Path, str] = {}
-    for path in reversed(world.share(list_checkpoints(folder))):
+    for path in reversed(world.broadcast_object(list_checkpoints(folder))):
         if faults := [fault for fault in world.gather_objects(_find_fault(path, world)) if fault]:
             damaged[path] = faults[0]
             continue

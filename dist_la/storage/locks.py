@@ -6,6 +6,7 @@ alive. A claim from the same machine is alive as long as its process. One from e
 """
 
 import json
+import logging
 import os
 import socket
 import threading
@@ -19,6 +20,8 @@ import psutil
 
 from dist_la.errors import UsageError
 from dist_la.runtime.watchdog import Watchdog, current_watchdogs, enter_phase
+
+log = logging.getLogger(__name__)
 
 RENEWAL_SECONDS, EXPIRY_SECONDS = 2.0, 45.0
 _CLOCK_ERROR_SECONDS = 600  # a claim that seems older than this has expired, however the machines' clocks differ
@@ -73,6 +76,7 @@ def _is_alive(claim: Path, wait: bool) -> bool:
         return False
     if not wait:
         return time.time() - renewed < EXPIRY_SECONDS
+    log.info("another node has locked %s. Waiting up to %d s to see whether it is alive", claim.parent, EXPIRY_SECONDS)
     enter_phase("waiting for a lock to expire", unbounded=True)
     deadline = time.monotonic() + EXPIRY_SECONDS
     while (latest := _renewed_at(claim)) == renewed and time.monotonic() < deadline:

@@ -4,7 +4,7 @@ import io
 import tarfile
 
 from dist_la.data.index import open_index
-from dist_la.data.plan import Leg, Plan
+from dist_la.data.plan import EpochSegment, Plan
 from dist_la.data.reader import read
 from dist_la.data.reading import ReadingSettings
 from tests.support import encoded, picture
@@ -27,7 +27,7 @@ def names(source, **settings):
 
 def epoch(index, ranks=1, workers=1, number=0):
     """The ids and contents that the readers of a shuffled epoch hand on."""
-    plan = Plan(index, None, 10, Leg.of(index, ranks, workers, 16), (0, number))
+    plan = Plan(index, None, 10, EpochSegment.of(index, ranks, workers, 16), (0, number))
     routes = [plan.route(rank, worker) for rank in range(ranks) for worker in range(workers)]
     return [item for route in routes for item in read(index, route)]
 

@@ -10,7 +10,7 @@ import pytest
 
 from dist_la.data.digests import content_digests, digest_of
 from dist_la.data.labels import require_labels
-from dist_la.data.plan import Leg, Plan, Route, cheap_sample
+from dist_la.data.plan import EpochSegment, Plan, Route, cheap_sample
 from dist_la.data.reader import read
 from dist_la.errors import UsageError
 from tests.data.support import JPEG, contents, epoch, items, names, opened, write_files
@@ -45,13 +45,15 @@ def place(kinds, web, request):
 @pytest.mark.parametrize("source", SOURCES)
 def test_each_image_comes_once_with_its_label_and_digest_across_a_resume(kinds, place, source):
     index = opened(place(source))
-    before = Leg.of(index, 2, 2, 16)
+    before = EpochSegment.of(index, 2, 2, 16)
     first = Plan(index, None, 10, before, (0, 0))
     seen = []
     for rank, worker in np.ndindex(2, 2):  # two steps of each worker, and the rest on three ranks
         route = first.route(rank, worker)
-        seen += read(index, Route.straight(index, route.ids[route.handed[:10]]))
-    rest = Plan.of_epoch(index, None, 10, [Leg(**vars(before) | {"steps": 4}), Leg.of(index, 3, 1, 8)], (0, 0))
+        seen += read(index, Route.straight(index, route.ids[route.yield_order[:10]]))
+    rest = Plan.of_epoch(
+        index, None, 10, [EpochSegment(**vars(before) | {"steps": 4}), EpochSegment.of(index, 3, 1, 8)], (0, 0)
+    )
     seen += [item for rank in range(3) for item in read(index, rest.route(rank, 0))]
 
     assert sorted(id for id, _ in seen) == list(range(101))

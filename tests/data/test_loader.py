@@ -15,7 +15,7 @@ from PIL import Image
 from dist_la.data import workers
 from dist_la.data.index import open_index
 from dist_la.data.loader import load
-from dist_la.data.plan import Leg, Plan
+from dist_la.data.plan import EpochSegment, Plan
 from dist_la.data.views import CentreCrop, ImageSettings
 from dist_la.errors import UsageError
 from dist_la.runtime.world import World
@@ -25,7 +25,7 @@ CPU = torch.device("cpu")
 
 
 def all_batches(index, num_workers, device="cpu"):
-    plan = Plan(index, np.arange(len(index)), 4, Leg(1, max(1, num_workers), 1, 0), key=None)
+    plan = Plan(index, np.arange(len(index)), 4, EpochSegment(1, max(1, num_workers), 1, 0), key=None)
     with load(plan, CentreCrop(ImageSettings(size=8)), World(device=torch.device(device)), num_workers) as batches:
         return list(batches)
 

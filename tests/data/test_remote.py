@@ -11,7 +11,7 @@ import pytest
 
 from dist_la.config import as_stored
 from dist_la.data.indexing import NotIndexedYet, without_indexing_remote
-from dist_la.data.plan import Leg, Route, continued
+from dist_la.data.plan import EpochSegment, Route, continued
 from dist_la.data.reader import read
 from dist_la.data.reading import ReadingSettings
 from dist_la.data.transport import node_cache, retry
@@ -189,9 +189,9 @@ def test_a_full_cache_keeps_what_this_job_uses_and_drops_what_it_does_not(web, t
 
 def test_a_run_of_format_1_keeps_its_order(kinds, web):
     for source, block in [(f"{web.url}/{SHARDS}", 32), (f"pipe:cat {kinds}/{SHARDS}", 0), (kinds / "train", 1)]:
-        stored = Leg(ranks=2, workers=3, block=block, buffer=9, steps=1)
+        stored = EpochSegment(ranks=2, workers=3, block=block, buffer=9, steps=1)
         index = opened(source, **as_stored(ReadingSettings, {}))
-        assert continued([stored], Leg.of(index, 2, 3, 9)) == [stored]
+        assert continued([stored], EpochSegment.of(index, 2, 3, 9)) == [stored]
 
 
 def test_commands_are_run_two_at_a_time(tmp_path, monkeypatch):

@@ -26,7 +26,7 @@ class CompareSettings(JobSettings):
     evaluations: Many[str] = Field(("fewshot", "knn", "clustering"), min_length=1)
     """The kinds of `eval` to run on each encoder, with their default settings. Any but detect will do."""
     layer: str = "pooled"
-    """The features to measure: pooled, embedding, or a feature map (conv1, ...), which is averaged."""
+    """The features to measure: pooled, backbone, embedding, or a feature map (conv1, ...), which is averaged."""
     out: Location | None = None
     """A folder in which each encoder gets one for its results. By default they go to the encoder's run, or to the
     cache if it has none."""

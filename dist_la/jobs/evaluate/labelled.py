@@ -42,7 +42,7 @@ class LabelledSettings(EvalSettings):
 
 class LayerSettings(LabelledSettings):
     layer: str = "pooled"
-    """The features to measure: pooled, embedding, or a feature map (conv1, ...), which is averaged."""
+    """The features to measure: pooled, backbone, embedding, or a feature map (conv1, ...), which is averaged."""
 
 
 @dataclass(frozen=True)

@@ -85,7 +85,9 @@ class _Problem:
         scale = torch.where(deviation > 1e-5 * self._mean.abs(), 1 / deviation, 0)  # a constant feature gets no weight
         variances, axes = torch.linalg.eigh(covariance * scale * scale[:, None])
         self._variances, self._axes = variances.clamp(min=0).float(), (scale[:, None] * axes).float()
-        world.synchronise([self._variances, self._axes])  # the signs of eigenvectors may differ between machines
+        world.broadcast_from_main(
+            [self._variances, self._axes]
+        )  # the signs of eigenvectors may differ between machines
 
     def model(self, solution: Tensor) -> LinearModel:
         weight = self._axes @ solution[:-1]

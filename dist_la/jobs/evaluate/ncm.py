@@ -26,7 +26,7 @@ class NcmSettings(LayerSettings):
     new_share: float = Field(0.2, ge=0, lt=1)
     """The share of the classes to leave out of a second fit and add afterwards. 0 skips that measurement."""
     shots: Many[PositiveInt] = (1, 10, 100)
-    """How many images to add each such class from. It is also added from all its images."""
+    """How many images each class that `new_share` left out is added from. It is also added from all its images."""
     estimator: EstimatorSettings
 
 

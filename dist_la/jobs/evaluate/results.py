@@ -53,8 +53,8 @@ def evaluate_once(
     """
     encoder, weights = subject.encoder, subject.encoder.fingerprint()
     identity = {"task": task_digest(kind, settings, subject), "weights": weights, "step": encoder.step}
-    path: Path = world.share(_find_folder(kind, settings, subject, identity) if world.is_main else None)
-    is_old = world.share(world.is_main and _stored_identity(path).get("format") == 1)
+    path: Path = world.broadcast_object(_find_folder(kind, settings, subject, identity) if world.is_main else None)
+    is_old = world.broadcast_object(world.is_main and _stored_identity(path).get("format") == 1)
     if is_old and misled_format_1() and world.is_main:
         log.warning("an earlier version misjudged this data, so its result moves to %s", _set_aside(path, "superseded"))
     if world.is_main and _stored_identity(path).get("contents") not in (None, contents):
@@ -66,7 +66,7 @@ def evaluate_once(
                 outputs.require_free(path, [_SCRATCH], "eval")
             stack.enter_context(locked(path))
             files.write_json(path / _IDENTITY, {**identity, "contents": contents})
-        if world.share(not (path / RESULTS).exists()):
+        if world.broadcast_object(not (path / RESULTS).exists()):
             findings = measure(path / _SCRATCH)
             details = {
                 "intervals": findings.intervals,
@@ -87,7 +87,7 @@ def evaluate_once(
             results = read_and_log(path)
         if results and (words := describe_copies(results.get("copies", {}))):
             log.info("%s", words)
-        return dict(world.share(results))
+        return dict(world.broadcast_object(results))
 
 
 def _find_folder(kind: str, settings: EvalSettings, subject: Subject, identity: Mapping[str, Any]) -> Path:

@@ -19,6 +19,7 @@ from dist_la.bank.memory import MemoryBank
 from dist_la.bank.seeding import Seeder
 from dist_la.config import Location
 from dist_la.data.index import Index
+from dist_la.data.locations import LIST_ROOT
 from dist_la.data.randomness import sample
 from dist_la.encoders.features import Data
 from dist_la.encoders.loading import locate
@@ -79,7 +80,8 @@ def check(settings: ClusterSettings, context: Context) -> tuple[Lens, Data, Stor
     if (settings.num_clusters or 0) > len(data):
         raise UsageError(f"num_clusters={settings.num_clusters} is more than the {len(data)} images of {data.source}")
     run = None if lens.classifier else locate(settings.encoder).run
-    outputs.check(out := settings.out or (run.path if run else Path.cwd()) / "clusters.csv", "clusters")
+    inputs = (settings.data.source or "").split(LIST_ROOT)[:1]
+    outputs.check(out := settings.out or (run.path if run else Path.cwd()) / "clusters.csv", "clusters", inputs)
     return lens, data, bank, out
 
 

@@ -14,7 +14,7 @@ from dist_la.data.index import Index, open_index
 from dist_la.data.indexing import fingerprint_of
 from dist_la.data.labels import labels_like, require_labels
 from dist_la.data.loader import Batch, load
-from dist_la.data.plan import Leg, Plan
+from dist_la.data.plan import EpochSegment, Plan
 from dist_la.data.randomness import uniform
 from dist_la.data.run_list import open_run_list, save_run_list
 from dist_la.data.views import CentreCrop, ImageSettings
@@ -75,13 +75,15 @@ class Stream:
 
     def task(self, task: int, step: int) -> AbstractContextManager[Iterator[Batch]]:
         """The task's shuffled batches that come after the stream's first `step`."""
-        leg = replace(Leg.of(self.train, 1, 1, _MIXED), steps=step - self.steps_before(task))
-        return self._load(Plan(self.train, self.ids[task], self.settings.batch_size, leg, (self.settings.seed, task)))
+        segment = replace(EpochSegment.of(self.train, 1, 1, _MIXED), steps=step - self.steps_before(task))
+        return self._load(
+            Plan(self.train, self.ids[task], self.settings.batch_size, segment, (self.settings.seed, task))
+        )
 
     def tests(self, task: int) -> AbstractContextManager[Iterator[Batch]]:
         """The test images of this task and of those before it."""
         ids = self.test_ids[self.task_of_class[self.val_labels[self.test_ids]] <= task]
-        return self._load(Plan(self.val, ids, min(256, len(ids)), Leg(1, 1, 1, 0), key=None))
+        return self._load(Plan(self.val, ids, min(256, len(ids)), EpochSegment(1, 1, 1, 0), key=None))
 
     def _load(self, plan: Plan) -> AbstractContextManager[Iterator[Batch]]:
         return load(plan, CentreCrop(self.settings.image), World(), self.num_workers)

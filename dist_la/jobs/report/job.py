@@ -53,6 +53,8 @@ def check(settings: ReportSettings, context: Context) -> tuple[dict[str, Path], 
         ):
             raise UsageError(f"{path} is not a run folder or a classifier")
     out = settings.out or paths[0]
+    if out.is_file() and out.suffix.lower() not in (".html", ".htm"):
+        raise UsageError(f"out={out} is a file. Name a folder, or a page that ends in .html")
     storing.check(out := out if out.suffix.lower() in (".html", ".htm") else out / "report.html")
     above = os.path.commonpath([path.parent for path in paths])
     alike = len({path.name for path in paths}) < len(paths)

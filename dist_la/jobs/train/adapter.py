@@ -40,7 +40,7 @@ def fit_adapter(
     for _ in train_adapter(adapter, torch.stack([adapter.whiten(view) for view in summaries]), settings):
         enter_phase("training the adapter")
         check_stop()
-    world.synchronise(adapter.state_dict().values())  # on GPUs, the ranks' copies drift apart
+    world.broadcast_from_main(adapter.state_dict().values())  # on GPUs, the ranks' copies drift apart
     with torch.no_grad():
         return ids, adapter.embed(adapter.whiten(summaries[0]))
 
@@ -50,7 +50,7 @@ def stored_views(
 ) -> tuple[Tensor, list[Tensor]]:
     """A sample's ids [n], and the summaries [n, C] of its centres and of each random crop. Every rank calls this."""
     encoder, wanted = extractor.encoder, settings.adapter
-    extractor.world.synchronise(encoder.buffers())
+    extractor.world.broadcast_from_main(encoder.buffers())
     sample = cheap_sample(index, wanted.images)
     ids, (centres,) = run_network(extractor, encoder.summarise, index, CentreCrop(encoder.image), sample, check_stop)
     if not (wanted.crops and wanted.epochs):

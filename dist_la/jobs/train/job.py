@@ -49,7 +49,7 @@ def check(settings: TrainSettings, context: Context) -> Prepared:
         index = open_run_list(settings.data.train, folder.path, latest.facts["fingerprint"], world, settings.data)
     else:
         index = open_index(settings.data.train, world, settings.data)
-        settings = world.share(derive(settings, index, planned) if world.is_main else None)
+        settings = world.broadcast_object(derive(settings, index, planned) if world.is_main else None)
     check_fit(settings, len(index), planned)
     if settings.clustering.sizes and settings.clustering.num_clusters != ClusteringSettings().num_clusters:
         log.warning("clustering.num_clusters is ignored beside clustering.sizes; add 'clustering.sizes=[]' to use it")
@@ -100,7 +100,7 @@ class _Job:
         if path and resuming.holds_work(Checkpoint(path)):
             self.checkpointer.restore(Checkpoint(path))
             if self.settings.keep_best:
-                self.verdict = Verdict(folder, self.index, self.world.share(folder.read_record()))
+                self.verdict = Verdict(folder, self.index, self.world.broadcast_object(folder.read_record()))
             self._record_start()
         else:
             if not path:

@@ -189,7 +189,7 @@ class Loop:
         if not settings.monitor.stop_on_collapse or cursor.epoch < settings.schedule.ramp_epochs:
             return
         verdict = self.state.collapse.verdict(cursor.steps_per_epoch, at_the_end=cursor.epoch == settings.epochs)
-        if verdict := self.world.share(verdict):
+        if verdict := self.world.broadcast_object(verdict):
             self.checkpointer.finish()
             if self.world.is_main:
                 RunFolder(settings.out).update(state="collapsed", verdict=verdict)

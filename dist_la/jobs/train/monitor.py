@@ -72,7 +72,7 @@ class Monitor:
     def measure(self, extractor: Extractor, bank: MemoryBank) -> dict[str, float]:
         if not self._most_images:
             return {}
-        bank.world.synchronise(extractor.encoder.buffers())
+        bank.world.broadcast_from_main(extractor.encoder.buffers())
         return self._accuracy(extractor, bank) | self._health(extractor)
 
     def _health(self, extractor: Extractor) -> dict[str, float]:

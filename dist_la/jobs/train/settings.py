@@ -57,7 +57,7 @@ class TrainSettings(JobSettings):
     epochs: NonNegativeInt = 200
     """Passes over the images, in all. Raise it to continue a finished run. With 0, `adapt` trains only its adapter."""
     ir_epochs: NonNegativeInt = 10
-    """The first epochs are a warm-up without Local Aggregation: this many of them."""
+    """Epochs of warm-up at the start, without Local Aggregation."""
     max_steps: NonNegativeInt | None = None
     """Stop after this step, without changing the schedule."""
     batch_size: PositiveInt = 128
@@ -65,7 +65,7 @@ class TrainSettings(JobSettings):
     sync_batchnorm: bool = False
     """Take BatchNorm statistics over all ranks. GPUs only."""
     compile: bool = False
-    """Run the network through torch.compile, which needs a C++ compiler."""
+    """Run the network and the loss through torch.compile, which needs a C++ compiler."""
     freeze_batchnorm: bool = False
     """Keep the backbone's BatchNorm statistics as `init_from` has them."""
     init_from: str | None = None
@@ -136,10 +136,10 @@ def check_fit(settings: TrainSettings, num_images: int, world: World) -> None:
     if batch_size // world.size < (1 if synchronised else MIN_IMAGES_PER_RANK):
         enough = 32 * world.size
         rate = settings.optimizer.lr * enough / batch_size
+        larger = f"batch_size={enough} optimizer.lr={rate:g} schedule.ramp_epochs=5, " * (enough <= num_images)
         problems.append(
             f"batch_size={batch_size} leaves {batch_size // world.size} images per rank, and BatchNorm needs "
-            f"{MIN_IMAGES_PER_RANK}; try batch_size={enough} optimizer.lr={rate:g} "
-            "schedule.ramp_epochs=5, fewer ranks, or on GPUs sync_batchnorm=true"
+            f"{MIN_IMAGES_PER_RANK}; try {larger}fewer ranks, or on GPUs sync_batchnorm=true"
         )
     needing_a_start = {
         "freeze_batchnorm": settings.freeze_batchnorm,

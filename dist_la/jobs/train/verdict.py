@@ -31,9 +31,9 @@ _RECORDED = ("start", "measured_images", "measures", "verdict", "result")
 def measure(extractor: Extractor, index: Index) -> Measures:
     """How well the encoder recognises two crops of one image, which needs no labels. Every rank calls this."""
     crops = RandomCrops(_CROPS, extractor.encoder.image, count=2)
-    extractor.world.synchronise(extractor.encoder.buffers())
+    extractor.world.broadcast_from_main(extractor.encoder.buffers())
     _, features = run_network(extractor, extractor.encoder, index, crops, cheap_sample(index, MEASURED_IMAGES))
-    measures: Measures = extractor.world.share(crops_matched(features))
+    measures: Measures = extractor.world.broadcast_object(crops_matched(features))
     return measures
 
 

@@ -222,7 +222,7 @@ def _ahead(load: Callable[[int], T], numbers: range) -> Iterator[T]:
 @torch.no_grad()
 def _test(detector: Detector, scenes: Sequence[Scene], examples: _Examples, world: World) -> dict[str, float]:
     """AP50 of each class that has an object to find."""
-    world.synchronise(detector.buffers())
+    world.broadcast_from_main(detector.buffers())
     detector.eval()
     classes, mine, found = examples.classes, range(world.rank, len(scenes), world.size), defaultdict(list)
     with Progress("detecting", len(mine), unit="image") as progress:
