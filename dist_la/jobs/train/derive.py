@@ -139,7 +139,8 @@ def _to_adapt(given: Mapping[str, Any], load: Workload) -> dict[str, Any]:
     head = given.get("model.head", "adapter" if has_adapter else "linear")
     tuned_share = given.get("tuned_share", _TUNED_SHARE)
     flops_per_view = _flops(start, given.get("augment.size") or image["size"]) * (1 + 2 * tuned_share)
-    affordable = math.floor(_TUNING_FLOPS[load.world.device.type] * load.world.size / load.num_images / flops_per_view)
+    paid_for = _TUNING_FLOPS[load.world.device.type] * load.world.size / load.num_images / flops_per_view
+    affordable = max(math.floor(paid_for), int(paid_for >= 0.5))  # the first epoch gains most, and may cost double
     epochs = given.get("epochs", min(10 if load.on_gpus else 4, max(affordable, 0 if head == "adapter" else 1)))
     batch_size = given.get("batch_size", _batch_size(load, 64))
     # Networks without BatchNorm, such as transformers, are ruined by the rate that suits the others.
