@@ -38,7 +38,9 @@ def settings_tree(job: Job, given: Mapping[str, Any]) -> dict[str, Any]:
     kind, tree = job.settings_class, _spelt_out(job, given)
     if "recipe" in job.arguments.split():
         recipe = _spelt_out(job, read_recipe(name := str(tree.pop("recipe")), kind))
-        return merge(recipe, _sources_of_run(recipe, tree) if is_run_config(Path(name).expanduser()) else {}, tree)
+        if is_run_config(Path(name).expanduser()):
+            recipe = merge(recipe, _sources_of_run(recipe, tree))
+        return kind.overlay(recipe, tree)
     if job.name.startswith("eval ") and tree.get("recipe"):
         return merge(_spelt_out(job, read_recipe(tree["recipe"], kind, RECIPES / job.name.split()[1])), tree)
     return tree

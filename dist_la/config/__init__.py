@@ -30,6 +30,11 @@ class Settings(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
 
+    @classmethod
+    def overlay(cls, recipe: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+        """Lay a user's changes over a recipe of these settings."""
+        return merge(recipe, changes)
+
 
 def _split_list(value: Any) -> Any:
     if isinstance(value, str):
@@ -112,7 +117,7 @@ def read_recipe(
         raise UsageError(f"the recipe {path} is its own base")
     tree = read_yaml(path)
     if base := tree.pop("base", None):
-        return merge(read_recipe(str(base), kind, folder, (*children, path)), tree)
+        return kind.overlay(read_recipe(str(base), kind, folder, (*children, path)), tree)
     return as_stored(kind, tree) if is_run_config(path) else tree
 
 

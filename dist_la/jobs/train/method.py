@@ -47,7 +47,13 @@ class AggregationSettings(Settings):
     search: SearchKind = "auto"
     """How neighbours are found, with the same result: `dense` is the default on GPUs, and `screened` on the CPU."""
     search_share: float = Field(1.0, gt=0, le=1)
-    """The share of the bank that a step searches for neighbours. The rows take turns, and k is cut in proportion."""
+    """The share of the bank that a step searches for neighbours. The rows take turns, and k is cut in proportion,
+    but not below 8."""
+
+    @property
+    def share_searched(self) -> float:
+        """With a single background neighbour, the loss would be zero."""
+        return min(1, max(self.search_share, 8 / self.k))
 
 
 class ClusteringSettings(Settings):

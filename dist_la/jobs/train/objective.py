@@ -51,7 +51,7 @@ class Objective:
         if not settings.second_view.enabled and (not aggregating or settings.la.instance_weight):
             draws = uniform((settings.seed, state.step, _NEGATIVES_STREAM), np.arange(settings.ir.negatives))[:, 0]
             negatives = send((draws * bank.size).astype(np.int64), device)
-        subset = bank.subset(settings.la.search_share, state.step) if aggregating else None
+        subset = bank.subset(settings.la.share_searched, state.step) if aggregating else None
         ids, weights, counts = (send(np.asarray(each), device) for each in (batch.ids, batch.weights, counters))
         with torch.no_grad():
             return self._on_device(embeddings.detach(), ids, weights, counts, negatives, subset)
@@ -86,7 +86,7 @@ class Objective:
             )
             parts["aggregation"] = la.weight, terms
             figures |= {
-                "neighbours/background": shares.new_full((), min(la.k, state.bank.size) * la.search_share),
+                "neighbours/background": shares.new_full((), min(la.k, state.bank.size) * la.share_searched),
                 "neighbours/close": (num_close.mean(dim=0) * shares).sum(),
                 "neighbours/no_close_share": ((num_close == 0).float().mean(dim=0) * shares).sum(),
             }

@@ -1,11 +1,12 @@
 """The settings of `train`. The defaults are the paper's, for ResNet-50 on ImageNet."""
 
 import shlex
+from collections.abc import Mapping
 from typing import Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from dist_la.config import JobSettings, Location, Settings
+from dist_la.config import JobSettings, Location, Settings, flatten, merge
 from dist_la.data.cursor import StreamSettings
 from dist_la.data.locations import Source, for_storage, redact_line
 from dist_la.data.views import AugmentSettings, ImageSettings
@@ -93,6 +94,12 @@ class TrainSettings(JobSettings):
     checkpoint: SavingSettings
     monitor: MonitorSettings
     evaluate: EvaluateSettings
+
+    @classmethod
+    def overlay(cls, recipe: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+        """A number of clusters that the user gives takes the place of the recipe's cluster sizes."""
+        replaced = "clustering.num_clusters" in flatten(changes) and flatten(recipe).get("clustering.sizes")
+        return merge(recipe, {"clustering": {"sizes": []}} if replaced else {}, changes)
 
     def last_step(self, steps_per_epoch: int) -> int:
         planned = self.epochs * steps_per_epoch
