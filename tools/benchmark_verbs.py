@@ -75,6 +75,9 @@ def measure_all(work, names, commands_too, device):
         pairs = [(partial(getattr(peers, name), work), partial(call, VERBS[name]))]
         pairs += [(partial(command, "tools.peers", name, work), partial(command, "dist_la", *VERBS[name].split()))]
         seconds[name] = [[measure(work, name, each, device) for each in pair] for pair in pairs[: 1 + commands_too]]
+        print(
+            work.name, name, *(f"{theirs:.2f} s against our {ours:.2f};" for theirs, ours in seconds[name]), flush=True
+        )
     return seconds
 
 
@@ -91,9 +94,9 @@ def main():
         lay_out(large, paths, args.large)
         measure_all(small, names, False, args.device)  # which loads the libraries
         columns = [measure_all(work, names, not args.python_only, args.device) for work in (small, large)]
-    print("Seconds, and the peer's as a multiple: small from Python, small as a command, then the large input likewise")
+    print("Our seconds / the peer's: small from Python, small as a command, then the large input likewise")
     for name in names:
-        cells = [f"{ours:.2f} ({theirs / ours:.1f}×)" for column in columns for theirs, ours in column[name]]
+        cells = [f"{ours:.2f} / {theirs:.2f}" for column in columns for theirs, ours in column[name]]
         verb = commands.find_command(VERBS[name].split())[0].name
         print(f"| `{verb}` | {' | '.join(cells)} |")
 
