@@ -1,5 +1,7 @@
 """The command line: a verb, then a recipe or an encoder, then `key=value` settings."""
 
+import atexit
+import gc
 import logging
 import os
 import sys
@@ -35,6 +37,7 @@ def main(words: Sequence[str] | None = None) -> None:
 @contextmanager
 def as_program(caller: Caller) -> Iterator[None]:
     """For a process that exists to run a job: show its messages, and print a mistake without a traceback."""
+    atexit.register(gc.freeze)  # or Python would spend a while on collecting torch's objects before it exits
     with called_by(caller), showing_messages(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="PIL")  # an image that matters is named by the job itself
         try:

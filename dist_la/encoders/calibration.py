@@ -35,7 +35,7 @@ def run_network(
     """
     world, found_ids, outputs = extractor.world, [], []
     precision = "bf16" if extractor.precision == "bf16" else "fp32"
-    with extractor.encoder.evaluating():
+    with extractor.network.evaluating():
         for images, batch_ids in extractor.crops(index, crop, ids):
             with autocast(world.device, precision):
                 vectors = network(images.flatten(0, 1)).float().unflatten(0, (crop.count, -1))
@@ -48,7 +48,7 @@ def run_network(
 
 def start_stem(extractor: Extractor, index: Index) -> None:
     """Set the backbone's first layer from the images, if it is of that kind."""
-    encoder, world = extractor.encoder, extractor.world
+    encoder, world = extractor.network, extractor.world
     if encoder.backbone.starts_from_data:
         crops = extractor.crops(index, CentreCrop(encoder.image), cheap_sample(index, _STEM_IMAGES))
         images = torch.cat([images[0][ids >= 0] for images, ids in crops])
@@ -62,7 +62,7 @@ def start_head(extractor: Extractor, index: Index) -> None:
 
     The first neighbours are then those of the pretrained features, and no gradient comes from a random head's noise.
     """
-    if not isinstance(head := extractor.encoder.head, nn.Linear):
+    if not isinstance(head := extractor.network.head, nn.Linear):
         return
     features = _pooled_sample(extractor, index, _FEATURE_IMAGES).double()
     mean = features.mean(dim=0)
@@ -76,7 +76,7 @@ def start_head(extractor: Extractor, index: Index) -> None:
 
 def fit_whitening(extractor: Extractor, index: Index, most_images: int = _FEATURE_IMAGES) -> None:
     """Fit the encoder's whitening, if it has one. Training does not pass through it, so this changes no step."""
-    encoder = extractor.encoder
+    encoder = extractor.network
     if isinstance(encoder.whitening, FeatureWhitening):
         extractor.world.broadcast_from_main(encoder.buffers())
         encoder.whitening.fit(_pooled_sample(extractor, index, most_images))
@@ -84,4 +84,4 @@ def fit_whitening(extractor: Extractor, index: Index, most_images: int = _FEATUR
 
 def _pooled_sample(extractor: Extractor, index: Index, most_images: int) -> Tensor:
     crop = CentreCrop(extractor.encoder.image)
-    return run_network(extractor, extractor.encoder.backbone, index, crop, cheap_sample(index, most_images))[1][0]
+    return run_network(extractor, extractor.network.backbone, index, crop, cheap_sample(index, most_images))[1][0]

@@ -30,6 +30,29 @@ BACKBONE = "backbone"  # the backbone's pooled vector, with no whitening or adap
 _JOINED_EMBEDDING = 0.5
 
 
+def vector_layers(model: ModelSettings) -> list[str]:
+    """The layers that any network with these settings has, beside its feature maps."""
+    return [BACKBONE, POOLED, *([EMBEDDING] if model.head != "none" else [])]
+
+
+def digest_of_weights(tensors: Mapping[str, Tensor]) -> str:
+    digest = hashlib.sha256()
+    for _, tensor in sorted(tensors.items()):
+        digest.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()[:16]
+
+
+def description_of(model: ModelSettings, image: ImageSettings, step: int | None) -> dict[str, Any]:
+    """What is stored beside an encoder's weights."""
+    return {"model": model.model_dump(), "image": image.model_dump(), "step": step}
+
+
+def settings_in(description: Mapping[str, Any], image: Mapping[str, Any]) -> tuple[ModelSettings, ImageSettings]:
+    """The settings that `description_of` was given, with the changes `image` to the preprocessing."""
+    model = build(ModelSettings, as_stored(ModelSettings, description["model"]))
+    return model, build(ImageSettings, as_stored(ImageSettings, description["image"]), image)
+
+
 @dataclass(frozen=True)
 class Transform:
     """Turns a Pillow image into the network's input: its normalised centre crop [3, size, size]."""
@@ -79,10 +102,7 @@ class Encoder(nn.Module):
     def described_by(cls, about: Mapping[str, Any], image: Mapping[str, Any] | None = None) -> "Encoder":
         """A network to load weights into, from what `describe` says about them. `image` changes the preprocessing."""
         with torch.random.fork_rng(devices=[]):  # loading must not change what the caller draws next
-            encoder = cls(
-                build(ModelSettings, as_stored(ModelSettings, about["model"])),
-                build(ImageSettings, as_stored(ImageSettings, about["image"]), image or {}),
-            )
+            encoder = cls(*settings_in(about, image or {}))
         encoder.step = about["step"]
         return encoder
 
@@ -144,7 +164,7 @@ class Encoder(nn.Module):
                 module.training = training
 
     def check_layers(self, layers: Collection[str]) -> None:
-        known = [*self.backbone.map_names(), BACKBONE, POOLED, *([EMBEDDING] if self.model.head != "none" else [])]
+        known = [*self.backbone.map_names(), *vector_layers(self.model)]
         if unknown := [layer for layer in layers if layer not in known]:
             raise UsageError(f"{self.model.backbone} has no layer {unknown[0]!r}. Its layers: {', '.join(known)}")
 
@@ -186,14 +206,11 @@ class Encoder(nn.Module):
 
     def fingerprint(self) -> str:
         """A short digest of all the weights."""
-        digest = hashlib.sha256()
-        for _, tensor in sorted(self.state_dict().items()):
-            digest.update(tensor.cpu().contiguous().numpy().tobytes())
-        return digest.hexdigest()[:16]
+        return digest_of_weights(self.state_dict())
 
     def describe(self) -> dict[str, Any]:
         """What `described_by` needs, which is stored beside the weights."""
-        return {"model": self.model.model_dump(), "image": self.image.model_dump(), "step": self.step}
+        return description_of(self.model, self.image, self.step)
 
     def as_part(self) -> Part:
         return self.state_dict(), self.describe()

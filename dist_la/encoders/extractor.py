@@ -17,6 +17,7 @@ from dist_la.data.locations import Source
 from dist_la.data.plan import EpochSegment, Plan
 from dist_la.data.views import CentreCrop, Views
 from dist_la.encoders.encoder import Encoder
+from dist_la.encoders.saved import SavedEncoder
 from dist_la.runtime.hardware import autocast
 from dist_la.runtime.progress import Progress
 from dist_la.runtime.watchdog import enter_phase
@@ -80,12 +81,16 @@ class Extractor:
     Unreadable images are named and left out.
     """
 
-    encoder: Encoder
+    encoder: Encoder | SavedEncoder
     world: World
     loader: LoaderSettings = field(default_factory=LoaderSettings)
     precision: str = "auto"  # auto means fp32, so that a result does not depend on the hardware
     batch_size: int | None = None  # over all ranks
     _measured: set[str] = field(default_factory=set, init=False, repr=False, compare=False)  # sources' fingerprints
+
+    @property
+    def network(self) -> Encoder:
+        return self.encoder.network if isinstance(self.encoder, SavedEncoder) else self.encoder
 
     def settle_range(self, *indexes: Index, unmeasured: bool = False) -> None:
         """Give the encoder the `value_range` of these sources' deep files, unless it has one. See `with_range`.
@@ -98,7 +103,7 @@ class Extractor:
 
     def crops(self, index: Index, crop: Views, ids: np.ndarray | None = None) -> Iterator[tuple[Tensor, Tensor]]:
         """Batches of the network's input [views, b, 3, size, size], and the ids [b], with -1 for padding."""
-        world = self.world
+        world, network = self.world, self.network
         count = len(index if ids is None else ids)
         per_rank = images_at_once(world.device, crop.size)
         batch_size = max(world.size, min(count, (self.batch_size or per_rank * world.size) // crop.count))
@@ -111,7 +116,7 @@ class Extractor:
             for batch in batches:
                 unreadable += int(world.reduce(torch.tensor([len(batch.unreadable)], device=world.device)))
                 self.loader.check_unreadable(unreadable, index)
-                images = self.encoder.normalise(to_float(batch.images.flatten(0, 1), world.device))
+                images = network.normalise(to_float(batch.images.flatten(0, 1), world.device))
                 yield images.unflatten(0, (crop.count, -1)), batch.ids.where(batch.weights > 0, -1)
                 enter_phase("extracting features")
                 bar.advance()
@@ -122,14 +127,14 @@ class Extractor:
         # cuDNN's default, TF32, would make fp32 features depend on the GPU and the batch.
         exact = torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False)
         with autocast(self.world.device, "bf16" if self.precision == "bf16" else "fp32"), exact:
-            return self.encoder.outputs(images, layers)
+            return self.network.outputs(images, layers)
 
     def batches(
         self, index: Index, layers: Collection[str], ids: np.ndarray | None = None
     ) -> Iterator[tuple[Tensor, dict[str, Tensor]]]:
         """Ids [b] and each layer's vectors [b, C], on the device. All ranks get as many batches, some maybe empty."""
         self.settle_range(index)
-        with self.encoder.evaluating():
+        with self.network.evaluating():
             for images, batch_ids in self.crops(index, CentreCrop(self.encoder.image), ids):
                 real = (batch_ids >= 0).nonzero()[:, 0].to(self.world.device)
                 vectors = {layer: pooled(output)[real] for layer, output in self.outputs(images[0], layers).items()}

@@ -1,6 +1,7 @@
 """The features of whatever a command was given as `data`: images, the folder of `embed`, or a list over either."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import compress
 from tempfile import TemporaryFile
@@ -14,8 +15,10 @@ from dist_la.data.labels import require_labels
 from dist_la.data.lists import ABSENT, read_list
 from dist_la.data.loader import LoaderSettings
 from dist_la.data.locations import LIST_ROOT, redact, split_list
-from dist_la.encoders.extractor import Extractor
+from dist_la.encoders.extractor import EncoderJobSettings, Extractor
 from dist_la.encoders.feature_cache import digests_of, feature_blocks
+from dist_la.encoders.loading import Origin, open_encoder
+from dist_la.encoders.saved import SavedEncoder
 from dist_la.encoders.stored_features import Features, StoredFeatures
 from dist_la.errors import UsageError
 from dist_la.runtime.world import World
@@ -56,6 +59,13 @@ def _apply_list(stored: StoredFeatures, location: str, reading: LoaderSettings) 
             f"Embed them, or raise max_unreadable from {reading.max_unreadable:g}"
         )
     return replace(part, source=source, unreadable=lacking, label_problem=listed.problem)
+
+
+def encoder_for(settings: EncoderJobSettings, sets: Sequence[Data], world: World) -> tuple[SavedEncoder, Origin]:
+    """The job's encoder, with the preprocessing of any stored features among `sets`. Every rank calls this."""
+    stored = next((data for data in sets if isinstance(data, StoredFeatures)), None)
+    image = (stored.image if stored else {}) | settings.image.model_dump(exclude_none=True)
+    return open_encoder(settings.encoder, image, world, stored.about if stored else None)
 
 
 def features_of(

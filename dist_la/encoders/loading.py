@@ -3,14 +3,17 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from dist_la.config import build
 from dist_la.data.views import ImageSettings
-from dist_la.encoders.encoder import Encoder
+from dist_la.encoders.encoder import Encoder, digest_of_weights, settings_in
+from dist_la.encoders.saved import SavedEncoder
 from dist_la.errors import UsageError
 from dist_la.models import from_timm, from_torchvision
 from dist_la.models.build import ModelSettings
@@ -89,12 +92,40 @@ def load_encoder(name: str | Path, image: Mapping[str, Any] | None = None) -> En
     return _load(str(name), locate(name), image or {}).eval()
 
 
-def load_shared(name: str, image: Mapping[str, Any], world: World) -> tuple[Encoder, Origin]:
-    """The same weights on every rank's device, even from a run that is still saving. Every rank calls this."""
+def open_encoder(
+    name: str | Path, image: Mapping[str, Any], world: World, embedded: Mapping[str, Any] | None = None
+) -> tuple[SavedEncoder, Origin]:
+    """The same weights on every rank, even from a run that is still saving. Every rank calls this.
+
+    `embedded` is what a folder of `embed` says about its features. `image` must then hold all of their preprocessing.
+    """
     origin: Origin = world.broadcast_object(locate(name) if world.is_main else None)
-    encoder = _load(name, origin, image).eval().place(world.device)
-    encoder.check_size(encoder.image.size)
+    if origin.weights is None and embedded and embedded.get("encoder") == name:
+        return _as_embedded(str(name), image, embedded["weights"], world.device), origin
+    if origin.weights and not origin.architecture:
+        tensors, about = _read_export(origin.weights, origin.checkpoint)
+        model, settings = settings_in(about, image)
+        if "library" not in about and settings.size == about["image"].get("size"):  # so the weights are used as stored
+            # The file is mapped, and a run on another node may delete it before the network is built.
+            tensors = {key: tensor.clone() for key, tensor in tensors.items()}
+            make = partial(_from_export, origin.weights, tensors, about, image)
+            digest = digest_of_weights(tensors)
+            return SavedEncoder(model, settings, about["step"], world.device, digest, make, tensors), origin
+    encoder = SavedEncoder.of(_load(str(name), origin, image), world.device)
+    encoder.network.check_size(encoder.image.size)
     return encoder, origin
+
+
+def _as_embedded(name: str, image: Mapping[str, Any], fingerprint: str, device: torch.device) -> SavedEncoder:
+    """timm's network `name`, which had this `fingerprint` when it embedded some images."""
+
+    def make() -> Encoder:
+        network = _named_network(name, image, pretrained=True)
+        if network.fingerprint() != fingerprint:
+            raise UsageError(f"the weights of {name} have changed since the features were stored. Embed again")
+        return network
+
+    return SavedEncoder(_without_head(name), build(ImageSettings, image), None, device, fingerprint, make)
 
 
 def _load(name: str, origin: Origin, image: Mapping[str, Any]) -> Encoder:
@@ -108,9 +139,7 @@ def _load(name: str, origin: Origin, image: Mapping[str, Any]) -> Encoder:
             "images are prepared with image.size=%d, image.mean=%s and image.std=%s", used.size, used.mean, used.std
         )
         return encoder
-    if origin.checkpoint:
-        require_sound(origin.checkpoint, MODEL, World())
-    return _read_export(origin.weights, image)
+    return _from_export(origin.weights, *_read_export(origin.weights, origin.checkpoint), image)
 
 
 def _named_network(name: str, image: Mapping[str, Any], pretrained: bool = False) -> Encoder:
@@ -118,10 +147,16 @@ def _named_network(name: str, image: Mapping[str, Any], pretrained: bool = False
     library = from_timm if name.startswith(from_timm.PREFIX) else from_torchvision
     settings = build(ImageSettings, library.default_image_settings(name.removeprefix(library.PREFIX)), image)
     with torch.random.fork_rng(devices=[]):  # loading must not change what the caller draws next
-        return Encoder(ModelSettings(backbone=_BUILT_IN.get(name, name), head="none"), settings, pretrained)
+        return Encoder(_without_head(name), settings, pretrained)
 
 
-def _read_export(path: Path, image: Mapping[str, Any]) -> Encoder:
+def _without_head(name: str) -> ModelSettings:
+    return ModelSettings(backbone=_BUILT_IN.get(name, name), head="none")
+
+
+def _read_export(path: Path, checkpoint: Path | None) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    if checkpoint:
+        require_sound(checkpoint, MODEL, World())
     try:
         tensors, about = files.read_tensors(path)
     except files.NewerFormat:
@@ -130,6 +165,10 @@ def _read_export(path: Path, image: Mapping[str, Any]) -> Encoder:
         raise UsageError(f"{error}. For weights that another program saved, name the network: {_HOW_TO_NAME}") from None
     if "model" not in about:
         raise UsageError(f"{path} does not hold an encoder")
+    return tensors, about
+
+
+def _from_export(path: Path, tensors: dict[str, Tensor], about: Mapping[str, Any], image: Mapping[str, Any]) -> Encoder:
     encoder = Encoder.described_by(about, image)
     try:
         if "library" in about:

@@ -14,24 +14,28 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dist_la.classifiers import load_estimator, storage
-from dist_la.classifiers.base import MeanClassifier
 from dist_la.classifiers.features import Features
 from dist_la.classifiers.preparation import Preparation, Prepared, wants_root
 from dist_la.data.indexing import fingerprint_of
 from dist_la.encoders.encoder import Encoder
 from dist_la.encoders.known_examples import KnownExamples
-from dist_la.encoders.loading import load_encoder
+from dist_la.encoders.loading import open_encoder
+from dist_la.encoders.saved import SavedEncoder
 from dist_la.errors import UsageError
 from dist_la.models.backbone import POOLED
 from dist_la.models.whitening import FeatureWhitening
+from dist_la.runtime.importing import importing
+from dist_la.runtime.world import World
 from dist_la.storage import files, outputs
+
+if TYPE_CHECKING:
+    from dist_la.classifiers.base import MeanClassifier
 
 ABOUT, ENCODER, STATE = "classifier.json", "encoder.safetensors", "classifier.safetensors"
 EVALUATION, FORMAT_1_ESTIMATOR = "evaluation.json", "estimator.safetensors"
@@ -53,23 +57,25 @@ class Preparing(NamedTuple):
     embedding_width: int
 
     @classmethod
-    def suiting(cls, encoder: Encoder, layer: str, vectors: np.ndarray, layer_was_named: bool = False) -> "Preparing":
+    def suiting(
+        cls, encoder: SavedEncoder, layer: str, vectors: np.ndarray, layer_was_named: bool = False
+    ) -> "Preparing":
         """For that `layer`'s features `vectors` [N, D]. A layer that the user has named is taken alone."""
         with_embedding = layer == POOLED and encoder.model.head != "none" and not layer_was_named
         needs_head = with_embedding and encoder.model.features == "backbone"  # all other kinds begin with the embedding
         return cls(wants_root(vectors), needs_head, encoder.model.dim * with_embedding)
 
-    def module(self, encoder: Encoder) -> nn.Module:
-        return Preparation(self.root, _HeadOfPooled(encoder) if self.head else None, self.embedding_width)
+    def module(self, encoder: SavedEncoder) -> nn.Module:
+        return Preparation(self.root, _HeadOfPooled(encoder.network) if self.head else None, self.embedding_width)
 
 
 @dataclass(frozen=True)
 class StoredClassifier:
     folder: Path
-    encoder: Encoder
+    encoder: SavedEncoder
     layer: str
     preparing: Preparing | None  # None in a folder that began in format 1, which takes the features as they are
-    estimator: MeanClassifier
+    estimator: "MeanClassifier"
     examples: KnownExamples
     changes: int = 0  # examples added, corrected or removed since the last whole fit
     inherited: tuple[str, ...] = ()  # classes that hold examples of format 1, which are not among `examples`
@@ -86,10 +92,12 @@ class StoredClassifier:
     @classmethod
     def open(cls, folder: str | Path, device: torch.device | str = "cpu") -> "StoredClassifier":
         cls.require(folder := Path(folder).expanduser().absolute())
+        with importing():
+            from dist_la.classifiers import storage  # which loads scikit-learn
         about = files.read_json(folder / ABOUT)
-        encoder = load_encoder(folder / ENCODER).place(torch.device(device))
+        encoder, _ = open_encoder(folder / ENCODER, {}, World(device=torch.device(device)))
         if about["format"] == 1 and not (folder / STATE).exists():
-            estimator = load_estimator(folder / FORMAT_1_ESTIMATOR, device)
+            estimator = storage.load_estimator(folder / FORMAT_1_ESTIMATOR, device)
             classes = tuple(estimator.classes_.tolist())
             return cls(folder, encoder, about["layer"], None, estimator, KnownExamples.none(folder), 0, classes)
         tensors, state = files.read_tensors(folder / STATE)
@@ -106,6 +114,8 @@ class StoredClassifier:
 
     def save(self, cross_validation: Mapping[str, Any] | None, command: str | None = None) -> None:
         """Write all but the encoder. With a `command`, that command alone may replace these files while unchanged."""
+        from dist_la.classifiers import storage
+
         tensors, about = storage.as_tensors(self.estimator)
         about |= {
             "weights": self.encoder.fingerprint(),
@@ -128,7 +138,7 @@ class StoredClassifier:
 
     @property
     def device(self) -> torch.device:
-        return self.encoder.mean.device
+        return self.encoder.device
 
     @property
     def fingerprint(self) -> str:

@@ -18,6 +18,7 @@ from dist_la.data.views import ImageSettings
 from dist_la.encoders.encoder import Encoder
 from dist_la.encoders.extractor import Extractor
 from dist_la.encoders.feature_cache import Block, digests_of, feature_blocks
+from dist_la.encoders.saved import SavedEncoder
 from dist_la.errors import UsageError
 from dist_la.runtime.watchdog import enter_phase
 from dist_la.storage import files, outputs
@@ -122,7 +123,7 @@ class StoredFeatures(Features):
         about = {**self.about, "data": fingerprint_of([self.about["data"]], rows)}
         return replace(super().take(rows, names), about=about)
 
-    def check(self, encoder: Encoder, layer: str) -> None:
+    def check(self, encoder: Encoder | SavedEncoder, layer: str) -> None:
         """Refuse features that this job would not have computed itself."""
         wanted = _provenance(encoder, layer)
         others = [name for name in ("weights", "layer") if self.about[name] != wanted[name]]
@@ -167,7 +168,12 @@ def store_features(
 
 
 def _check_folder(
-    out: Path, old: Mapping[str, Any], encoder: Encoder, layer: str, index: Index, named: Mapping[str, str]
+    out: Path,
+    old: Mapping[str, Any],
+    encoder: Encoder | SavedEncoder,
+    layer: str,
+    index: Index,
+    named: Mapping[str, str],
 ) -> None:
     """Refuse a folder with files that a different command wrote. `old` is what its ABOUT holds, if it has one."""
     if not old:
@@ -185,7 +191,7 @@ def _check_folder(
         raise UsageError(f"{out} holds other features. Delete them, or choose another `out`")
 
 
-def _provenance(encoder: Encoder, layer: str) -> dict[str, Any]:
+def _provenance(encoder: Encoder | SavedEncoder, layer: str) -> dict[str, Any]:
     """What decides the features of an image."""
     return {"weights": encoder.fingerprint(), "layer": layer, "image": encoder.image.identity()}
 

@@ -6,6 +6,7 @@ from types import ModuleType
 from typing import get_type_hints
 
 from dist_la.config import Settings
+from dist_la.runtime.importing import importing
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,8 @@ class Job:
 
     @property
     def module(self) -> ModuleType:
-        return import_module(f"dist_la.{self.module_name}")
+        with importing():
+            return import_module(f"dist_la.{self.module_name}")
 
     @property
     def settings_class(self) -> type[Settings]:

@@ -8,7 +8,8 @@ from dist_la.config import Location
 from dist_la.data.index import Index, open_index
 from dist_la.data.locations import for_storage, split_list
 from dist_la.encoders.extractor import EncoderJobSettings, Extractor, SourceSettings
-from dist_la.encoders.loading import absolute_name, load_shared
+from dist_la.encoders.features import encoder_for
+from dist_la.encoders.loading import absolute_name
 from dist_la.encoders.stored_features import StoredFeatures, store_features
 from dist_la.errors import UsageError
 from dist_la.runtime.context import Context
@@ -32,7 +33,7 @@ def check(settings: EmbedSettings, context: Context) -> tuple[Extractor, Index]:
         raise UsageError(
             f"out={settings.out} is the folder of the images. Use another, such as {settings.out}-features"
         )
-    encoder, _ = load_shared(settings.encoder, settings.image.model_dump(exclude_none=True), world)
+    encoder, _ = encoder_for(settings, [], world)
     encoder.check_layers([settings.layer])
     index = open_index(settings.data.source, world, settings.data)
     return Extractor(encoder, world, settings.data, settings.precision, settings.batch_size), index

@@ -67,7 +67,7 @@ def _write_onnx(subject: Encoder | StoredClassifier, path: Path) -> str:
     from dist_la.encoders.to_onnx import to_onnx  # its packages are optional
 
     if isinstance(subject, StoredClassifier):
-        encoder, gives = subject.encoder, "`features` and `probabilities`, whose `classes` are in its metadata"
+        encoder, gives = subject.encoder.network, "`features` and `probabilities`, whose `classes` are in its metadata"
         path.write_bytes(to_onnx(encoder, subject.layer, subject.as_module(), subject.classes))
     else:
         encoder, gives = subject, "`features`"

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 
 import torch
-import torchvision
 from torch import Tensor, nn
 
+from dist_la.models import from_torchvision
 from dist_la.models.backbone import Backbone
 
 
@@ -17,7 +17,7 @@ class Classic(Backbone):
     def __init__(self, name: str) -> None:
         super().__init__()
         with torch.device("meta"):
-            template = torchvision.models.get_model(name)
+            template = from_torchvision.models().get_model(name)
         self.name, self.avgpool = name, template.avgpool
         self.features, self.classifier = _with_batchnorm(template.features), _with_batchnorm(template.classifier[:-1])
 

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-import torchvision
 from torch import Tensor, nn
 
 from dist_la.errors import UsageError
@@ -38,7 +37,7 @@ def foreign_name(backbone: str, library: str) -> str:
 def creation_options(backbone: Backbone, image_size: int) -> dict[str, int]:
     """What the library must be told, beside the name, to create a network that the weights fit."""
     net = getattr(backbone, "net", None)
-    if isinstance(net, torchvision.models.VisionTransformer):
+    if isinstance(net, from_torchvision.models().VisionTransformer):
         return {"image_size": image_size}
     if backbone.patch_size > 1:  # only with a fixed size does timm pass over what is left beyond the last whole patch
         return {"img_size": image_size, "dynamic_img_size": False}
@@ -81,7 +80,7 @@ def foreign_key(key: str) -> str:
 def _folded_layers(backbone: Classic, library: str) -> Iterator[tuple[str, Any, Any]]:
     """Each layer's foreign name, the layer, and its BatchNorm."""
     with torch.device("meta"):
-        template = torchvision.models.get_model(backbone.name)
+        template = from_torchvision.models().get_model(backbone.name)
     keys = [key for key, module in template.named_modules() if isinstance(module, nn.Conv2d | nn.Linear)][:-1]
     ours = [module for module in (*backbone.features, *backbone.classifier) if hasattr(module, "weight")]
     for key, layer, norm in zip(keys, ours[::2], ours[1::2], strict=True):

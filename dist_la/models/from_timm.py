@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from dist_la.errors import UsageError
 from dist_la.models.backbone import POOLED, Backbone
+from dist_la.runtime.importing import importing
 
 PREFIX = "timm:"
 _RESIZABLE_FAMILIES = ("vision_transformer", "deit", "eva")  # timm's modules that offer `dynamic_img_size`
@@ -29,14 +30,17 @@ def takes_any_size(name: str) -> bool:
     """Whether one network of this kind takes images of several sizes."""
     if not _pretrained_config(name).fixed_input_size:
         return True
-    import timm
+    return _timm().models.model_entrypoint(name).__module__.rpartition(".")[2] in _RESIZABLE_FAMILIES
 
-    return timm.models.model_entrypoint(name).__module__.rpartition(".")[2] in _RESIZABLE_FAMILIES
+
+def _timm() -> Any:
+    with importing():
+        import timm  # slow to load, and most networks do without it
+    return timm
 
 
 def _pretrained_config(name: str) -> Any:
-    import timm  # slow to load, and most networks do without it
-
+    timm = _timm()
     # timm also takes `hf-hub:` and `local-dir:` names, through which a stored run could fetch anything.
     if ":" in name or not timm.is_model(name):
         similar = timm.list_models(f"{name.split('.')[0][:6]}*")[:8]
@@ -56,12 +60,10 @@ class TimmBackbone(Backbone):
     def __init__(self, name: str, image_size: int, pretrained: bool) -> None:
         super().__init__()
         options: dict[str, Any] = {"img_size": image_size} if _pretrained_config(name).fixed_input_size else {}
-        import timm
-
         if options and takes_any_size(name):
             options["dynamic_img_size"] = True
         try:
-            self.net: Any = timm.create_model(name, pretrained=pretrained, num_classes=0, **options)
+            self.net: Any = _timm().create_model(name, pretrained=pretrained, num_classes=0, **options)
         except Exception as error:  # the hub's client has many kinds
             raise UsageError(f"cannot load {PREFIX}{name}: {error}") from None
         self.num_features = getattr(self.net, "head_hidden_size", self.net.num_features)

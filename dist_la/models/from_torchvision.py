@@ -3,20 +3,27 @@
 from collections.abc import Collection
 from typing import Any
 
-import torchvision
 from torch import Tensor, nn
 
 from dist_la.errors import UsageError
 from dist_la.models.backbone import POOLED, Backbone
+from dist_la.runtime.importing import importing
 
 PREFIX = "torchvision:"
 _UNSUPPORTED = ("googlenet", "inception", "squeezenet")  # their input or output depends on how they were trained
 
 
+def models() -> Any:
+    """The module `torchvision.models`, which takes over a second to load."""
+    with importing():
+        import torchvision
+    return torchvision.models
+
+
 def default_image_settings(name: str) -> dict[str, Any]:
     """The preprocessing that torchvision's first weights of this network were evaluated with."""
     _require_known(name)
-    transforms = next(iter(torchvision.models.get_model_weights(name))).transforms()
+    transforms = next(iter(models().get_model_weights(name))).transforms()
     return {
         "size": transforms.crop_size[0],
         "crop_fraction": transforms.crop_size[0] / transforms.resize_size[0],
@@ -27,7 +34,7 @@ def default_image_settings(name: str) -> dict[str, Any]:
 
 
 def _require_known(name: str) -> None:
-    known = [each for each in torchvision.models.list_models(torchvision.models) if not each.startswith(_UNSUPPORTED)]
+    known = [each for each in models().list_models(models()) if not each.startswith(_UNSUPPORTED)]
     if name not in known:
         similar = [each for each in known if each.startswith(name[:3])] or known
         raise UsageError(f"{PREFIX}{name} cannot be used as a backbone. Some that can: {', '.join(similar[:12])}")
@@ -40,7 +47,7 @@ class TorchvisionBackbone(Backbone):
         super().__init__()
         _require_known(name)
         try:
-            self.net: Any = torchvision.models.get_model(name, **({"image_size": image_size} if "vit_" in name else {}))
+            self.net: Any = models().get_model(name, **({"image_size": image_size} if "vit_" in name else {}))
         except (AssertionError, ValueError) as error:
             raise UsageError(f"{PREFIX}{name} cannot take images of {image_size} px: {error}") from None
         key, last = [(key, each) for key, each in self.net.named_modules() if isinstance(each, nn.Linear)][-1]
@@ -49,7 +56,7 @@ class TorchvisionBackbone(Backbone):
 
     def stages(self) -> list[nn.Module]:
         net = self.net
-        if not isinstance(net, torchvision.models.ResNet):
+        if not isinstance(net, models().ResNet):
             raise UsageError("of torchvision's networks, only its ResNets can be cut into stages for this job")
         return [
             nn.Sequential(net.conv1, net.bn1, net.relu, net.maxpool),
@@ -60,7 +67,7 @@ class TorchvisionBackbone(Backbone):
         ]
 
     def map_names(self) -> list[str]:
-        return super().map_names() if isinstance(self.net, torchvision.models.ResNet) else []
+        return super().map_names() if isinstance(self.net, models().ResNet) else []
 
     def forward(self, x: Tensor) -> Tensor:
         return self.net(x)

@@ -5,10 +5,9 @@ from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
-import torchvision
 from torch import Tensor, nn
-from torchvision.models.resnet import BasicBlock
 
+from dist_la.models import from_torchvision
 from dist_la.models.backbone import Backbone
 
 
@@ -17,7 +16,7 @@ class ResNet(Backbone):
 
     def __init__(self, name: str, small_stem: bool = False) -> None:
         super().__init__()
-        net = torchvision.models.get_model(name)
+        net = from_torchvision.models().get_model(name)
         self.conv1 = nn.Conv2d(3, 64, 3, padding=1, bias=False) if small_stem else net.conv1
         self.bn1, self.relu, self.maxpool = net.bn1, net.relu, nn.Identity() if small_stem else net.maxpool
         self.layer1, self.layer2, self.layer3, self.layer4 = net.layer1, net.layer2, net.layer3, net.layer4
@@ -40,12 +39,13 @@ class SlimResNet(Backbone):
 
     def __init__(self, widths: tuple[int, ...] = (20, 40, 80, 160)) -> None:
         super().__init__()
+        block = from_torchvision.models().resnet.BasicBlock
         stem = nn.Conv2d(3, widths[0], 3, padding=1, bias=False)
         self.stem = nn.Sequential(stem, nn.BatchNorm2d(widths[0]), nn.ReLU(inplace=True))
-        self.groups = nn.ModuleList([nn.Sequential(*(BasicBlock(widths[0], widths[0]) for _ in range(2)))])
+        self.groups = nn.ModuleList([nn.Sequential(*(block(widths[0], widths[0]) for _ in range(2)))])
         for inputs, width in pairwise(widths):
             shortcut = nn.Sequential(_Halving(inputs, width, 1, bias=False), nn.BatchNorm2d(width))
-            self.groups.append(nn.Sequential(BasicBlock(inputs, width, 2, shortcut), BasicBlock(width, width)))
+            self.groups.append(nn.Sequential(block(inputs, width, 2, shortcut), block(width, width)))
         self.num_features = widths[-1]
 
     def stages(self) -> list[nn.Module]:

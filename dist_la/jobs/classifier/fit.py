@@ -7,11 +7,10 @@ import torch
 from dist_la.classifiers.settings import EstimatorSettings, Method
 from dist_la.config import Location
 from dist_la.data.labels import require_labels
-from dist_la.encoders.encoder import Encoder
 from dist_la.encoders.extractor import EncoderJobSettings, Extractor, SourceSettings
-from dist_la.encoders.features import Data, features_of, open_data
+from dist_la.encoders.features import Data, encoder_for, features_of, open_data
 from dist_la.encoders.known_examples import KnownExamples
-from dist_la.encoders.loading import load_shared
+from dist_la.encoders.saved import SavedEncoder
 from dist_la.encoders.stored_classifier import ABOUT, ENCODER, STATE, Preparing, StoredClassifier
 from dist_la.encoders.stored_features import StoredFeatures
 from dist_la.errors import UsageError
@@ -40,15 +39,13 @@ class FitSettings(EncoderJobSettings):
     estimator: EstimatorSettings
 
 
-def check(settings: FitSettings, context: Context) -> tuple[Encoder, Data, str]:
+def check(settings: FitSettings, context: Context) -> tuple[SavedEncoder, Data, str]:
     _check_folder(settings)
     data = open_data(settings.data.source, context.world, settings.data)
     if not data.classes:
         require_labels(data)
-    image, layer = settings.image.model_dump(exclude_none=True), settings.layer or POOLED
-    if isinstance(data, StoredFeatures):
-        image, layer = data.image | image, settings.layer or data.layer
-    encoder, _ = load_shared(settings.encoder, image, context.world)
+    layer = settings.layer or (data.layer if isinstance(data, StoredFeatures) else POOLED)
+    encoder, _ = encoder_for(settings, [data], context.world)
     encoder.check_layers([layer])
     return encoder, data, layer
 

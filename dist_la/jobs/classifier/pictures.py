@@ -45,7 +45,7 @@ def predict(classifier: StoredClassifier, pictures: Sequence[Picture], settings:
     keys = [str(place) if isinstance(each, Image.Image) else os.fspath(each) for place, each in enumerate(pictures)]
     if settings.out:
         outputs.check(settings.out, COMMAND)
-    encoder, layer, device = classifier.encoder, classifier.layer, classifier.device
+    encoder, layer, device = classifier.encoder.network, classifier.layer, classifier.device
     extractor = Extractor(encoder, World(device=device), precision=settings.precision)
     size, parts = settings.batch_size or images_at_once(device, encoder.image.size), []
     for start in range(0, len(pictures), size):

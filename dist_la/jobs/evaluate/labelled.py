@@ -19,9 +19,9 @@ from dist_la.data.labels import labels_like
 from dist_la.data.locations import for_storage
 from dist_la.encoders.copies import Copies, ImageSet, contents_of, from_digests, same_features, sketch
 from dist_la.encoders.extractor import Extractor
-from dist_la.encoders.features import Data, features_of
+from dist_la.encoders.features import Data, encoder_for, features_of
 from dist_la.encoders.knn import Points
-from dist_la.encoders.loading import load_shared, locate
+from dist_la.encoders.loading import locate
 from dist_la.encoders.stored_features import Features, StoredFeatures
 from dist_la.errors import UsageError
 from dist_la.jobs.evaluate.results import Findings, evaluate_once
@@ -74,8 +74,7 @@ class Task:
         val_labels = labels_like(sets.val, sets.train)
 
         stored = [data for data in (sets.train, sets.val) if isinstance(data, StoredFeatures)]
-        image = (stored[0].image if stored else {}) | settings.image.model_dump(exclude_none=True)
-        encoder, origin = load_shared(settings.encoder, image, world)
+        encoder, origin = encoder_for(settings, stored, world)
         encoder.check_layers(layers)
         extractor = Extractor(encoder, world, settings.data, settings.precision, settings.batch_size)
         extractor.settle_range(*(data for data in (sets.train, sets.val) if isinstance(data, Index)))

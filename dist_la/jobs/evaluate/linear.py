@@ -148,7 +148,7 @@ def _sgd_probe(
 def _train_heads(
     heads: Heads, task: Task, cursor: Cursor, settings: LinearSettings, scratch: Path, context: Context
 ) -> None:
-    encoder, optimizer = task.subject.encoder, heads.optimizer(settings.momentum, settings.weight_decay)
+    encoder, optimizer = task.extractor.network, heads.optimizer(settings.momentum, settings.weight_decay)
     states: dict[str, Stateful] = {"weights": Weights(heads), "optimizer": OptimizerState(optimizer), "cursor": cursor}
     world, checkpointer = context.world, Checkpointer(scratch, "probe", states, context)
     checkpointer.resume()

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from dist_la.config import Location
-from dist_la.encoders.encoder import Encoder
 from dist_la.encoders.extractor import EncoderJobSettings
 from dist_la.encoders.loading import Origin
+from dist_la.encoders.saved import SavedEncoder
 from dist_la.errors import UsageError
 from dist_la.storage.run_folder import RunFolder
 
@@ -32,7 +32,7 @@ class EvalSettings(EncoderJobSettings):
 class Subject:
     """What is evaluated, and on what."""
 
-    encoder: Encoder
+    encoder: SavedEncoder
     origin: Origin
     data: Mapping[str, Any]  # the source, fingerprint and size of each set
     data_name: str | None  # None for the run's own data

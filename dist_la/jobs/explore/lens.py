@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,17 +11,16 @@ from dist_la.data.loader import LoaderSettings
 from dist_la.data.locations import Source, from_storage
 from dist_la.encoders.encoder import EMBEDDING
 from dist_la.encoders.extractor import EncoderJobSettings, Extractor
-from dist_la.encoders.features import Data, features_of, open_data
-from dist_la.encoders.loading import load_shared, locate
+from dist_la.encoders.features import Data, encoder_for, features_of, open_data
+from dist_la.encoders.loading import locate
+from dist_la.encoders.saved import SavedEncoder
+from dist_la.encoders.stored_classifier import StoredClassifier
 from dist_la.encoders.stored_features import Features, StoredFeatures
 from dist_la.encoders.stored_run import MovedData, StoredRun, reading_of_run
 from dist_la.errors import UsageError
 from dist_la.models.backbone import POOLED
 from dist_la.runtime.world import World
 from dist_la.storage.run_folder import RunFolder
-
-if TYPE_CHECKING:
-    from dist_la.encoders.stored_classifier import StoredClassifier
 
 
 class LensSettings(EncoderJobSettings):
@@ -48,9 +46,10 @@ class GivenOrTrainingData(MovedData, LoaderSettings):
 class Lens:
     """Turns images into the features that are compared."""
 
-    extractor: Extractor
+    encoder: SavedEncoder
+    extractor: Extractor  # which runs `encoder`
     layer: str
-    classifier: "StoredClassifier | None"
+    classifier: StoredClassifier | None
 
     @classmethod
     def open(
@@ -58,19 +57,19 @@ class Lens:
     ) -> "Lens":
         """Load the encoder as the stored features among `sets` need it. `layer` holds if nothing else names one."""
         stored = [data for data in sets if isinstance(data, StoredFeatures)]
-        changes = settings.image.model_dump(exclude_none=True)
         if classifier := _open_classifier(settings.encoder, world):
-            if changes or settings.layer:
+            if settings.image.model_dump(exclude_none=True) or settings.layer:
                 raise UsageError("a classifier has its own layer and preprocessing, so leave out `layer` and `image`")
             encoder, layer = classifier.encoder, classifier.layer
         else:
-            encoder, _ = load_shared(settings.encoder, (stored[0].image if stored else {}) | changes, world)
+            encoder, _ = encoder_for(settings, sets, world)
             usual = POOLED if encoder.model.head == "none" else layer
             layer = settings.layer or (stored[0].layer if stored else usual)
         encoder.check_layers([layer])
         for data in stored:
             data.check(encoder, layer)
-        return cls(Extractor(encoder, world, loader, settings.precision, settings.batch_size), layer, classifier)
+        extractor = Extractor(encoder, world, loader, settings.precision, settings.batch_size)
+        return cls(encoder, extractor, layer, classifier)
 
     def features(self, data: Data, ids: np.ndarray | None = None) -> Features:
         if self.classifier and self.classifier.preparing is None and not isinstance(data, StoredFeatures):
@@ -100,13 +99,9 @@ def open_given_or_training(
     return lens, data, run if lens.layer == EMBEDDING and not settings.image.model_dump(exclude_none=True) else None
 
 
-def _open_classifier(name: str, world: World) -> "StoredClassifier | None":
-    folder = Path(name).expanduser()
-    if not folder.is_dir() or RunFolder(folder).record.exists():
-        return None
-    from dist_la.encoders.stored_classifier import StoredClassifier  # which loads scikit-learn
-
-    return StoredClassifier.open(folder, world.device) if StoredClassifier.lies_in(folder) else None
+def _open_classifier(name: str, world: World) -> StoredClassifier | None:
+    is_classifier = StoredClassifier.lies_in(name) and not RunFolder(Path(name).expanduser()).record.exists()
+    return StoredClassifier.open(name, world.device) if is_classifier else None
 
 
 def printable(name: str) -> str:

@@ -64,7 +64,7 @@ def check(settings: NeighbourSettings, context: Context) -> tuple[Lens, Data, St
     for path in settings.query:
         enter_phase("reading the given images")
         try:
-            decode(path.read_bytes(), 1, lens.extractor.encoder.image)
+            decode(path.read_bytes(), 1, lens.encoder.image)
         except (OSError, Unreadable) as error:
             raise UsageError(f"cannot read {path}: {error}") from None
     return lens, data, bank
@@ -120,7 +120,7 @@ def _embed_files(lens: Lens, paths: tuple[Path, ...]) -> tuple[Tensor, np.ndarra
     for path in paths:
         enter_phase("embedding the given images")
         crop = torch.from_numpy(CentreCrop(extractor.encoder.image).of_file(content := path.read_bytes()))
-        images = extractor.encoder.normalise(to_float(crop[None], extractor.world.device))
+        images = extractor.network.normalise(to_float(crop[None], extractor.world.device))
         vectors.append(pooled(extractor.outputs(images, [lens.layer])[lens.layer]))
         digests.append(digest_of(content))
     return F.normalize(torch.cat(vectors)), np.array(digests, np.uint64)

@@ -149,7 +149,7 @@ def _choose(features: Features, is_seen: np.ndarray, lens: Lens, settings: Sugge
     if classifier:
         preparation = classifier.preparation
     else:  # as the classifier will that is fitted to these labels
-        encoder = lens.extractor.encoder
+        encoder = lens.encoder
         preparation = Preparing.suiting(encoder, lens.layer, features.vectors, bool(settings.layer)).module(encoder)
     prepared = Prepared(features.vectors, preparation, lens.extractor.world.device)
     covering = [prepared[sample(np.flatnonzero(is_seen), _MOST_COVERING)]]
@@ -192,7 +192,7 @@ def _next_command(settings: SuggestSettings, lens: Lens) -> str:
     if lens.classifier:
         words, rest = ["add", str(lens.classifier.folder)], flatten(given)
     else:
-        given["image"] = settings.image.model_dump() | {"value_range": lens.extractor.encoder.image.value_range}
+        given["image"] = settings.image.model_dump() | {"value_range": lens.encoder.image.value_range}
         words = ["fit", absolute_name(settings.encoder)]
         rest = flatten(given) | {"layer": settings.layer, "out": "sorter"}
     words.append(f"data={settings.out / LABELS}{LIST_ROOT}{images}")

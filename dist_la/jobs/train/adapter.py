@@ -33,7 +33,7 @@ def fit_adapter(
 
     Every rank calls this. They share the extraction, and then each trains on the whole sample.
     """
-    adapter, world = extractor.encoder.adapter, extractor.world
+    adapter, world = extractor.network.adapter, extractor.world
     assert adapter
     ids, summaries = stored_views(extractor, index, settings, check_stop)
     adapter.calibrate(summaries[0])
@@ -49,7 +49,7 @@ def stored_views(
     extractor: Extractor, index: Index, settings: TrainSettings, check_stop: Callable[[], None] = lambda: None
 ) -> tuple[Tensor, list[Tensor]]:
     """A sample's ids [n], and the summaries [n, C] of its centres and of each random crop. Every rank calls this."""
-    encoder, wanted = extractor.encoder, settings.adapter
+    encoder, wanted = extractor.network, settings.adapter
     extractor.world.broadcast_from_main(encoder.buffers())
     sample = cheap_sample(index, wanted.images)
     ids, (centres,) = run_network(extractor, encoder.summarise, index, CentreCrop(encoder.image), sample, check_stop)

@@ -72,14 +72,14 @@ class Monitor:
     def measure(self, extractor: Extractor, bank: MemoryBank) -> dict[str, float]:
         if not self._most_images:
             return {}
-        bank.world.broadcast_from_main(extractor.encoder.buffers())
+        bank.world.broadcast_from_main(extractor.network.buffers())
         return self._accuracy(extractor, bank) | self._health(extractor)
 
     def _health(self, extractor: Extractor) -> dict[str, float]:
         """Figures that need no labels. They come from two random crops of some images, the same ones each time."""
         crops = RandomCrops(self._augment, extractor.encoder.image, count=2)
         ids = cheap_sample(self._train, min(_HEALTH_IMAGES, self._most_images))
-        _, features = run_network(extractor, extractor.encoder.backbone, self._train, crops, ids)
+        _, features = run_network(extractor, extractor.network.backbone, self._train, crops, ids)
         features = features.nan_to_num(0, 0, 0).double()
         if not features.numel():
             return {}

@@ -45,7 +45,7 @@ def start(
     if source is None:
         start_stem(extractor, index)
     else:
-        has_head = extractor.encoder.take_weights(source, str(settings.init_from))
+        has_head = extractor.network.take_weights(source, str(settings.init_from))
         unseen = np.arange(len(index))
         if settings.model.head == "adapter":
             ids, embeddings = fit_adapter(extractor, index, settings, check_stop)

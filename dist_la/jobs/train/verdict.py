@@ -31,8 +31,8 @@ _RECORDED = ("start", "measured_images", "measures", "verdict", "result")
 def measure(extractor: Extractor, index: Index) -> Measures:
     """How well the encoder recognises two crops of one image, which needs no labels. Every rank calls this."""
     crops = RandomCrops(_CROPS, extractor.encoder.image, count=2)
-    extractor.world.broadcast_from_main(extractor.encoder.buffers())
-    _, features = run_network(extractor, extractor.encoder, index, crops, cheap_sample(index, MEASURED_IMAGES))
+    extractor.world.broadcast_from_main(extractor.network.buffers())
+    _, features = run_network(extractor, extractor.network, index, crops, cheap_sample(index, MEASURED_IMAGES))
     measures: Measures = extractor.world.broadcast_object(crops_matched(features))
     return measures
 
@@ -89,15 +89,15 @@ class Verdict:
         self._refused = None
         self.facts["measures"] = known | {"after": found}
         self.facts["result"] = {"encoder": "tuned" if step else "untuned", "step": step}
-        extractor.encoder.step = step
-        self._record(extractor.world.is_main, extractor.encoder)
+        extractor.network.step = step
+        self._record(extractor.world.is_main, extractor.network)
         return True
 
     def fall_back(self, source: Extractor) -> None:
         """Make the encoder that the run started from its result."""
         before = self.facts["measures"]["before"]
         self.facts |= {"measures": {"before": before, "after": before}, "result": {"encoder": "start", "step": None}}
-        self._record(source.world.is_main, source.encoder)
+        self._record(source.world.is_main, source.network)
 
     def _record(self, is_main: bool, result: Encoder | None) -> None:
         self.facts["verdict"] = _in_words(self.facts["result"], self.facts["measures"], self._refused)

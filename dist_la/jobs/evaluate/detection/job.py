@@ -23,7 +23,7 @@ from dist_la.data.indexing import fingerprint_of
 from dist_la.data.randomness import uniform
 from dist_la.data.views import pixels
 from dist_la.encoders.encoder import Encoder
-from dist_la.encoders.loading import load_shared
+from dist_la.encoders.features import encoder_for
 from dist_la.encoders.untrained import untrained_like
 from dist_la.errors import UsageError
 from dist_la.jobs.evaluate.detection.model import Detector, DetectorSettings
@@ -91,7 +91,7 @@ def check(settings: DetectionSettings, context: Context) -> tuple[list[Scene], l
     train, val, classes = read_scenes(settings.data)
     if settings.batch_size < context.planned_world.size:
         raise UsageError(f"batch_size={settings.batch_size} is less than the {context.planned_world.size} ranks")
-    encoder, origin = load_shared(settings.encoder, settings.image.model_dump(exclude_none=True), context.world)
+    encoder, origin = encoder_for(settings, [], context.world)
     run_of(settings, origin)
     if not all(scene.image.name.lower().endswith(SHALLOW_SUFFIXES) for scene in [*train, *val]):
         images = open_index(str(settings.data.source / "JPEGImages"), context.world)
@@ -106,7 +106,7 @@ def run(settings: DetectionSettings, context: Context) -> dict[str, Any]:
     scenes = survey(train, val, pixel_settings := subject.encoder.image, settings.seed, world)
 
     def measure(scratch: Path) -> Findings:
-        detector = _build_detector(subject.encoder, len(classes), settings).to(world.device)
+        detector = _build_detector(subject.encoder.network, len(classes), settings).to(world.device)
         examples = _Examples(classes, pixel_settings, world.device)
         with context.stop.catching_signals():
             _fine_tune(detector, scenes.train, examples, settings, scratch, context)

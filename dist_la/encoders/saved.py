@@ -1,0 +1,56 @@
+"""An encoder that is not being trained, and whose network is built only when something needs it."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from dist_la.data.views import ImageSettings
+from dist_la.encoders.encoder import Encoder, description_of, vector_layers
+from dist_la.models.build import ModelSettings
+from dist_la.runtime.hardware import plain_arithmetic
+from dist_la.storage import files
+
+
+@dataclass
+class SavedEncoder:
+    """Building a network takes seconds, mostly to import timm or torchvision. A job that finds all its features
+    stored or cached needs only these facts, and so never asks for `network`."""
+
+    model: ModelSettings
+    image: ImageSettings
+    step: int | None
+    device: torch.device
+    _fingerprint: str
+    _build: Callable[[], Encoder]
+    _tensors: Mapping[str, Tensor] | None = field(default=None, repr=False)  # the weights, if they are at hand
+    _network: Encoder | None = field(default=None, repr=False)
+
+    @classmethod
+    def of(cls, network: Encoder, device: torch.device) -> "SavedEncoder":
+        """For a network that had to be built to learn these facts."""
+        return cls(network.model, network.image, network.step, device, network.fingerprint(), lambda: network)
+
+    @property
+    def network(self) -> Encoder:
+        """On `device`, and in eval mode."""
+        if self._network is None:
+            with torch.inference_mode(False), plain_arithmetic():
+                self._network = self._build().eval().place(self.device)
+        self._network.image = self.image  # which gets its `value_range` when deep images are first seen
+        return self._network
+
+    def fingerprint(self) -> str:
+        """As `Encoder.fingerprint`."""
+        return self._fingerprint
+
+    def check_layers(self, layers: Collection[str]) -> None:
+        if not set(layers) <= set(vector_layers(self.model)):
+            self.network.check_layers(layers)
+
+    def save(self, path: Path) -> None:
+        """Write an export, which `load_encoder` reads."""
+        tensors = self._tensors or self.network.state_dict()
+        files.write_tensors(path, tensors, **description_of(self.model, self.image, self.step))

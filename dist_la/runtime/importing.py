@@ -1,0 +1,28 @@
+"""Load a large library quickly and quietly."""
+
+import gc
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from dist_la.runtime.caller import current_caller
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """For a block that imports a library such as torch or timm, which is put off until a job needs it.
+
+    An import makes many objects and little garbage, so the collector rests meanwhile. That saves a fifth of the time.
+    """
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        with warnings.catch_warnings():
+            # In a notebook without ipywidgets, the Hugging Face client warns of its progress bar, which still works.
+            warnings.filterwarnings("ignore", "IProgress not found")
+            yield
+    finally:
+        if current_caller().owns_process:
+            gc.freeze()  # what is loaded stays until the process ends, so no later collection need look at it
+        if was_collecting:
+            gc.enable()
