@@ -22,8 +22,8 @@ def bare_loop(settings, encoder, num_images, world, aggregating, timed=lambda ph
     """A `Loop` on which only `train_step` works. Its bank and its cluster labels are random."""
     state = State.around(encoder, settings, range(num_images), world)
     state.cursor._segments = [EpochSegment(world.size, 1, 1, 0)]
+    num_rows = len(state.bank.rows)  # which draws the bank, before any step
     if aggregating:
         counts = settings.clustering.cluster_counts(num_images) * settings.clustering.repeats
-        shape = len(state.bank.rows), len(counts)
-        state.labels = torch.randint(min(counts), shape, dtype=torch.int32, device=world.device).T
+        state.labels = torch.randint(min(counts), (num_rows, len(counts)), dtype=torch.int32, device=world.device).T
     return Loop(settings, state, Context(world), None, mock.Mock(timed=timed), mock.Mock(is_writing=False))

@@ -34,7 +34,7 @@ class MemoryBank:
             raise UsageError(f"the search must be auto, dense or screened, not {search!r}")
         if search == "screened" and not rows.is_cpu:
             raise UsageError("the screened search runs only on the CPU. On a GPU, choose the dense one")
-        self.rows, self.size, self.world, self.search_kind = rows, size, world, search
+        self.rows, self.size, self.world = rows, size, world
         self._search = ScreenedSearch(rows, world) if rows.is_cpu and search != "dense" else DenseSearch(rows)
 
     @classmethod

@@ -1,8 +1,8 @@
 """The bank in a checkpoint: one file per rank, readable by any number of ranks."""
 
+import math
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from dist_la.bank.memory import MemoryBank
@@ -29,12 +29,15 @@ def load_bank(checkpoint: Path, world: World, search: SearchKind = "auto") -> tu
         tensors, about = files.read_tensors(path)
         if about["ranks"] != len(paths):
             raise UsageError(f"{checkpoint} has {len(paths)} of its {about['ranks']} bank files")
-        ids = about["rank"] + about["ranks"] * torch.arange(len(tensors["rows"]))
-        wanted = ids % world.size == world.rank
+        # The ids that both the file and this rank hold recur with this period, so slices can pick them with no copy.
+        period = math.lcm(about["ranks"], world.size)
+        firsts = [id for id in range(about["rank"], period, about["ranks"]) if id % world.size == world.rank]
         for name, tensor in tensors.items():
             if name not in mine:
                 mine[name] = tensor.new_empty(len(range(world.rank, about["size"], world.size)), tensor.shape[1])
-            mine[name][ids[wanted] // world.size] = tensor[wanted]
+            for first in firsts:  # one or none
+                shared = tensor[first // about["ranks"] :: period // about["ranks"]]
+                mine[name][first // world.size :: period // world.size] = shared
     bank = MemoryBank(mine["rows"].to(world.device), about["size"], world, search)
     return bank, mine["labels"].to(world.device).T if "labels" in mine else None
 

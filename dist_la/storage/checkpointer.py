@@ -101,9 +101,9 @@ class Checkpointer:
             state.save(name, draft)
         if world.any(not all(all_finite(tensors) for tensors, _ in draft.parts.values())):
             raise UsageError(f"training has diverged by step {step}, which is not saved. Lower the learning rate")
-        # A copy in host memory, which further training leaves alone.
+        # In the background it must be a copy, which further training leaves alone.
         parts = {
-            file: ({name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}, about)
+            file: ({name: tensor.detach().to("cpu", copy=self._background) for name, tensor in tensors.items()}, about)
             for file, (tensors, about) in draft.parts.items()
         }
         self._pending = Save(self._folder, step, draft.facts, parts, world, keep_for_good)
@@ -128,7 +128,9 @@ class Checkpointer:
 
 
 def all_finite(tensors: Mapping[str, torch.Tensor]) -> bool:
-    return all(tensor.isfinite().all() for tensor in tensors.values() if tensor.is_floating_point())
+    """A NaN or an infinity shows in the least or the greatest value, and finding those takes no memory."""
+    floats = (tensor for tensor in tensors.values() if tensor.is_floating_point() and tensor.numel())
+    return all(end.isfinite() for tensor in floats for end in (tensor.amin(), tensor.amax()))
 
 
 def require_finite_loss(loss: float, step: int) -> None:

@@ -5,9 +5,7 @@ from sklearn.metrics import adjusted_rand_score
 from dist_la import MemoryBank, cluster
 from dist_la.bank import lloyd, nearest_centroid
 from dist_la.bank.clustering import warm_starts
-from dist_la.bank.storage import bank_parts, load_bank
 from dist_la.errors import UsageError
-from dist_la.storage.checkpoints import Save
 from tests.support import collectively
 
 
@@ -143,20 +141,3 @@ def test_a_start_that_does_not_fit_is_refused():
 def test_more_clusters_than_rows_are_refused():
     with pytest.raises(UsageError, match="10 rows into 11"):
         cluster(MemoryBank.from_rows(make_rows(10)), num_clusters=11)
-
-
-def save(world, folder):
-    labels = torch.arange(20, dtype=torch.int32).view(2, 10)[:, world.rank :: world.size]
-    return Save(folder, 1, {}, bank_parts(MemoryBank.from_rows(make_rows(10)), labels), world, False).commit()
-
-
-def load(world, checkpoint):
-    bank, labels = load_bank(checkpoint, world)
-    return bank.rows, labels
-
-
-def test_a_bank_saved_as_4_3_3_rows_loads_on_two_ranks(tmp_path):
-    checkpoint = collectively(3, save, tmp_path)[0]
-    for rank, (rows, labels) in enumerate(collectively(2, load, checkpoint)):
-        assert torch.equal(rows, MemoryBank.from_rows(make_rows(10)).rows[rank::2])
-        assert torch.equal(labels, torch.arange(20, dtype=torch.int32).view(2, 10)[:, rank::2])

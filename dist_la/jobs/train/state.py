@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -24,7 +25,8 @@ from dist_la.storage.checkpoints import Checkpoint
 class State:
     encoder: Encoder
     optimizer: torch.optim.Optimizer
-    bank: MemoryBank
+    settings: TrainSettings
+    world: World
     cursor: Cursor
     log_partition: Tensor  # [] NCE's log Z in float64, or NaN before its first step
     labels: Tensor | None = None  # [H, this rank's rows] of the current epoch's clustering
@@ -34,13 +36,18 @@ class State:
     def step(self) -> int:
         return self.cursor.step
 
+    @cached_property
+    def bank(self) -> MemoryBank:
+        """Random at first. It is drawn when first used, so a run that resumes never holds two."""
+        size, settings = len(self.cursor.index), self.settings
+        return MemoryBank.random(size, settings.model.dim, self.world, settings.seed, settings.la.search)
+
     @classmethod
     def around(cls, encoder: Encoder, settings: TrainSettings, index: Index, world: World) -> "State":
-        """At step 0, with a random bank."""
-        bank = MemoryBank.random(len(index), settings.model.dim, world, settings.seed, settings.la.search)
+        """At step 0."""
         cursor = Cursor(index, settings.batch_size, settings.seed, settings.data, world)
         log_partition = torch.full((), math.nan, dtype=torch.float64, device=world.device)
-        return cls(encoder, build_optimizer(encoder, settings.optimizer), bank, cursor, log_partition)
+        return cls(encoder, build_optimizer(encoder, settings.optimizer), settings, world, cursor, log_partition)
 
     def by_name(self) -> dict[str, Stateful]:
         """For the checkpointer. The model's file is also an export."""
@@ -53,6 +60,6 @@ class State:
         draft.facts["log_partition"] = None if self.log_partition.isnan() else float(self.log_partition)
 
     def restore(self, name: str, checkpoint: Checkpoint) -> None:
-        self.bank, self.labels = load_bank(checkpoint.path, self.bank.world, self.bank.search_kind)
+        self.bank, self.labels = load_bank(checkpoint.path, self.world, self.settings.la.search)
         if (log_partition := checkpoint.facts["log_partition"]) is not None:
             self.log_partition.fill_(log_partition)
