@@ -3,7 +3,6 @@
 import json
 import logging
 import multiprocessing
-import tarfile
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
@@ -12,13 +11,12 @@ from pathlib import Path
 
 import numpy as np
 from pydantic import Field
-from webdataset import TarWriter
 
 from dist_la.config import Location
 from dist_la.data.images import Unreadable, for_shard
 from dist_la.data.index import Index, open_index
 from dist_la.data.kinds.shard import WHOLE_GROUPS, Content, Samples, digest_of
-from dist_la.data.kinds.tar import Tar
+from dist_la.data.kinds.tar import Tar, write_tar
 from dist_la.data.loader import LoaderSettings
 from dist_la.data.locations import Source, is_remote, split_list
 from dist_la.data.manifest import MANIFEST, UNFINISHED, write_pack_index
@@ -125,11 +123,11 @@ class _Packer:
         """Write a shard unless it is there, and list its images as indexing would."""
         first = number * self.settings.shard_size
         route = Route.straight(self.index, self.order[first : first + self.settings.shard_size])
-        if not (was_there := self.path(number).exists()):
-            self._write_new(number, first, route)
+        if not self.path(number).exists():
+            with files.written_aside(self.path(number)) as aside:
+                return write_tar(aside, self._members(first, route))
         samples = Tar(look_at(str(self.path(number)))).scan(ReadingSettings())
-        if was_there:
-            self._require_current(samples, route)
+        self._require_current(samples, route)
         return samples
 
     def _require_current(self, packed: Samples, route: Route) -> None:
@@ -148,17 +146,15 @@ class _Packer:
         """Of the image's original, if the source is itself a packed and shrunk one."""
         return int(self.index.places["digest"][id]) or digest_of(content)
 
-    def _write_new(self, number: int, first: int, route: Route) -> None:
-        with (
-            files.written_aside(self.path(number)) as aside,
-            aside.open("wb") as file,
-            TarWriter(file, encoder=False, mtime=0, format=tarfile.USTAR_FORMAT) as writer,
-        ):
-            for position, (id, content) in enumerate(read(self.index, route), first):
-                try:
-                    writer.write({"__key__": f"{position:010d}", **self._sample(id, content)})
-                except Unreadable as error:
-                    log.warning("leaving out an unreadable image, %s: %s", self.index.describe(id), error)
+    def _members(self, first: int, route: Route) -> Iterator[tuple[str, bytes]]:
+        """The files of a shard's samples, which are numbered from `first`."""
+        for position, (id, content) in enumerate(read(self.index, route), first):
+            try:
+                sample = self._sample(id, content)
+            except Unreadable as error:
+                log.warning("leaving out an unreadable image, %s: %s", self.index.describe(id), error)
+            else:
+                yield from ((f"{position:010d}.{suffix}", sample[suffix]) for suffix in sorted(sample))
 
     def _sample(self, id: int, content: Content) -> dict[str, bytes]:
         if isinstance(content, Unreadable):

@@ -1,5 +1,7 @@
 import signal
+import tarfile
 import time
+from dataclasses import replace
 
 import pytest
 import webdataset
@@ -8,6 +10,9 @@ from PIL import Image
 from dist_la.data.digests import content_digests, digest_of
 from dist_la.data.images import decode
 from dist_la.data.index import open_index
+from dist_la.data.kinds.tar import Tar, write_tar
+from dist_la.data.reading import ReadingSettings
+from dist_la.data.transport.file import look_at
 from dist_la.errors import UsageError
 from dist_la.jobs import pack
 from tests.data.support import contents, items
@@ -22,6 +27,15 @@ def test_shards_are_shuffled_and_webdataset_reads_them(data):
         name for _, name in items(data / "shards")
     ]
     assert len({sample["cls"] for sample in samples[:12]}) == 3
+
+
+def test_a_shard_is_listed_while_it_is_written_as_a_scan_would_list_it(data, tmp_path):
+    with tarfile.open(min(data.glob("shards/*.tar"))) as tar:
+        members = [(entry.name, tar.extractfile(entry).read()) for entry in tar]
+    written = write_tar(tmp_path / "a.tar", members)
+    scanned = Tar(look_at(str(tmp_path / "a.tar"))).scan(ReadingSettings())
+    assert len(written.keys) == len(members) // 3 and written.places.tolist() == scanned.places.tolist()
+    assert replace(written, places=None) == replace(scanned, places=None)
 
 
 def pack_only_the_first_shards(*words):

@@ -9,12 +9,13 @@ import tarfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
 from dist_la.data.images import is_clutter, is_image_name
-from dist_la.data.kinds.members import PACKED_NOTE, Member, Sample, find_samples
+from dist_la.data.kinds.members import PACKED_NOTE, Found, Member, Sample, find_samples
 from dist_la.data.kinds.shard import MAX_IMAGE_BYTES, PLACE, Content, Samples, Shard, digest_of
 from dist_la.data.reading import ReadingSettings
 from dist_la.data.transport.streams import open_file, read_spans, require_unchanged
@@ -43,18 +44,7 @@ class Tar(Shard):
     def scan(self, reading: ReadingSettings) -> Samples:
         wants_json = bool(reading.label_field) and not str(reading.label_field).endswith(".cls")
         members, header, checksum = self.read_members(is_image_name, wants_json)
-        found = find_samples(members, reading, self.file.name)
-        return Samples(
-            [sample.key for sample in found.samples],
-            [sample.name for sample in found.samples],
-            places_of(found.samples),
-            found.naming,
-            found.label_problem,
-            found.passed_over,
-            is_shuffled=found.is_packed,
-            header=header,
-            checksum=checksum,
-        )
+        return _as_samples(find_samples(members, reading, self.file.name), header, checksum)
 
     def read_members(self, is_image: Callable[[str], bool], wants_json: bool) -> tuple[list[Member], bytes, int]:
         """Read the whole file. Returns its members, the shard's header, and the CRC-32 of the first image."""
@@ -118,6 +108,39 @@ class Tar(Shard):
             if digest_of(content) != digest or digest_of(note) != checksum:
                 raise self.file.changed()
             yield content
+
+
+def write_tar(path: Path, files: Iterable[tuple[str, bytes]]) -> Samples:
+    """Write these names and contents as a tar. Returns what `Tar.scan` would find, without reading it back."""
+    members, checksum = [], None
+    with path.open("wb") as out:
+        for name, content in files:
+            entry = tarfile.TarInfo(name)
+            entry.size = len(content)
+            out.write(entry.tobuf(tarfile.USTAR_FORMAT))
+            members.append(member := Member(name, out.tell(), len(content)))
+            out.write(content + bytes(-len(content) % tarfile.BLOCKSIZE))
+            if is_image_name(name):
+                member.digest, member.is_image = digest_of(content), True
+                checksum = zlib.crc32(content) if checksum is None else checksum
+            else:
+                member.note = content
+        out.write(bytes(2 * tarfile.BLOCKSIZE))  # the end marker
+    return _as_samples(find_samples(members, ReadingSettings(), path.name), b"", checksum or 0)
+
+
+def _as_samples(found: Found, header: bytes, checksum: int) -> Samples:
+    return Samples(
+        [sample.key for sample in found.samples],
+        [sample.name for sample in found.samples],
+        places_of(found.samples),
+        found.naming,
+        found.label_problem,
+        found.passed_over,
+        is_shuffled=found.is_packed,
+        header=header,
+        checksum=checksum,
+    )
 
 
 def places_of(samples: Iterable[Sample]) -> np.ndarray:
