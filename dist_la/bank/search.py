@@ -6,8 +6,8 @@ Both give float32 products, and tables of at most k columns.
 import math
 import warnings
 from collections.abc import Callable
-from functools import cached_property
-from typing import Literal
+from functools import cached_property, wraps
+from typing import Literal, ParamSpec, TypeVar
 
 import numpy as np
 import torch
@@ -21,8 +21,27 @@ from dist_la.runtime.world import World
 SearchKind = Literal["auto", "dense", "screened"]
 Table = tuple[Tensor, Tensor]  # local row numbers [Q, m], and their cosines with the queries
 
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
 DENSE_SCORES = {"cpu": 1 << 25, "cuda": 1 << 28}  # the most that exist at a time
 _SAMPLED_NEIGHBOURS = 96  # more gives a tighter floor from a dearer sample
+
+
+def quicker_search(num_queries: int, width: int) -> SearchKind:
+    """For a bank that will answer only so many queries. With few, the screen costs more to build than it saves."""
+    return "dense" if num_queries < 3 * width else "auto"
+
+
+def _never_compiled(method: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """`torch.compiler.disable`, but put off until something is compiled, since it takes a second to import."""
+
+    @wraps(method)
+    def call(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
+        chosen = torch.compiler.disable(method) if torch.compiler.is_compiling() else method
+        return chosen(*arguments, **keywords)
+
+    return call
 
 
 class DenseSearch:
@@ -67,7 +86,7 @@ class ScreenedSearch:
         if "_screen" in vars(self):
             self._screen.update(local, self._rows[local])
 
-    @torch.compiler.disable
+    @_never_compiled
     def best(self, queries: Tensor, k: int, subset: Tensor | None, num_searched: int) -> Table:
         if 16 * k >= num_searched or not len(queries):  # a screen would spare too little
             return _score_all(self._rows, queries, k, subset, _top_by_numpy)
@@ -83,7 +102,7 @@ class ScreenedSearch:
             row[short], cosine[short] = row_again, cosine_again
         return row, cosine
 
-    @torch.compiler.disable
+    @_never_compiled
     def weighted_sum(self, row: Tensor, weights: Tensor, subset: Tensor | None) -> Tensor:
         starts = torch.arange(len(row) + 1) * row.shape[1]
         row, weights = row.flatten(), weights.flatten()

@@ -1,12 +1,12 @@
 """Turn a plan of which images to read into this rank's batches, in worker processes or in this one."""
 
 import logging
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from functools import partial
 from itertools import islice
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -28,6 +28,7 @@ from dist_la.runtime.world import World
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
 CROP_STREAM, COLOUR_STREAM = 101, 102
 _LARGE_FILE = 32_000  # bytes, from which decoding leaves Python's lock free for long enough that threads pay
 
@@ -102,6 +103,14 @@ def _fill_batches(
             yield _fill(next(arrays), items, num_real, plan, views, num_threads)
 
 
+def decode_each(work: Callable[[int], T], contents: Sequence[Content], num_threads: int) -> list[T]:
+    """What `work` gives for each place in `contents`. Threads share it only where the files are large."""
+    if num_threads > 1 and sum(len(each) for each in contents if isinstance(each, bytes)) > _LARGE_FILE * len(contents):
+        with ThreadPoolExecutor(num_threads) as pool:
+            return list(pool.map(work, range(len(contents))))
+    return list(map(work, range(len(contents))))
+
+
 def _fill(
     images: np.ndarray, items: list[tuple[int, Content]], num_real: int, plan: Plan, views: Views, num_threads: int
 ) -> _Contents:
@@ -117,11 +126,7 @@ def _fill(
         except Unreadable as error:
             return error.with_traceback(None)
 
-    if num_threads > 1 and sum(len(each) for each in contents if isinstance(each, bytes)) > _LARGE_FILE * len(ids):
-        with ThreadPoolExecutor(num_threads) as pool:
-            outcomes = list(pool.map(cut, range(len(ids))))
-    else:
-        outcomes = list(map(cut, range(len(ids))))
+    outcomes = decode_each(cut, contents, num_threads)
     readable, unreadable, remarks = np.ones(len(ids), bool), [], dict[str, str]()
     for slot, (id, outcome) in enumerate(zip(ids.tolist(), outcomes, strict=True)):
         if isinstance(outcome, Unreadable):

@@ -116,7 +116,7 @@ class RandomCrops:
 
     def cut(self, content: bytes, draws: list[list[float]], out: np.ndarray) -> tuple[str, ...]:
         if self.size < _LARGE_VIEW or not (jpeg := _at_full_scale(content, self.min_side)):
-            image = _picture(content, self.min_side, self.image)
+            image = picture_of(content, self.min_side, self.image)
             out[:] = self(image, draws)
             return image.info.get(REMARKS, ())
         boxes = [random_box(jpeg.width, jpeg.height, self.augment, each) for each in draws]
@@ -177,7 +177,7 @@ class CentreCrop:
         return math.ceil(1.25 * self.image.resized_side) if self.image.reduce_jpeg else None
 
     def cut(self, content: bytes, draws: list[list[float]], out: np.ndarray) -> tuple[str, ...]:
-        image = _picture(content, self.min_side, self.image)
+        image = picture_of(content, self.min_side, self.image)
         out[:] = self._crops(image, image.info.get(BOX))
         return image.info.get(REMARKS, ())
 
@@ -216,7 +216,7 @@ def _at_full_scale(content: bytes, min_side: int | None) -> PlainJpeg | None:
     return None if jpeg and min_side and min(jpeg.width, jpeg.height) >= 2 * min_side else jpeg
 
 
-def _picture(content: bytes, min_side: int | None, settings: ImageSettings) -> Image.Image:
+def picture_of(content: bytes, min_side: int | None, settings: ImageSettings) -> Image.Image:
     """What `decode` gives, in half the time for a tiny JPEG."""
     if jpeg := _at_full_scale(content, min_side):
         return Image.fromarray(jpeg.top_rows(jpeg.height))

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dist_la.bank.memory import MemoryBank
+from dist_la.bank.search import quicker_search
 from dist_la.bank.selection import EMPTY, select
 from dist_la.runtime.progress import Progress
 from dist_la.runtime.watchdog import enter_phase
@@ -16,7 +17,6 @@ from dist_la.runtime.world import World
 
 DEFAULT_K, DEFAULT_TEMPERATURE = 200, 0.07
 _QUERIES_AT_ONCE = 512
-_QUERIES_PER_COLUMN = 3  # of the features. With fewer queries, the CPU's screen costs more to build than it saves.
 
 
 @dataclass(frozen=True)
@@ -77,8 +77,7 @@ def votes(
     """
     counts = world.stack(torch.tensor([len(gallery.ids), len(queries.ids)], device=world.device))
     total, most_queries = int(counts[:, 0].sum()), int(counts[:, 1].max())
-    few_queries = int(counts[:, 1].sum()) < _QUERIES_PER_COLUMN * gallery.vectors.shape[1]
-    bank = MemoryBank(gallery.vectors, total, world, "dense" if few_queries else "auto")
+    bank = MemoryBank(gallery.vectors, total, world, quicker_search(int(counts[:, 1].sum()), gallery.vectors.shape[1]))
     step = max(1, _QUERIES_AT_ONCE // world.size)
     sorted_contents = None if gallery.contents is None else gallery.contents.sort().values
     for start in range(0, most_queries, step):

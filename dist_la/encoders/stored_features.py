@@ -22,7 +22,7 @@ from dist_la.encoders.saved import SavedEncoder
 from dist_la.errors import UsageError
 from dist_la.runtime.watchdog import enter_phase
 from dist_la.storage import files, outputs
-from dist_la.storage.tables import read_table, write_table
+from dist_la.storage.tables import read_columns, write_table
 
 VECTORS, ITEMS, DIGESTS, ABOUT = "features.npy", "items.csv", "digests.npy", "features.json"
 _UNFINISHED = ".embedding"
@@ -81,14 +81,14 @@ class StoredFeatures(Features):
         about = files.read_json(folder / ABOUT)
         try:
             vectors = np.load(folder / VECTORS, mmap_mode="r")
-            items = [(row["key"], row["label"]) for row in read_table(folder / ITEMS)]
+            keys, names = read_columns(folder / ITEMS, ["key", "label"])
             has_digests = about["format"] > 1
             digests = np.load(folder / DIGESTS) if has_digests else np.full(len(vectors), NO_DIGEST, np.uint64)
         except (OSError, ValueError, KeyError, EOFError) as error:
             raise UsageError(f"{folder} is not as `embed` wrote it, with `key,label` in {ITEMS}: {error}") from None
-        if not len(items) == len(vectors) == len(digests):
-            raise UsageError(f"{folder} has {len(items)} rows in {ITEMS} and {len(vectors)} in {VECTORS}")
-        keys, (labels, classes) = [key for key, _ in items], number_classes([label for _, label in items])
+        if not len(keys) == len(vectors) == len(digests):
+            raise UsageError(f"{folder} has {len(keys)} rows in {ITEMS} and {len(vectors)} in {VECTORS}")
+        labels, classes = number_classes(names)
         if has_digests and about["keys"] != fingerprint_of(keys):
             raise UsageError(
                 f"the keys in {folder / ITEMS} were sorted or changed, so its rows no longer match those of {VECTORS}. "

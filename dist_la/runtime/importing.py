@@ -1,6 +1,7 @@
 """Load a large library quickly and quietly."""
 
 import gc
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,7 +15,7 @@ def importing() -> Iterator[None]:
 
     An import makes many objects and little garbage, so the collector rests meanwhile. That saves a fifth of the time.
     """
-    was_collecting = gc.isenabled()
+    was_collecting, num_loaded = gc.isenabled(), len(sys.modules)
     gc.disable()
     try:
         with warnings.catch_warnings():
@@ -22,7 +23,7 @@ def importing() -> Iterator[None]:
             warnings.filterwarnings("ignore", "IProgress not found")
             yield
     finally:
-        if current_caller().owns_process:
+        if current_caller().owns_process and len(sys.modules) > num_loaded:
             gc.freeze()  # what is loaded stays until the process ends, so no later collection need look at it
         if was_collecting:
             gc.enable()

@@ -1,7 +1,7 @@
 """CSV files in which users' text stays text when a spreadsheet opens them."""
 
 import csv
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from dist_la.errors import UsageError
@@ -31,11 +31,12 @@ def unescaped(cell: str) -> str:
     return cell[1:] if cell.startswith("'") and cell[1:].startswith(_ESCAPED) else cell
 
 
-def read_table(path: Path) -> Iterator[dict[str, str]]:
-    """The rows that `write_table` wrote."""
+def read_columns(path: Path, names: Sequence[str]) -> list[list[str]]:
+    """These columns of a table that `write_table` wrote. Raises `ValueError` if it lacks one."""
     with path.open(newline="", encoding="utf-8-sig", errors="surrogateescape") as file:
+        reader = csv.reader(file)
         try:
-            for row in (reader := csv.DictReader(file, restval="", restkey="")):
-                yield {name: unescaped(cell) for name, cell in row.items() if name}
+            header, rows = next(reader, []), [tuple(row) for row in reader if row]
         except csv.Error as error:
-            raise UsageError(f"cannot read {path}, line {reader.line_num + 1}: {error}") from None
+            raise UsageError(f"cannot read {path}, line {reader.line_num}: {error}") from None
+    return [[unescaped(row[at]) if at < len(row) else "" for row in rows] for at in map(header.index, names)]

@@ -10,7 +10,7 @@ from dist_la.cli import commands
 from dist_la.config import read_yaml
 from dist_la.errors import UsageError
 from dist_la.storage import files
-from dist_la.storage.tables import read_table
+from dist_la.storage.tables import read_columns
 from tests.support import run
 from tools.ranks import Ranks
 
@@ -31,7 +31,7 @@ CASES = {
     "large.json": (None, "larger than the 256 MB"),
     "cell.csv": ("key,label\na," + "x" * 200_000, "line 2.*field limit"),
 }
-READERS = {".yaml": read_yaml, ".json": files.read_json, ".csv": lambda path: list(read_table(path))}
+READERS = {".yaml": read_yaml, ".json": files.read_json, ".csv": lambda path: read_columns(path, ["key"])}
 
 
 def read_all_under_caps(folder):

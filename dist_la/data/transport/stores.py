@@ -10,6 +10,7 @@ import fsspec
 
 from dist_la.data.transport.retry import Busy, Refused, failure_of
 from dist_la.errors import UsageError
+from dist_la.runtime.importing import importing
 
 _DRIVERS = {  # the package for each scheme
     **dict.fromkeys(("s3", "s3a"), "s3fs"),
@@ -48,7 +49,8 @@ def _start_driver(scheme: str) -> Any:
         known = "s3://, gs://, az://, hf:// and http(s)://"
         raise UsageError(f"cannot read {scheme}:// sources, only {known}. Use `pipe:` with a command that can")
     try:
-        return fsspec.filesystem(scheme, skip_instance_cache=True)
+        with importing():
+            return fsspec.filesystem(scheme, skip_instance_cache=True)
     except ImportError:
         raise UsageError(f"{scheme}:// needs a driver: pip install {_DRIVERS[scheme]}") from None
     except ValueError as error:  # Azure's driver, when no account is named

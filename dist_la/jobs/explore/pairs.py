@@ -5,8 +5,8 @@ copy may have 0.7. But a copy is nearly always among an image's nearest few, and
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,11 +14,14 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
+from dist_la.bank.memory import MemoryBank
+from dist_la.bank.search import quicker_search
 from dist_la.data.randomness import sample
 from dist_la.jobs.explore.pictures import Pictures
 from dist_la.jobs.explore.search import UnitRows, blocks
 from dist_la.runtime.progress import Progress
 from dist_la.runtime.watchdog import enter_phase
+from dist_la.runtime.world import World
 
 NEIGHBOURS = 16  # that are looked at for each image
 MIN_LIKENESS = 0.95
@@ -27,6 +30,10 @@ _PROPOSED_GAP, _PROPOSED_COSINE, _FEWEST_PROPOSED = 0.5, 0.98, 20_000
 _SURE_GAP, _SURE_COSINE = 0.1, 0.99999  # for pairs whose pixels cannot be read
 _MOST_EXACT_PAIRS, _REDUCED_WIDTH, _CELLS_SEARCHED = 20_000**2, 128, 12
 _SKETCH_SIDE, _SMALL_SIDE, _COLOUR_WEIGHT = 32, 128, 8
+_QUERIES_AT_ONCE = 512
+
+# From unit queries [Q, D] and k to the places [Q, k] of their nearest rows, or -1, and the cosines with those.
+_Search = Callable[[Tensor, int], tuple[np.ndarray, np.ndarray]]
 
 
 @dataclass(frozen=True)
@@ -46,12 +53,12 @@ class Pairs:
 def nearest_pairs(first: UnitRows, rows: np.ndarray, second: UnitRows, matches: np.ndarray) -> Pairs:
     """Each of `rows` with its nearest few of `matches`. Within one set, a pair comes once, with its later row first."""
     same, k = first is second, min(NEIGHBOURS + (first is second), len(matches))
-    index, parts = _search_index(second, matches, len(rows)), []
+    is_small = len(matches) * len(rows) <= _MOST_EXACT_PAIRS or len(matches) < 40 * _num_cells(len(matches))
+    search, parts = _exact_search(second, matches, len(rows)) if is_small else _rough_search(second, matches), []
     with Progress("searching", len(rows), unit="image") as progress:
         for part, queries in blocks(first, rows):
-            places = index.search(queries.numpy(), k)[1]
+            places, cosines = search(queries, k)
             found, own = matches[places], np.broadcast_to(rows[part, None], places.shape)
-            cosines = np.stack([(second.rows(column) * queries).sum(dim=1).numpy() for column in found.T], axis=1)
             real = (places >= 0) & ((found != own) | (not same))
             distances = np.where(real, 1 - cosines, 0).clip(min=0)
             gaps = (distances + 1e-7) / (distances.max(axis=1, keepdims=True) + 1e-7)
@@ -67,25 +74,43 @@ def nearest_pairs(first: UnitRows, rows: np.ndarray, second: UnitRows, matches: 
     return pairs.where(by_gap[np.unique((pairs.rows * first.size + pairs.matches)[by_gap], return_index=True)[1]])
 
 
-def _search_index(source: UnitRows, ids: np.ndarray, num_queries: int) -> Any:
-    """A faiss index of these rows. A large one has a byte for each principal direction, and searches only a few of
-    the cells into which it sorts the rows."""
+def _exact_search(source: UnitRows, ids: np.ndarray, num_queries: int) -> _Search:
+    rows = torch.empty(len(ids), width := source.vectors.shape[1])
+    for part, block in blocks(source, ids):
+        rows[part] = block
+    bank = MemoryBank(rows, len(ids), World(), quicker_search(num_queries, width))
+
+    def search(queries: Tensor, k: int) -> tuple[np.ndarray, np.ndarray]:
+        found = [bank.nearest(part, k) for part in queries.split(_QUERIES_AT_ONCE)]
+        return np.concatenate([each.row for each in found]), np.concatenate([each.cosine for each in found])
+
+    return search
+
+
+def _rough_search(source: UnitRows, ids: np.ndarray) -> _Search:
+    """faiss keeps a byte for each principal direction, and searches a few of the cells into which it sorts the rows."""
     threads = torch.get_num_threads()
     import faiss  # slow to load
 
     faiss.omp_set_num_threads(threads)
-    width, num_cells = source.vectors.shape[1], round(2 * math.sqrt(len(ids)))
-    if len(ids) * num_queries <= _MOST_EXACT_PAIRS or len(ids) < 40 * num_cells:
-        index = faiss.IndexFlatL2(width)
-    else:
-        enter_phase("building a search index", unbounded=True)
-        reduction = f"PCAR{_REDUCED_WIDTH}," if width > _REDUCED_WIDTH else ""
-        index = faiss.index_factory(width, f"{reduction}IVF{num_cells},SQ8")
-        index.train(source.rows(sample(ids, 40 * num_cells)).numpy())
-        faiss.extract_index_ivf(index).nprobe = _CELLS_SEARCHED
+    enter_phase("building a search index", unbounded=True)
+    width, num_cells = source.vectors.shape[1], _num_cells(len(ids))
+    reduction = f"PCAR{_REDUCED_WIDTH}," if width > _REDUCED_WIDTH else ""
+    index = faiss.index_factory(width, f"{reduction}IVF{num_cells},SQ8")
+    index.train(source.rows(sample(ids, 40 * num_cells)).numpy())
+    faiss.extract_index_ivf(index).nprobe = _CELLS_SEARCHED
     for _, rows in blocks(source, ids):
         index.add(rows.numpy())
-    return index
+
+    def search(queries: Tensor, k: int) -> tuple[np.ndarray, np.ndarray]:
+        places = index.search(queries.numpy(), k)[1]
+        return places, np.stack([(source.rows(ids[column]) * queries).sum(dim=1) for column in places.T], axis=1)
+
+    return search
+
+
+def _num_cells(num_rows: int) -> int:
+    return round(2 * math.sqrt(num_rows))
 
 
 def copies_among(pairs: Pairs, first: Pictures, second: Pictures) -> Pairs:

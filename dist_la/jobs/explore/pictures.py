@@ -3,10 +3,10 @@
 import base64
 import io
 import logging
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import TypeVar
 
@@ -14,12 +14,14 @@ import numpy as np
 import torch
 from PIL import Image
 
-from dist_la.data.images import Unreadable, decode
+from dist_la.data.images import Unreadable
 from dist_la.data.index import Index, open_index
 from dist_la.data.lists import ABSENT
+from dist_la.data.loader import decode_each
 from dist_la.data.locations import from_storage
 from dist_la.data.plan import Route
-from dist_la.data.reader import read
+from dist_la.data.reader import Content, read
+from dist_la.data.views import picture_of
 from dist_la.encoders.extractor import Extractor
 from dist_la.encoders.features import Data
 from dist_la.encoders.stored_features import Features
@@ -68,24 +70,24 @@ class Pictures:
         if self.index is None or not row_of:
             return {}
 
-        def made(content: bytes | Unreadable) -> T | None:
+        def made(contents: Sequence[Content], place: int) -> T | None:
             try:
-                if isinstance(content, Unreadable):
+                if isinstance(content := contents[place], Unreadable):
                     raise content
-                return convert(decode(content, min_side, self.extractor.encoder.image))
+                return convert(picture_of(content, min_side, self.extractor.encoder.image))
             except Unreadable:
                 return None
 
         found: dict[int, T] = {}
         with (
-            closing(read(self.index, Route.straight(self.index, np.array(sorted(row_of))))) as contents,
-            ThreadPoolExecutor(torch.get_num_threads()) as pool,
+            closing(read(self.index, Route.straight(self.index, np.array(sorted(row_of))))) as files,
             Progress("pictures", len(row_of), unit="image") as progress,
         ):
-            while batch := dict(islice(contents, _FILES_AT_ONCE)):
+            while batch := dict(islice(files, _FILES_AT_ONCE)):
                 enter_phase("reading pictures")
-                results = zip(batch, pool.map(made, batch.values()), strict=True)
-                found |= {row_of[id]: result for id, result in results if result is not None}
+                contents = list(batch.values())
+                results = decode_each(partial(made, contents), contents, torch.get_num_threads())
+                found |= {row_of[id]: each for id, each in zip(batch, results, strict=True) if each is not None}
                 progress.advance(len(batch))
         return found
 
