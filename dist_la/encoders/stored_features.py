@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from dist_la.config import as_stored
+from dist_la.config import as_stored, build
 from dist_la.data.class_names import UNLABELLED, number_classes
 from dist_la.data.digests import NO_DIGEST
 from dist_la.data.index import Index
@@ -125,14 +125,17 @@ class StoredFeatures(Features):
 
     def check(self, encoder: Encoder | SavedEncoder, layer: str) -> None:
         """Refuse features that this job would not have computed itself."""
-        wanted = _provenance(encoder, layer)
-        others = [name for name in ("weights", "layer") if self.about[name] != wanted[name]]
-        if others := others + ["image"] * bool(encoder.image.differences(self.about["image"])):
-            name = others[0]
-            raise UsageError(
-                f"{self.source} was embedded with other `{name}`: {self.about[name]}, not {wanted[name]}. "
-                "Ask for those, or embed again"
-            )
+        if self.about["weights"] != encoder.fingerprint():
+            named = f" ({self.about['encoder']}, as it was then)" if "encoder" in self.about else ""
+            raise UsageError(f"{self.source} was embedded with other weights{named}. Use those, or embed again")
+        stored = build(ImageSettings, self.image)
+        others = [f"layer={self.layer}, not {layer}"] if self.layer != layer else []
+        others += [
+            f"image.{name}={getattr(stored, name)}, not {getattr(encoder.image, name)}"
+            for name in encoder.image.differences(self.about["image"])
+        ]
+        if others:
+            raise UsageError(f"{self.source} was embedded with {'; '.join(others)}. Ask for that, or embed again")
 
 
 def store_features(

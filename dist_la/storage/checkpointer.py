@@ -70,7 +70,7 @@ class Checkpointer:
         keep: int = 2,
         background: bool = False,
     ) -> None:
-        self._folder, self._kind, self._states, self._context = folder, kind, states, context
+        self._folder, self._states, self._context = folder, states, context
         self._facts, self._keep, self._background = {"kind": kind, **(facts or {})}, keep, background
         self._pending: Save | None = None
 

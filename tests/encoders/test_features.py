@@ -132,7 +132,7 @@ def test_a_list_picks_and_labels_stored_features(finished_run, tree, tmp_path, e
     assert found(finished_run, source).labels.tolist() == [1, -1, 0]
     assert_plain(labelled := found(finished_run, source, labelled_only=True), finished_run, tree)
     assert labelled.class_names().tolist() == ["b", "a"] and labelled.unreadable == {"blue/002.jpg": "c"}
-    with pytest.raises(UsageError, match="embedded with other `layer`"):
+    with pytest.raises(UsageError, match="embedded with layer="):
         found(finished_run, source, "embedding")
     (tmp_path / "list.csv").write_text("key,label\nred/003.jpg,River\nred/004.jpg,river\n")
     with pytest.raises(UsageError, match="would be two classes"):

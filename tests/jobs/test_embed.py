@@ -50,9 +50,12 @@ def test_stored_features_stand_in_for_their_images_and_for_no_others(data, own_r
         "all",
     ]
 
-    for words, what in [([own_run, "layer=conv1"], "layer"), ([own_run, "image.size=20"], "image"),
-                        ([own_run / "checkpoints/step-000000010"], "weights")]:  # fmt: skip
-        with pytest.raises(UsageError, match=f"embedded with other `{what}`"):
+    for words, what in [
+        ([own_run, "layer=conv1"], "layer=pooled, not conv1"),
+        ([own_run, "image.size=20"], "image.size=16, not 20"),
+        ([own_run / "checkpoints/step-000000010"], "other weights"),
+    ]:
+        with pytest.raises(UsageError, match=f"embedded with {what}"):
             run("eval", "knn", *words, *stored)
     run("embed", own_run, f"data={data / 'val'}", f"out={tmp_path}/vectors/val")
     with pytest.raises(UsageError, match="holds other features"):
