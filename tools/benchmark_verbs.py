@@ -6,6 +6,7 @@ FOLDER has a folder per class. The large input has `--large` of its images and a
 one run with an empty cache. From Python, the libraries are loaded already; a command loads them anew.
 """
 
+import compileall
 import logging
 import os
 import random
@@ -38,6 +39,7 @@ VERBS = {
     "clusters": f"clusters {ENCODER} data=train-features out=out/a.csv",
     "neighbours": f"neighbours {ENCODER} query.png data=train-features",
     "duplicates": f"duplicates {ENCODER} data=train-features out=out/a.csv",
+    "similar": f"duplicates {ENCODER} data=train-features out=out/a.csv min_cosine=0.95",
 }
 
 
@@ -85,6 +87,7 @@ def main():
     args = arguments(__doc__, images=None, small=500, large=20_000, only=",".join(VERBS), python_only=False)
     logging.getLogger("dist_la").setLevel(logging.WARNING)
     os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])
+    compileall.compile_dir(Path(__file__).parents[1] / "dist_la", quiet=1)  # as installing a package does
     paths, names = sorted(args.images.absolute().glob("*/*")), args.only.split(",")
     random.Random(0).shuffle(paths)
     with TemporaryDirectory() as scratch:
@@ -98,6 +101,7 @@ def main():
     for name in names:
         cells = [f"{ours:.2f} / {theirs:.2f}" for column in columns for theirs, ours in column[name]]
         verb = commands.find_command(VERBS[name].split())[0].name
+        verb += " min_cosine=0.95" * (name == "similar")
         print(f"| `{verb}` | {' | '.join(cells)} |")
 
 

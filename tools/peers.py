@@ -75,22 +75,25 @@ def linear(work):
     return search.fit(x, y).score(x_val, y_val)
 
 
-def fit(work):
-    """With five-fold cross-validation, which `classifier fit` does too."""
+def fit_and_check(x, y, path):
+    """With five-fold cross-validation, which `classifier fit` and `classifier add` do too."""
     from sklearn.linear_model import LogisticRegression
     from sklearn.model_selection import cross_val_score
 
-    (x, _, y), model = stored(work / "train-features"), LogisticRegression(C=10, max_iter=300)
-    (work / "peer.pickle").write_bytes(pickle.dumps(model.fit(x, y)))
+    model = LogisticRegression(C=10, max_iter=300)
+    path.write_bytes(pickle.dumps(model.fit(x, y)))
     return cross_val_score(model, x, y).mean()
+
+
+def fit(work):
+    x, _, y = stored(work / "train-features")
+    return fit_and_check(x, y, work / "peer.pickle")
 
 
 def add(work):
     """Logistic regression takes more examples by fitting again."""
-    from sklearn.linear_model import LogisticRegression
-
     (x, _, y), (x_new, _, y_new) = stored(work / "train-features"), stored(work / "val-features")
-    LogisticRegression(C=10, max_iter=300).fit(np.concatenate([x, x_new]), y + y_new)
+    return fit_and_check(np.concatenate([x, x_new]), y + y_new, work / "out/peer.pickle")
 
 
 def predict(work):
@@ -133,6 +136,9 @@ def duplicates(work):
     x, keys, _ = stored(work / "train-features")
     cosines, rows = faiss.knn(x, x, 2, faiss.METRIC_INNER_PRODUCT)
     write(work / "out/a.csv", keys, rows[:, 1], cosines[:, 1])
+
+
+similar = duplicates  # which compares no pixels, so this is the same job as ours with `min_cosine`
 
 
 if __name__ == "__main__":
