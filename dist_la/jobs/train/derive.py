@@ -32,6 +32,7 @@ _TUNED_SHARE = 0.4
 # The arithmetic that each rank may spend on tuning a backbone. On a CPU that is two to four minutes of one core.
 _TUNING_FLOPS = {"cpu": 2e13, "cuda": 2e16}
 _MOST_CLUSTERS = 30_000
+_SEARCHED_ROWS = 160_000  # of a large bank, in each step
 _SIZED_IMAGES = 15
 _NOT_PRINTED = ("image.mean", "image.std", "image.interpolation", "image.reduce_jpeg", "model.hidden", "keep_best")
 
@@ -107,7 +108,7 @@ def _from_scratch(given: Mapping[str, Any], load: Workload) -> dict[str, Any]:
     sizes = [size * min(1, max(0.1, num_images / 50_000)) for size in (50, 200, 800)]
     return _neighbours(given, num_images, sizes) | {
         "la.k": _within(num_images / 6, min(32, num_images // 2), 8192),
-        "la.search_share": _search_share(num_images, 3000),
+        "la.search_share": _search_share(num_images, _within(num_images / 16, 3000, _SEARCHED_ROWS)),
         "la.views": "all",
         "la.temperature": 0.15,
         "la.weight": 2,
@@ -164,7 +165,7 @@ def _to_adapt(given: Mapping[str, Any], load: Workload) -> dict[str, Any]:
             "adapter.images": 100_000 if load.on_gpus else 20_000,
             "la.agreement_power": 2,
             "la.k": min(load.num_images, 4096),
-            "la.search_share": _search_share(load.num_images, 160_000),
+            "la.search_share": _search_share(load.num_images, _SEARCHED_ROWS),
             "clustering.repeats": 2,
             "tuned_share": tuned_share,
             "batch_size": batch_size,
@@ -185,7 +186,7 @@ def _neighbours(given: Mapping[str, Any], num_images: int, sizes: list[float]) -
 
 def _search_share(num_images: int, rows: int) -> float:
     """The share of the bank that makes about so many `rows`, but no less than was seen to keep the accuracy."""
-    return max(1 / 16, _rounded(min(1, rows / num_images)))
+    return max(1 / 128, _rounded(min(1, rows / num_images), digits=3))
 
 
 def _size_to_adapt(start: Encoder, side: int | None) -> int:
@@ -242,5 +243,5 @@ def _within(value: float, least: int, most: int) -> int:
     return max(1, least, min(most, round(value)))
 
 
-def _rounded(value: float) -> float:
-    return float(f"{value:.2g}")
+def _rounded(value: float, digits: int = 2) -> float:
+    return float(f"{value:.{digits}g}")

@@ -56,6 +56,15 @@ def test_the_schedules_that_auto_chooses(num_images, ranks, device, wanted):
     assert (found.schedule.kind, found.la.loss) == ("linear", "neighbours")
 
 
+@pytest.mark.parametrize(
+    ("num_images", "rows"),
+    [(2000, 2000), (20_000, 3000), (2_600_000, 160_000), (10**7, 160_000), (2 * 10**7, 160_000), (10**8, 10**8 / 128)],
+)
+def test_a_step_searches_no_more_rows_as_a_large_bank_grows_until_it_sees_a_128th(num_images, rows):
+    found = chosen("auto", num_images, ranks=8, device="cuda")
+    assert found.la.share_searched * num_images == pytest.approx(rows, rel=0.02)
+
+
 @pytest.fixture(scope="module")
 def transformer(tmp_path_factory):
     """An export with patches of 16 px that, like a downloaded network, was not trained here."""
