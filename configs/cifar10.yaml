@@ -1,6 +1,6 @@
 # The best recipe here for a short run on small images: four small views, Muon, and whitening at both ends.
-epochs: 7
-ir_epochs: 4
+epochs: 10
+ir_epochs: 7
 batch_size: 128
 image: {size: 28, crop_fraction: 1.0}
 augment: {size: 20, min_area: 0.3, jitter: 0.8, hue: 0.1}
