@@ -15,7 +15,7 @@ import threading
 import time
 import timeit
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -27,6 +27,7 @@ from sklearn.preprocessing import StandardScaler
 from dist_la.classifiers import NCMML
 from dist_la.classifiers.protocols import accuracy
 from tools.compare_classifiers import read_folder
+from tools.peers import one_thread
 
 
 class Gaussians:
@@ -98,7 +99,7 @@ def race(x: np.ndarray, y: np.ndarray, device: str) -> None:
         for c in (0.003, 0.03)
     }
     for name, model in {"NCMML": NCMML(device=device), **peers}.items():
-        with measure() as cost:
+        with one_thread() if name in peers else nullcontext(), measure() as cost:
             model.fit(x_train, y_train)
         print(f"| {name} | {cost['wall']:.1f} | {cost['cpu']:.1f} | {100 * model.score(x[test], y[test]):.1f} |")
 

@@ -32,6 +32,7 @@ from dist_la.jobs.evaluate.logistic import fit_tuned, held_out_ids
 from dist_la.runtime.world import World
 from tools.compare_classifiers import tuned_logistic_regression
 from tools.measuring import arguments, timed, working_memory
+from tools.peers import one_thread
 
 K, TEMPERATURE, SHOTS, CPU = knn.DEFAULT_K, knn.DEFAULT_TEMPERATURE, 5, torch.device("cpu")
 MODEL, SIZE = "resnet18.a1_in1k", 64
@@ -105,7 +106,8 @@ def our_probe(x, y, x_val, y_val):
 
 
 def sklearn_probe(x, y, x_val, y_val):
-    return 100 * tuned_logistic_regression(x, y).fit(x, y).score(x_val, y_val)
+    with one_thread():
+        return 100 * tuned_logistic_regression(x, y).fit(x, y).score(x_val, y_val)
 
 
 METHODS = {  # ours first, and the one that a user would try first second

@@ -20,6 +20,13 @@ def stored(folder):
     return x / np.linalg.norm(x, axis=1, keepdims=True), [row["key"] for row in rows], [row["label"] for row in rows]
 
 
+def one_thread():
+    """With more, NumPy's and SciPy's threads compete, and logistic regression takes several times as long."""
+    from threadpoolctl import threadpool_limits
+
+    return threadpool_limits(1)
+
+
 def write(path, *columns):
     with path.open("w") as file:
         csv.writer(file).writerows(zip(*columns, strict=True))
@@ -72,7 +79,8 @@ def linear(work):
 
     (x, _, y), (x_val, _, y_val) = stored(work / "train-features"), stored(work / "val-features")
     search = GridSearchCV(LogisticRegression(max_iter=300), {"C": [1, 10, 100]}, cv=ShuffleSplit(1, test_size=0.1))
-    return search.fit(x, y).score(x_val, y_val)
+    with one_thread():
+        return search.fit(x, y).score(x_val, y_val)
 
 
 def fit_and_check(x, y, path):
@@ -81,8 +89,9 @@ def fit_and_check(x, y, path):
     from sklearn.model_selection import cross_val_score
 
     model = LogisticRegression(C=10, max_iter=300)
-    path.write_bytes(pickle.dumps(model.fit(x, y)))
-    return cross_val_score(model, x, y).mean()
+    with one_thread():
+        path.write_bytes(pickle.dumps(model.fit(x, y)))
+        return cross_val_score(model, x, y).mean()
 
 
 def fit(work):
