@@ -57,7 +57,9 @@ def check(settings: TrainSettings, context: Context) -> Prepared:
     settings = settings.model_copy(update={"image": with_range(settings.image, [index], world, predates_ranges)})
     if latest:
         resuming.refuse_changes(settings, latest, len(index))
-    monitor, encoder = Monitor(settings, index, world), build_encoder(settings, world)
+    monitor = Monitor(settings, index, world)
+    enter_phase("building the network", unbounded=True)  # which loads libraries, and may download weights
+    encoder = build_encoder(settings, world)
     source = None if latest else _load_source(settings)
     if source:
         encoder.take_weights(source, str(settings.init_from))
