@@ -1,9 +1,11 @@
 """Find and join the other ranks, whether torchrun or srun has started them."""
 
+import gc
 import itertools
 import os
 import re
 import socket
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -11,6 +13,9 @@ from datetime import timedelta
 from functools import cache
 
 import torch.distributed as dist
+
+# Building DDP imports this module, whose default arguments would then keep that job's process group alive for good.
+import torch.distributed.nn  # noqa: F401
 
 from dist_la.errors import UsageError
 from dist_la.runtime.stop import Stopped
@@ -84,13 +89,27 @@ def connected(placement: Placement, world: World, watchdog: Watchdog) -> Iterato
         enter_phase("start-up", unbounded=True)
         try:
             yield
-        except Stopped:  # all ranks raise it at the same step, so they can still part in order
+        except Stopped as stop:  # all ranks raise it at the same step, so they can still part in order
             stopped = True
-        world.barrier()
+            traceback.clear_frames(stop.__traceback__)  # which hold the job's DDP, and so the group
+        _part(world)
     if own_group:
         dist.destroy_process_group()
     if stopped:
         raise Stopped
+
+
+def _part(world: World) -> None:
+    """Wait for all ranks, and leave gloo's threads nothing to do.
+
+    One that frees a tensor while Python shuts down aborts the process. They end with their group, but only if nothing
+    refers to it, and torch's compiler never lets go. So the last collective is one without a tensor.
+    """
+    gc.collect()  # the job's DDP may be part of a cycle
+    if world.device.type == "cpu":
+        dist.barrier()
+    else:
+        world.barrier()
 
 
 @cache

@@ -94,9 +94,11 @@ class Watchdog:
             # Two threads, because a frozen store blocks the one that talks to it.
             for task in [self._keep_time, self._listen] if self._store else [self._keep_time]:
                 (thread := threading.Thread(target=task, daemon=True)).start()
-                undo.callback(thread.join, timeout=2)
+                undo.callback(lambda thread: thread.join(patience), thread)
             undo.callback(self._done.set)
+            patience = 2.0  # an error must not wait for a frozen store
             yield
+            patience = self.limit  # a call to a slow store that returned while Python shuts down would abort it
 
     def end_job(self, message: str) -> None:
         """Called from another thread than the job's."""
