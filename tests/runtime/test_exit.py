@@ -3,11 +3,16 @@
 import os
 import subprocess
 import sys
+import threading
+import time
 
 import pytest
+import torch.distributed as dist
 
 from dist_la.runtime.launch import free_port
 from dist_la.runtime.stop import EXIT_STOPPED
+from dist_la.runtime.watchdog import Watchdog
+from dist_la.runtime.world import World
 from tests.jobs.evaluate.test_linear import SHORT
 from tests.support import train_words
 
@@ -68,6 +73,20 @@ def test_a_finished_run_leaves_no_threads(data, tmp_path):
 def test_a_stopped_probe_leaves_no_threads(own_run):
     words = ["eval", "linear", own_run, "recipe=paper", *SHORT]
     assert exit_codes(COUNTING_THREADS, "stop", *words) == [EXIT_STOPPED] * 2
+
+
+def test_a_finished_job_waits_for_its_last_call_to_a_slow_store():
+    calling, threads = threading.Event(), set(threading.enumerate())
+
+    class SlowStore(dist.HashStore):
+        def check(self, keys):
+            calling.set()
+            time.sleep(3)  # longer than a job that has failed would wait
+            return super().check(keys)
+
+    with Watchdog(World(), limit=60, may_exit=False).watching(SlowStore()):
+        assert calling.wait(30)
+    assert set(threading.enumerate()) <= threads
 
 
 @pytest.mark.slow
