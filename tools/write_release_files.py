@@ -82,6 +82,24 @@ def features_of(name, pictures):
         return encoder(torch.stack([encoder.transform(picture) for picture in pictures]))[:, :8].tolist()
 
 
+def predictions_of(classifier, out):
+    run(f"classifier predict {classifier} data=val out={out}")
+    return list(csv.DictReader(Path(out).read_text(encoding="utf-8-sig").splitlines()))
+
+
+def write_adapted_classifiers(expected):
+    """One on the `adapt` run that was stopped midway, and one that has gained a class since it was fitted."""
+    run("classifier fit runs/adapt data=train out=classifiers/adapt")
+    run("classifier eval classifiers/adapt data=val")
+    shutil.copytree("train", "first", ignore=shutil.ignore_patterns("red"))
+    shutil.copytree("train/red", "later/red")
+    run("classifier fit runs/adapt data=first out=classifiers/added")
+    run("classifier add classifiers/added data=later")
+    for name in ("adapt", "added"):
+        expected["classifiers"][name] = predictions_of(f"classifiers/{name}", f"{name}.csv")
+    run("suggest classifiers/adapt data=val count=3 out=round")
+
+
 def write_all():
     write_images()
     write_torchvision_export()
@@ -105,18 +123,19 @@ def write_all():
     learner.save("learner.safetensors")
     expected["learner"] = learner.predict(pictures).tolist()
     shutil.rmtree("unbroken")
-    for name in ("runs/finished", "runs/nce", "runs/online", "encoder.safetensors", "torchvision.safetensors"):
+    runs = [f"runs/{name}" for name in ("finished", "nce", "adapt", "online")]
+    for name in (*runs, "encoder.safetensors", "torchvision.safetensors"):
         expected["features"][name] = features_of(name, pictures)
 
     x, y = np.load("features/features.npy"), np.arange(30) // 10
     Path("estimators").mkdir()
     for method in ("ncm", "ncmml", "ncmc", "lmnn"):
         run(f"classifier fit runs/finished data=train method={method} out=classifiers/{method}")
-        run(f"classifier predict classifiers/{method} data=val out={method}.csv")
-        expected["classifiers"][method] = list(csv.DictReader(Path(f"{method}.csv").read_text().splitlines()))
+        expected["classifiers"][method] = predictions_of(f"classifiers/{method}", f"{method}.csv")
         estimator = getattr(dist_la, method.upper())(random_state=0).fit(x[::2], y[::2])
         save_estimator(estimator, Path(f"estimators/{method}.safetensors"))
         expected["estimators"][method] = estimator.predict_proba(x[1::2]).tolist()
+    write_adapted_classifiers(expected)
     Path("expected.json").write_text(json.dumps(expected))
 
 

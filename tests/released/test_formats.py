@@ -1,4 +1,4 @@
-"""What the release wrote opens in this version, and gives the results that the release got from it."""
+"""What each release wrote opens in this version, and gives the results that the release got from it."""
 
 import csv
 import json
@@ -19,10 +19,10 @@ from tests.support import results, run
 METHODS = ["ncm", "ncmml", "ncmc", "lmnn"]
 
 
-@pytest.fixture(scope="module")
-def root(tmp_path_factory):
+@pytest.fixture(scope="module", params=["format-1", "format-2"])
+def root(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("released")
-    with tarfile.open(Path(__file__).with_name("format-1.tar.xz")) as tar:
+    with tarfile.open(Path(__file__).with_name(f"{request.param}.tar.xz")) as tar:
         tar.extractall(folder, filter="data")
     for path in [*folder.rglob("*.yaml"), *folder.rglob("*.json")]:
         path.write_text(path.read_text().replace("/tmp/dist_la-release", str(folder)))
@@ -78,14 +78,20 @@ def test_features_stand_in_for_their_images(expected, tmp_path):
     assert results(tmp_path, "knn")["top1"] == results(Path("runs/finished"), "knn")["top1"]
 
 
-@pytest.mark.parametrize("method", METHODS)
-def test_a_classifier_predicts_as_it_did(method, expected, tmp_path):
-    run("classifier", "predict", f"classifiers/{method}", "data=val", f"out={tmp_path / 'found.csv'}")
-    found = csv.DictReader((tmp_path / "found.csv").read_text().splitlines())
-    for row, wanted in zip(found, expected["classifiers"][method], strict=True):
-        assert (row["key"], row["class_1"]) == (wanted["key"], wanted["class_1"])
-        for column in ("probability_1", "distance"):
-            assert float(row[column]) == pytest.approx(float(wanted[column]), abs=2e-3)
+def test_the_classifiers_predict_as_they_did(expected, tmp_path):
+    for name, rows in expected["classifiers"].items():
+        run("classifier", "predict", f"classifiers/{name}", "data=val", f"out={tmp_path / name}.csv")
+        found = csv.DictReader((tmp_path / f"{name}.csv").read_text(encoding="utf-8-sig").splitlines())
+        for row, wanted in zip(found, rows, strict=True):
+            assert (row["key"], row["class_1"]) == (wanted["key"], wanted["class_1"])
+            for column in ("probability_1", "distance"):
+                assert float(row[column]) == pytest.approx(float(wanted[column]), abs=2e-3)
+
+
+def test_the_classifiers_keep_their_examples_when_they_learn_more(expected, tmp_path):
+    for name in expected["classifiers"]:
+        copy = shutil.copytree(f"classifiers/{name}", tmp_path / name)
+        assert "knows 3 classes from 39 images" in run("classifier", "add", copy, "data=val").describe()
 
 
 @pytest.mark.parametrize("method", METHODS)
