@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from dist_la.api.classifier import Classifier as Classifier
+    from dist_la.api.demo import demo as demo
     from dist_la.api.verbs import *  # noqa: F403
     from dist_la.bank.clustering import cluster as cluster
     from dist_la.bank.memory import MemoryBank as MemoryBank
@@ -15,16 +16,15 @@ if TYPE_CHECKING:
     from dist_la.classifiers import NCM as NCM
     from dist_la.classifiers import NCMC as NCMC
     from dist_la.classifiers import NCMML as NCMML
-    from dist_la.cli.demo import demo as demo
-    from dist_la.cli.submit.command import submit as submit
-    from dist_la.cli.submit.status import status as status
     from dist_la.encoders.loading import load_encoder as load_encoder
     from dist_la.errors import UsageError as UsageError
     from dist_la.jobs.online.learner import OnlineLearner as OnlineLearner
     from dist_la.losses.aggregation import local_aggregation_loss as local_aggregation_loss
     from dist_la.runtime.stop import Stopped as Stopped
+    from dist_la.slurm.status import status as status
+    from dist_la.slurm.submit import submit as submit
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _VERBS = ["pack", "train", "evaluate", "compare", "embed", "export", "online", "report"]
 _VERBS += ["suggest", "neighbours", "clusters", "duplicates"]
@@ -37,11 +37,11 @@ _MODULES = {
     "Stopped": "runtime.stop",
     "UsageError": "errors",
     "cluster": "bank.clustering",
-    "demo": "cli.demo",
+    "demo": "api.demo",
     "load_encoder": "encoders.loading",
     "local_aggregation_loss": "losses.aggregation",
-    "status": "cli.submit.status",
-    "submit": "cli.submit.command",
+    "status": "slurm.status",
+    "submit": "slurm.submit",
 }
 __all__ = sorted(_MODULES)
 

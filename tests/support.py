@@ -11,10 +11,10 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
-from dist_la.cli import commands
-from dist_la.cli.program import show
-from dist_la.config import JobSettings, nest, parse_overrides
+from dist_la.config import JobSettings, arguments, nest, parse_overrides
+from dist_la.jobs import calling
 from dist_la.runtime.context import job_context
+from dist_la.runtime.program import show
 from dist_la.storage.checkpoints import list_checkpoints
 from tools.ranks import Ranks
 
@@ -60,7 +60,7 @@ def write_tar(path, members, mode="w"):
 
 def run(*words):
     """A command in this process. It returns its result, and its UsageError comes through."""
-    show(result := commands.run(*commands.parse([str(word) for word in words])))
+    show(result := calling.run(*arguments.parse([str(word) for word in words])))
     return result
 
 

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from dist_la.cli.submit.job import JobFolder
 from dist_la.config import recipe_names
 from dist_la.runtime.launch import free_port
+from dist_la.slurm.job import JobFolder
 from dist_la.storage.metrics import read_metrics
 from tests.support import (
     assert_same_checkpoint,

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from dist_la.data.bands import MAX_PIXELS
+from dist_la.data.images.bands import MAX_PIXELS
 from dist_la.errors import UsageError
 from dist_la.jobs.evaluate.detection.voc import read_split
 from tests.support import COLOURS, assert_same_checkpoint, encoded, picture, results, run, train_words

@@ -5,8 +5,8 @@ from unittest import mock
 
 import torch
 
-from dist_la.cli import commands
-from dist_la.data.plan import EpochSegment
+from dist_la.config import arguments
+from dist_la.data.stream.plan import EpochSegment
 from dist_la.jobs.train.derive import Workload, complete
 from dist_la.jobs.train.loop import Loop
 from dist_la.jobs.train.state import State
@@ -14,7 +14,7 @@ from dist_la.runtime.context import Context
 
 
 def settings_of(recipe, changes, num_images, world):
-    _, settings = commands.parse(["train", recipe, "data.train=nowhere", "out=nowhere", *changes])
+    _, settings = arguments.parse(["train", recipe, "data.train=nowhere", "out=nowhere", *changes])
     return complete(settings, Workload(num_images, None, world)) if settings.derive else settings
 
 

@@ -20,7 +20,7 @@ from sklearn.datasets import load_sample_images
 from torchvision.datasets import ImageFolder
 
 import dist_la
-from dist_la.data.views import CentreCrop
+from dist_la.data.images.views import CentreCrop
 from dist_la.runtime.hardware import cores_per_rank
 from tools.measuring import arguments, race
 

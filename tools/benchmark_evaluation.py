@@ -23,13 +23,14 @@ from sklearn.neighbors import KNeighborsClassifier
 from sklearn.preprocessing import normalize
 
 import dist_la
-from dist_la.data.labels import match_labels
-from dist_la.encoders import knn
-from dist_la.encoders.few_shot import DEFAULT_DRAWS, few_shot_accuracy
-from dist_la.encoders.grouping import DEFAULT_REPEATS, clustering_accuracy
-from dist_la.encoders.stored_features import StoredFeatures
+from dist_la.config.evaluate import DEFAULT_DRAWS, DEFAULT_REPEATS
+from dist_la.data.labels.matching import match_labels
 from dist_la.jobs.evaluate.logistic import fit_tuned, held_out_ids
+from dist_la.measures import knn
+from dist_la.measures.few_shot import few_shot_accuracy
+from dist_la.measures.grouping import clustering_accuracy
 from dist_la.runtime.world import World
+from dist_la.stored.feature_folder import StoredFeatures
 from tools.compare_classifiers import tuned_logistic_regression
 from tools.measuring import arguments, timed, working_memory
 from tools.peers import one_thread

@@ -19,11 +19,11 @@ from sklearn.cluster import KMeans
 from sklearn.metrics import pairwise_distances_argmin
 
 import dist_la
-from dist_la.data.views import ImageSettings
+from dist_la.config.images import ImageSettings
+from dist_la.config.model import ModelSettings
 from dist_la.encoders.encoder import Encoder
-from dist_la.jobs.explore.pairs import NEIGHBOURS, nearest_pairs
-from dist_la.jobs.explore.search import UnitRows
-from dist_la.models.build import ModelSettings
+from dist_la.features.nearest import UnitRows
+from dist_la.measures.pairs import NEIGHBOURS, nearest_pairs
 from tools.measuring import arguments, timed
 
 WIDTH, PEER_QUERIES = 512, 2000

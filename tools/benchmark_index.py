@@ -16,12 +16,12 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
+from dist_la.config.data import ReadingSettings
 from dist_la.data.index import index_from, open_index
-from dist_la.data.index_cache import Tables, cached
-from dist_la.data.plan import EpochSegment, Plan, cheap_sample
-from dist_la.data.randomness import uniform
-from dist_la.data.reading import ReadingSettings
-from dist_la.data.sources import Resolved
+from dist_la.data.sources.resolve import Resolved
+from dist_la.data.sources.scan_cache import Tables, cached
+from dist_la.data.stream.plan import EpochSegment, Plan, cheap_sample
+from dist_la.runtime.randomness import uniform
 from dist_la.runtime.world import World
 from tools.measuring import arguments
 

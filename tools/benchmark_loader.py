@@ -22,12 +22,14 @@ from sklearn.datasets import load_sample_images
 from torchvision import transforms
 
 import dist_la
-from dist_la.data.augment import augmented
-from dist_la.data.cursor import Cursor, StreamSettings
+from dist_la.config.data import StreamSettings
+from dist_la.config.images import AugmentSettings, ImageSettings
+from dist_la.config.model import ModelSettings
+from dist_la.data.images.augment import augmented
+from dist_la.data.images.views import RandomCrops
 from dist_la.data.index import open_index
-from dist_la.data.views import AugmentSettings, ImageSettings, RandomCrops
+from dist_la.data.stream.cursor import Cursor
 from dist_la.encoders.encoder import Encoder
-from dist_la.models.build import ModelSettings
 from dist_la.runtime.hardware import cores_per_rank
 from dist_la.runtime.world import World
 from tools.measuring import arguments, race

@@ -13,13 +13,13 @@ import torch
 import torch.nn.functional as F
 
 from dist_la import MemoryBank, load_encoder, local_aggregation_loss
-from dist_la.cli import commands
-from dist_la.data.augment import random_views
-from dist_la.data.colour import to_float
+from dist_la.config.arguments import parse
+from dist_la.data.images.augment import random_views
+from dist_la.data.images.colour import to_float
+from dist_la.data.images.views import CentreCrop
 from dist_la.data.index import open_index
-from dist_la.data.loader import load
-from dist_la.data.plan import EpochSegment, Plan
-from dist_la.data.views import CentreCrop
+from dist_la.data.stream.loader import load
+from dist_la.data.stream.plan import EpochSegment, Plan
 from dist_la.runtime.hardware import autocast, has_bf16
 from dist_la.runtime.world import World
 from tools.measuring import PAPER_ROWS, arguments, clustered_bank, race, working_memory
@@ -28,7 +28,7 @@ from tools.measuring import PAPER_ROWS, arguments, clustered_bank, race, working
 @torch.no_grad()
 def trained_bank(run, size, repeats, device):
     """Its labels only have to cost what real ones do: they are the signs of 15 random projections."""
-    settings = commands.parse(["train", str(run / "config.yaml")])[1]
+    settings = parse(["train", str(run / "config.yaml")])[1]
     encoder, index, rows = load_encoder(run).place(device), open_index(settings.data.train), []
     plan = Plan(index, torch.arange(len(index)).numpy(), 250, EpochSegment(1, 1, 1, 0), key=None)
     with load(plan, CentreCrop(encoder.image), World(), 0) as batches:

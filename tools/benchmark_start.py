@@ -20,9 +20,9 @@ import torch
 from PIL import Image
 
 import dist_la
-from dist_la.data.kinds.tar import Tar
-from dist_la.data.manifest import write_pack_index
-from dist_la.data.reading import ReadingSettings
+from dist_la.config.data import ReadingSettings
+from dist_la.data.sources.manifest import write_pack_index
+from dist_la.data.sources.tar import Tar
 from dist_la.data.transport.file import look_at
 from dist_la.jobs.train.loop import Loop
 from dist_la.runtime.hardware import keep_freed_memory

@@ -19,7 +19,8 @@ from tempfile import TemporaryDirectory
 
 from PIL import Image
 
-from dist_la.cli import commands
+from dist_la.config.arguments import find_command, parse
+from dist_la.jobs import calling
 from tools import peers
 from tools.measuring import arguments, timed
 
@@ -44,7 +45,7 @@ VERBS = {
 
 
 def call(line):
-    return commands.run(*commands.parse(line.split()))
+    return calling.run(*parse(line.split()))
 
 
 def command(*words):
@@ -100,7 +101,7 @@ def main():
     print("Our seconds / the peer's: small from Python, small as a command, then the large input likewise")
     for name in names:
         cells = [f"{ours:.2f} / {theirs:.2f}" for column in columns for theirs, ours in column[name]]
-        verb = commands.find_command(VERBS[name].split())[0].name
+        verb = find_command(VERBS[name].split())[0].name
         verb += " min_cosine=0.95" * (name == "similar")
         print(f"| `{verb}` | {' | '.join(cells)} |")
 

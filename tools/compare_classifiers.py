@@ -23,8 +23,8 @@ from dist_la.classifiers import LMNN, NCM, NCMC, NCMML
 from dist_la.classifiers.features import hold_out, rows_by_class
 from dist_la.classifiers.preparation import Preparation, wants_root
 from dist_la.classifiers.protocols import new_class_protocol
-from dist_la.data.labels import require_labels
-from dist_la.encoders.stored_features import StoredFeatures
+from dist_la.data.labels.matching import require_labels
+from dist_la.stored.feature_folder import StoredFeatures
 
 Data = tuple[np.ndarray, np.ndarray]
 

@@ -15,7 +15,7 @@ import numpy as np
 from PIL import Image
 
 import dist_la
-from dist_la.jobs.explore.search import UnitRows, nearest
+from dist_la.features.nearest import UnitRows, nearest
 
 PEER_COSINE = 0.95
 # The scale, and the JPEG quality or None for PNG.

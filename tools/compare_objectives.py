@@ -14,16 +14,16 @@ import scipy.sparse
 import torch
 import torch.nn.functional as F
 
-from dist_la.cli import commands
+from dist_la.config import arguments
+from dist_la.data.images.views import CentreCrop
 from dist_la.data.index import open_index
-from dist_la.data.labels import labels_like
-from dist_la.data.views import CentreCrop
-from dist_la.encoders import knn
+from dist_la.data.labels.matching import labels_like
 from dist_la.encoders.calibration import run_network
 from dist_la.encoders.extractor import Extractor
-from dist_la.encoders.few_shot import few_shot_accuracy
 from dist_la.jobs.train import job
 from dist_la.jobs.train.adapter import stored_views, train_adapter
+from dist_la.measures import knn
+from dist_la.measures.few_shot import few_shot_accuracy
 from dist_la.models.adapter import Adapter
 from dist_la.runtime.context import job_context
 from dist_la.runtime.hardware import precision_of_training
@@ -63,7 +63,9 @@ def main():
     parser.add_argument("changes", nargs="*", help="settings of `adapt`, as key=value")
     parser.add_argument("--seeds", type=int, default=2)
     args = parser.parse_args()
-    _, given = commands.parse(["train", "adapt", f"data.train={args.train}", "out=unused", "device=cpu", *args.changes])
+    _, given = arguments.parse(
+        ["train", "adapt", f"data.train={args.train}", "out=unused", "device=cpu", *args.changes]
+    )
     with job_context(given) as context:
         prepared, began = job.check(given, context), time.process_time()
         settings, train, encoder, test = prepared.settings, prepared.index, prepared.encoder, open_index(args.test)

@@ -19,14 +19,15 @@ from lightly.models.modules import SimCLRProjectionHead
 from lightly.transforms import SimCLRTransform
 
 import dist_la
-from dist_la.cli import commands
-from dist_la.data.images import decode
+from dist_la.config.arguments import parse
+from dist_la.config.optimizer import OptimizerSettings
+from dist_la.data.images.decode import decode
 from dist_la.data.index import open_index
-from dist_la.data.plan import Route
-from dist_la.data.reader import read
-from dist_la.encoders import knn
+from dist_la.data.stream.plan import Route
+from dist_la.data.stream.reader import read
 from dist_la.encoders.encoder import Encoder
-from dist_la.optim.optimizer import OptimizerSettings, build_optimizer, set_rate
+from dist_la.measures import knn
+from dist_la.optim.optimizer import build_optimizer, set_rate
 from dist_la.runtime.hardware import autocast
 from dist_la.runtime.world import World
 from dist_la.storage.metrics import read_metrics
@@ -91,7 +92,7 @@ def main():
     args = arguments(__doc__, run=None, out=None, choices=choices, trial_seconds=60, temperature=0.2, batch=256, seed=0)
     if not (args.run and args.out) or args.out.exists():
         raise SystemExit("give --run, and an --out that does not exist yet")
-    settings = commands.parse(["train", str(args.run / "config.yaml")])[1]
+    settings = parse(["train", str(args.run / "config.yaml")])[1]
     if not settings.data.val:
         raise SystemExit(f"{args.run} has no data.val to compare on")
     phases = [item for record in read_metrics(args.run) for item in record.items() if item[0].startswith("seconds/")]

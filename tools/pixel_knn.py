@@ -5,13 +5,14 @@ import argparse
 import torch
 import torch.nn.functional as F
 
+from dist_la.config.images import ImageSettings
+from dist_la.config.model import ModelSettings
+from dist_la.data.images.views import CentreCrop
 from dist_la.data.index import open_index
-from dist_la.data.labels import match_labels
-from dist_la.data.views import CentreCrop, ImageSettings
-from dist_la.encoders import knn
+from dist_la.data.labels.matching import match_labels
 from dist_la.encoders.encoder import Encoder
 from dist_la.encoders.extractor import Extractor
-from dist_la.models.build import ModelSettings
+from dist_la.measures import knn
 from dist_la.runtime.world import World
 
 

@@ -105,7 +105,7 @@ def _rank(environment, folder, function, args):
 def traced_main(words, trace):
     """Run a command, and note in the folder `trace` which images each step of each rank had."""
     from dist_la.cli import main
-    from dist_la.data.cursor import Cursor
+    from dist_la.data.stream.cursor import Cursor
 
     rest_of_epoch = Cursor.rest_of_epoch
     Path(trace).mkdir(exist_ok=True)

@@ -21,7 +21,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from dist_la.data.loader import Batch
+from dist_la.data.stream.loader import Batch
 from dist_la.encoders.encoder import Encoder
 from dist_la.jobs.train import loop
 from dist_la.runtime.hardware import has_bf16

@@ -19,8 +19,9 @@ from PIL import Image
 
 import dist_la
 from dist_la.classifiers import save_estimator
-from dist_la.cli import commands
-from dist_la.data.cursor import Cursor
+from dist_la.config import arguments
+from dist_la.data.stream.cursor import Cursor
+from dist_la.jobs import calling
 from dist_la.storage.files import FORMAT
 
 ROOT = Path("/tmp/dist_la-release")  # run folders name their data by this path, which the test replaces
@@ -38,7 +39,7 @@ PROBE = "linear runs/finished recipe=pooled epochs=2 batch_size=8 rates=0.1"
 
 
 def run(line):
-    commands.run(*commands.parse(line.split()))
+    calling.run(*arguments.parse(line.split()))
 
 
 def run_until(line, owner, method, calls):

@@ -8,18 +8,18 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 
-from dist_la.api.calling import call, settings_tree
 from dist_la.api.reference import with_settings_of
 from dist_la.config import build
+from dist_la.config.catalogue import JOBS
 from dist_la.errors import UsageError
-from dist_la.jobs.catalogue import JOBS
+from dist_la.jobs.calling import call, settings_tree
 
 if TYPE_CHECKING:
     from dist_la.api import keywords
-    from dist_la.api.keywords import StrPath
-    from dist_la.encoders.stored_classifier import StoredClassifier
+    from dist_la.config import StrPath
     from dist_la.jobs.classifier.pictures import Images
     from dist_la.jobs.classifier.predict import Predictions
+    from dist_la.stored.classifier import StoredClassifier
 
 Device = Literal["auto", "cpu", "cuda"]
 
@@ -134,8 +134,8 @@ class Classifier(os.PathLike[str]):
 
     def _stored(self) -> StoredClassifier:
         """The folder's contents, read again whenever anyone has changed them."""
-        from dist_la.encoders.stored_classifier import ABOUT, STATE, StoredClassifier
         from dist_la.runtime.hardware import choose_device, plain_arithmetic
+        from dist_la.stored.classifier import ABOUT, STATE, StoredClassifier
 
         found = [path.stat() for path in (self.folder / ABOUT, self.folder / STATE) if path.exists()]
         stamp = [(status.st_ino, status.st_mtime_ns) for status in found]

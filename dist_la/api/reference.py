@@ -1,26 +1,39 @@
 """Each verb's settings in words, for `--help`, `help()` and notebooks, without importing the job."""
 
 import inspect
-import json
-from collections.abc import Callable
-from functools import cache
-from pathlib import Path
+from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
-# Generated from the settings by tools/write_settings.py, because importing those takes seconds.
-HELP = Path(__file__).with_name("help.json")
+from dist_la.config import Settings, fields
+from dist_la.config.catalogue import COMMANDS
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-@cache
-def _rows() -> dict[str, list[list[str]]]:
-    """Each setting's key, default and help text, by job."""
-    rows: dict[str, list[list[str]]] = json.loads(HELP.read_bytes())
-    return rows
+def help_rows(kind: type[Settings], without: Collection[str] = ()) -> list[tuple[str, str, str]]:
+    """Each setting's key, default and help text."""
+    return [
+        (key, _spell_default(field), " ".join((field.description or "").split()))
+        for key, field in fields(kind)
+        if key not in without
+    ]
+
+
+def keyword_rows(name: str) -> list[tuple[str, str, str]]:
+    """The `help_rows` of a command's `key=value` settings."""
+    return help_rows(COMMANDS[name].settings_class, COMMANDS[name].positional)
 
 
 def describe(name: str) -> str:
-    return "\n".join(f"  {key}={default}\n      {text}" for key, default, text in _rows().get(name, []))
+    return "\n".join(f"  {key}={default}\n      {text}" for key, default, text in keyword_rows(name))
+
+
+def _spell_default(field: Any) -> str:
+    if field.is_required():
+        return "(required)"
+    if isinstance(value := field.get_default(call_default_factory=True), tuple):
+        return ",".join(map(str, value)) or "[]"
+    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def with_settings_of(*names: str) -> Callable[[F], F]:
@@ -31,7 +44,7 @@ def with_settings_of(*names: str) -> Callable[[F], F]:
         function.__doc__ = "\n\n".join([inspect.getdoc(function) or "", *lists])
         signature = inspect.signature(function)
         *own, rest = signature.parameters.values()
-        keys = dict.fromkeys(key.partition(".")[0] for name in names for key, *_ in _rows().get(name, []))
+        keys = dict.fromkeys(key.partition(".")[0] for name in names for key, *_ in keyword_rows(name))
         more = [
             inspect.Parameter(key, rest.KEYWORD_ONLY, default=...) for key in keys if key not in signature.parameters
         ]

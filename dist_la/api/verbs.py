@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
-from dist_la.api.calling import call
 from dist_la.api.reference import with_settings_of
+from dist_la.config.catalogue import EVALUATIONS
 from dist_la.errors import UsageError
-from dist_la.jobs.catalogue import EVALUATIONS
+from dist_la.jobs.calling import call
 
 if TYPE_CHECKING:
     from dist_la.api import keywords
-    from dist_la.api.keywords import StrPath
+    from dist_la.config import StrPath
     from dist_la.storage.run_folder import RunFolder
 
 Rows = list[dict[str, Any]]

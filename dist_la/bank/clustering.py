@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import get_args
 
 import numpy as np
 import torch
@@ -11,11 +11,11 @@ from torch import Tensor
 
 from dist_la.bank.lloyd import Lloyd, means_of
 from dist_la.bank.memory import MemoryBank
+from dist_la.config.method import Backend
 from dist_la.errors import UsageError
 
 log = logging.getLogger(__name__)
 
-Backend = Literal["faiss", "sharded"]
 Starts = Sequence[Tensor | None]
 _WARM_EPOCHS = 4
 

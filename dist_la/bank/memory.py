@@ -11,8 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dist_la.bank.queries import Queries, gather_checked
-from dist_la.bank.search import DenseSearch, ScreenedSearch, SearchKind
+from dist_la.bank.search import DenseSearch, ScreenedSearch
 from dist_la.bank.selection import Neighbours, select
+from dist_la.config.method import SearchKind
 from dist_la.errors import UsageError
 from dist_la.runtime.world import World
 

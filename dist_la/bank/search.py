@@ -7,7 +7,7 @@ import math
 import warnings
 from collections.abc import Callable
 from functools import cached_property, wraps
-from typing import Literal, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
 import numpy as np
 import torch
@@ -16,9 +16,9 @@ from torch import Tensor
 
 from dist_la.bank.screen import Screen, screen_for, tile_height, true_places
 from dist_la.bank.selection import EMPTY, kth_floor
+from dist_la.config.method import SearchKind
 from dist_la.runtime.world import World
 
-SearchKind = Literal["auto", "dense", "screened"]
 Table = tuple[Tensor, Tensor]  # local row numbers [Q, m], and their cosines with the queries
 
 _Arguments = ParamSpec("_Arguments")

@@ -6,7 +6,7 @@ from pathlib import Path
 from torch import Tensor
 
 from dist_la.bank.memory import MemoryBank
-from dist_la.bank.search import SearchKind
+from dist_la.config.method import SearchKind
 from dist_la.errors import UsageError
 from dist_la.runtime.world import World
 from dist_la.storage import files

@@ -50,6 +50,7 @@ def absolute_path(path: str | Path) -> Path:
 T = TypeVar("T")
 S = TypeVar("S", bound=Settings)
 Many = Annotated[tuple[T, ...], BeforeValidator(_split_list)]  # `[1, 2]` in a recipe, `1,2` on a command line
+StrPath = str | os.PathLike[str]
 Share = Annotated[float, Field(ge=0, le=1)]
 Location = Annotated[Path, AfterValidator(absolute_path)]
 

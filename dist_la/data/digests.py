@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 
 from dist_la.data.index import Index
-from dist_la.data.index_cache import cache_path
-from dist_la.data.kinds.shard import NO_DIGEST, digest_of
-from dist_la.data.lists import ABSENT
-from dist_la.data.plan import Route
-from dist_la.data.reader import read
+from dist_la.data.labels.lists import ABSENT
+from dist_la.data.sources.scan_cache import cache_path
+from dist_la.data.sources.shard import NO_DIGEST, digest_of
+from dist_la.data.stream.plan import Route
+from dist_la.data.stream.reader import read
 from dist_la.data.transport.file import split
 from dist_la.errors import UsageError
 from dist_la.runtime.progress import Progress

@@ -9,16 +9,16 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from dist_la.data.class_names import UNLABELLED, doubt_about, number_classes, some
-from dist_la.data.index_cache import Tables
-from dist_la.data.indexing import fingerprint_of, folder_tables, key_arrays, shard_tables
-from dist_la.data.kinds.folder import Folder
-from dist_la.data.kinds.shard import WHOLE_GROUPS, Shard
-from dist_la.data.lists import ABSENT, LabelList
-from dist_la.data.locations import redact
-from dist_la.data.manifest import MANIFEST
-from dist_la.data.reading import ReadingSettings
-from dist_la.data.sources import Resolved, resolve
+from dist_la.config.data import ReadingSettings
+from dist_la.config.locations import redact
+from dist_la.data.labels.class_names import UNLABELLED, doubt_about, number_classes, some
+from dist_la.data.labels.lists import ABSENT, LabelList
+from dist_la.data.sources.folder import Folder
+from dist_la.data.sources.manifest import MANIFEST
+from dist_la.data.sources.resolve import Resolved, resolve
+from dist_la.data.sources.scan import fingerprint_of, folder_tables, key_arrays, shard_tables
+from dist_la.data.sources.scan_cache import Tables
+from dist_la.data.sources.shard import WHOLE_GROUPS, Shard
 from dist_la.errors import UsageError
 from dist_la.runtime.watchdog import enter_phase
 from dist_la.runtime.world import World

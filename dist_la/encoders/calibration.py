@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from dist_la.data.images.views import CentreCrop, Views
 from dist_la.data.index import Index
-from dist_la.data.plan import cheap_sample
-from dist_la.data.views import CentreCrop, Views
+from dist_la.data.stream.plan import cheap_sample
 from dist_la.encoders.extractor import Extractor
 from dist_la.models.whitening import FeatureWhitening
 from dist_la.runtime.hardware import autocast

@@ -13,18 +13,18 @@ from PIL import Image
 from torch import Tensor, nn
 
 from dist_la.config import as_stored, build
-from dist_la.data.images import as_rgb
-from dist_la.data.views import CentreCrop, ImageSettings
+from dist_la.config.images import ImageSettings
+from dist_la.config.model import EMBEDDING, ModelSettings
+from dist_la.data.images.decode import as_rgb
+from dist_la.data.images.views import CentreCrop
 from dist_la.errors import UsageError
 from dist_la.models.adapter import Adapter
 from dist_la.models.backbone import POOLED
-from dist_la.models.build import ModelSettings, build_backbone, build_head
+from dist_la.models.build import build_backbone, build_head
 from dist_la.models.whitening import FeatureWhitening
 from dist_la.storage import files
 from dist_la.storage.checkpoints import Part
 
-# The layers that are vectors, besides POOLED, which is what an encoder returns.
-EMBEDDING = "embedding"  # the head's output, which the loss sees and the bank holds
 BACKBONE = "backbone"  # the backbone's pooled vector, with no whitening or adapter
 # In joined features, the embedding's length beside a unit vector. More helps with few labels, and costs kNN accuracy.
 _JOINED_EMBEDDING = 0.5

@@ -5,63 +5,21 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import torch
-from pydantic import PositiveInt
 from torch import Tensor
 
-from dist_la.config import JobSettings, Many, Settings
-from dist_la.data.colour import to_float
-from dist_la.data.depth import with_range
+from dist_la.config.data import LoaderSettings
+from dist_la.data.images.colour import to_float
+from dist_la.data.images.depth import with_range
+from dist_la.data.images.views import CentreCrop, Views
 from dist_la.data.index import Index
-from dist_la.data.loader import LoaderSettings, load
-from dist_la.data.locations import Source
-from dist_la.data.plan import EpochSegment, Plan
-from dist_la.data.views import CentreCrop, Views
+from dist_la.data.stream.loader import check_unreadable, load, num_workers
+from dist_la.data.stream.plan import EpochSegment, Plan
 from dist_la.encoders.encoder import Encoder
 from dist_la.encoders.saved import SavedEncoder
 from dist_la.runtime.hardware import autocast
 from dist_la.runtime.progress import Progress
 from dist_la.runtime.watchdog import enter_phase
 from dist_la.runtime.world import World
-
-
-class ImageChanges(Settings):
-    """Changes to how an encoder prepares images. What is not given stays as the encoder has it."""
-
-    size: int | None = None
-    """The side of the centre crop, in pixels; by default the encoder's own."""
-    crop_fraction: float | None = None
-    """The share of the shorter side that the centre crop keeps; by default the encoder's own."""
-    interpolation: str | None = None
-    """The filter that resizes images, bilinear or bicubic; by default the encoder's own."""
-    mean: Many[float] | None = None
-    """Subtracted from the red, green and blue values, which lie in [0, 1]; by default the encoder's own."""
-    std: Many[float] | None = None
-    """Divides the red, green and blue values, once `mean` is subtracted; by default the encoder's own."""
-    value_range: Many[float] | None = None
-    """The values that stand for black and for white in files of more than 8 bits, such as 0,4095. By default the
-    encoder's own, or else they are measured on a sample of the images."""
-    bands: Many[int] | None = None
-    """The bands to use as red, green and blue in files that have more than three, counted from 1, such as 4,3,2. By
-    default the encoder's own, or else the first three."""
-    reduce_jpeg: bool | None = None
-    """Decode a JPEG that is far larger than its centre crop at a reduced scale; by default as the encoder does."""
-
-
-class EncoderJobSettings(JobSettings):
-    """What the jobs that run a trained encoder share."""
-
-    encoder: str
-    """A run folder, one of its checkpoints, an export, timm:<name>, or your own weights as FILE::timm:<name> or
-    FILE::torchvision:<name>."""
-    batch_size: PositiveInt | None = None
-    """Images in one pass through the network, over all ranks; by default what suits the device and the image size."""
-    image: ImageChanges
-
-
-class SourceSettings(LoaderSettings):
-    source: Source
-    """The images to read: a folder, a list, shards, Parquet files or a URL. The `classifier` commands also take the
-    folder in which `embed` has stored features. `data=` is short for this setting."""
 
 
 def images_at_once(device: torch.device, size: int) -> int:
@@ -108,14 +66,14 @@ class Extractor:
         per_rank = images_at_once(world.device, crop.size)
         batch_size = max(world.size, min(count, (self.batch_size or per_rank * world.size) // crop.count))
         num_batches = -(-count // batch_size)
-        workers = min(self.loader.num_workers(world.device), num_batches) if num_batches > 1 else 0
+        workers = min(num_workers(self.loader, world.device), num_batches) if num_batches > 1 else 0
         plan = Plan(index, ids, batch_size, EpochSegment(world.size, max(1, workers), 1, 0), key=None)
         unreadable = 0
         enter_phase("extracting features")
         with load(plan, crop, world, workers) as batches, Progress("features", plan.num_steps, unit="batch") as bar:
             for batch in batches:
                 unreadable += int(world.reduce(torch.tensor([len(batch.unreadable)], device=world.device)))
-                self.loader.check_unreadable(unreadable, index)
+                check_unreadable(self.loader, unreadable, index)
                 images = network.normalise(to_float(batch.images.flatten(0, 1), world.device))
                 yield images.unflatten(0, (crop.count, -1)), batch.ids.where(batch.weights > 0, -1)
                 enter_phase("extracting features")

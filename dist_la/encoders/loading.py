@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from dist_la.config import build
-from dist_la.data.views import ImageSettings
+from dist_la.config.images import ImageSettings
+from dist_la.config.model import TIMM, TORCHVISION, ModelSettings
 from dist_la.encoders.encoder import Encoder, digest_of_weights, settings_in
 from dist_la.encoders.saved import SavedEncoder
 from dist_la.errors import UsageError
 from dist_la.models import from_timm, from_torchvision
-from dist_la.models.build import ModelSettings
 from dist_la.models.convert import import_weights
 from dist_la.models.own_weights import load_own_weights
 from dist_la.runtime.world import World
@@ -44,7 +44,7 @@ class Origin:
 
 def absolute_name(name: str) -> str:
     """The same encoder's name, in a form that holds in any working directory."""
-    return name if name.startswith(from_timm.PREFIX) else str(Path(name).expanduser().absolute())
+    return name if name.startswith(TIMM) else str(Path(name).expanduser().absolute())
 
 
 def locate(name: str | Path) -> Origin:
@@ -52,12 +52,12 @@ def locate(name: str | Path) -> Origin:
 
     A run folder stands for its newest weights, or under `keep_best` for the result that run.json names.
     """
-    if str(name).startswith(from_timm.PREFIX):
+    if str(name).startswith(TIMM):
         return Origin(None)
     path = Path(name).expanduser().absolute()
     if _OF in path.name and not path.exists():
         file, _, architecture = str(path).rpartition(_OF)
-        if not architecture.startswith((from_timm.PREFIX, from_torchvision.PREFIX)):
+        if not architecture.startswith((TIMM, TORCHVISION)):
             raise UsageError(f"say whose network {architecture!r} is: {_HOW_TO_NAME}")
         if not Path(file).is_file():
             raise UsageError(f"there is no file {file}")
@@ -144,8 +144,8 @@ def _load(name: str, origin: Origin, image: Mapping[str, Any]) -> Encoder:
 
 def _named_network(name: str, image: Mapping[str, Any], pretrained: bool = False) -> Encoder:
     """A network of timm or torchvision, with that library's preprocessing."""
-    library = from_timm if name.startswith(from_timm.PREFIX) else from_torchvision
-    settings = build(ImageSettings, library.default_image_settings(name.removeprefix(library.PREFIX)), image)
+    library = from_timm if name.startswith(TIMM) else from_torchvision
+    settings = build(ImageSettings, library.default_image_settings(name.partition(":")[2]), image)
     with torch.random.fork_rng(devices=[]):  # loading must not change what the caller draws next
         return Encoder(_without_head(name), settings, pretrained)
 

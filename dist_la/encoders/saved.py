@@ -7,9 +7,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from dist_la.data.views import ImageSettings
+from dist_la.config.images import ImageSettings
+from dist_la.config.model import ModelSettings
 from dist_la.encoders.encoder import Encoder, description_of, vector_layers
-from dist_la.models.build import ModelSettings
 from dist_la.runtime.hardware import plain_arithmetic
 from dist_la.storage import files
 

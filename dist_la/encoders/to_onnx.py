@@ -11,7 +11,7 @@ import onnx.parser
 import torch
 from torch import Tensor, nn
 
-from dist_la.data.views import ImageSettings
+from dist_la.config.images import ImageSettings
 from dist_la.encoders.encoder import Encoder
 from dist_la.encoders.extractor import pooled
 from dist_la.errors import UsageError

@@ -4,26 +4,18 @@ import logging
 import os
 from contextlib import nullcontext
 
-from dist_la.config import Location
+from dist_la.config.commands import EmbedSettings
+from dist_la.config.locations import for_storage, split_list
 from dist_la.data.index import Index, open_index
-from dist_la.data.locations import for_storage, split_list
-from dist_la.encoders.extractor import EncoderJobSettings, Extractor, SourceSettings
-from dist_la.encoders.features import encoder_for
+from dist_la.encoders.extractor import Extractor
 from dist_la.encoders.loading import absolute_name
-from dist_la.encoders.stored_features import StoredFeatures, store_features
 from dist_la.errors import UsageError
 from dist_la.runtime.context import Context
 from dist_la.storage.locks import locked
+from dist_la.stored.feature_folder import StoredFeatures, store_features
+from dist_la.stored.sources import encoder_for
 
 log = logging.getLogger(__name__)
-
-
-class EmbedSettings(EncoderJobSettings):
-    out: Location
-    """The folder for the features. Repeating the command brings it up to date with the images."""
-    layer: str = "pooled"
-    """The features to store: pooled, backbone, embedding, or a feature map (conv1, ...), which is averaged."""
-    data: SourceSettings
 
 
 def check(settings: EmbedSettings, context: Context) -> tuple[Extractor, Index]:

@@ -3,30 +3,18 @@
 import logging
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Literal
 
-from dist_la.config import Location, Settings
+from dist_la.config.commands import ExportSettings
 from dist_la.encoders.encoder import Encoder
 from dist_la.encoders.loading import OWN_KEYS, load_encoder, locate
-from dist_la.encoders.stored_classifier import StoredClassifier
 from dist_la.errors import UsageError
 from dist_la.models.backbone import POOLED
 from dist_la.models.convert import creation_options, export_weights, foreign_name
 from dist_la.runtime.context import Context
 from dist_la.storage import files, outputs
+from dist_la.stored.classifier import StoredClassifier
 
 log = logging.getLogger(__name__)
-
-
-class ExportSettings(Settings):
-    encoder: str
-    """A run folder, one of its checkpoints, an export, timm:<name>, or your own weights as FILE::timm:<name> or
-    FILE::torchvision:<name>. With format=onnx, also a classifier's folder."""
-    out: Location
-    """The file to write, ending in .onnx for that format and otherwise in .safetensors."""
-    format: Literal["dist_la", "torchvision", "timm", "onnx"] = "dist_la"
-    """`dist_la` holds the whole encoder. `torchvision` and `timm` hold the backbone under that library's names.
-    `onnx` is a model that takes pictures of any size, and runs without Python."""
 
 
 def check(settings: ExportSettings, context: Context) -> Encoder | StoredClassifier:

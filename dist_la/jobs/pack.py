@@ -10,19 +10,18 @@ from itertools import compress
 from pathlib import Path
 
 import numpy as np
-from pydantic import Field
 
-from dist_la.config import Location
-from dist_la.data.images import Unreadable, for_shard
+from dist_la.config.commands import PackSettings
+from dist_la.config.data import ReadingSettings
+from dist_la.config.locations import is_remote, split_list
+from dist_la.data.images.decode import Unreadable, for_shard
 from dist_la.data.index import Index, open_index
-from dist_la.data.kinds.shard import WHOLE_GROUPS, Content, Samples, digest_of
-from dist_la.data.kinds.tar import Tar, write_tar
-from dist_la.data.loader import LoaderSettings
-from dist_la.data.locations import Source, is_remote, split_list
-from dist_la.data.manifest import MANIFEST, UNFINISHED, write_pack_index
-from dist_la.data.plan import EpochSegment, Plan, Route
-from dist_la.data.reader import read
-from dist_la.data.reading import ReadingSettings
+from dist_la.data.sources.manifest import MANIFEST, UNFINISHED, write_pack_index
+from dist_la.data.sources.shard import WHOLE_GROUPS, Content, Samples, digest_of
+from dist_la.data.sources.tar import Tar, write_tar
+from dist_la.data.stream.loader import check_unreadable
+from dist_la.data.stream.plan import EpochSegment, Plan, Route
+from dist_la.data.stream.reader import read
 from dist_la.data.transport.file import look_at
 from dist_la.errors import UsageError
 from dist_la.runtime.context import Context
@@ -33,23 +32,6 @@ from dist_la.storage import files
 from dist_la.storage.locks import locked
 
 log = logging.getLogger(__name__)
-
-
-class PackSettings(LoaderSettings):
-    source: Source
-    """Any data source."""
-    out: Location
-    """The folder for the shards."""
-    shard_size: int = Field(1250, ge=1, le=1_000_000)
-    """Images per shard."""
-    max_side: int | None = Field(None, ge=8)
-    """Shrink images whose longer side exceeds this. All others keep their own bytes."""
-    quality: int = Field(95, ge=1, le=100)
-    """The JPEG quality of shrunk images."""
-    seed: int = Field(0, ge=0, lt=2**31)
-    """The seed of the order in which the images are shuffled."""
-    workers: int | None = Field(None, ge=0, le=256)
-    """Processes that write shards; by default one per core."""
 
 
 def check(settings: PackSettings, context: Context) -> Index:
@@ -77,7 +59,7 @@ def run(settings: PackSettings, context: Context) -> Path:
             for samples in _write_all(packer, len(names), settings.workers or cores_per_rank()):
                 shards.append(samples)
                 total += len(samples.keys)
-                settings.check_unreadable(min(len(index), len(shards) * settings.shard_size) - total, index)
+                check_unreadable(settings, min(len(index), len(shards) * settings.shard_size) - total, index)
                 progress.advance()
         write_pack_index(out, dict(zip(names, shards, strict=True)))
         split = {"num_samples": total, "filenames": names, "shard_lengths": [len(each.keys) for each in shards]}

@@ -1,20 +1,19 @@
 """Local Aggregation (Zhuang, Zhai and Yamins, 2019): the paper's loss, and one that pulls each close neighbour."""
 
 from collections.abc import Sequence
-from typing import Literal, get_args
+from typing import get_args
 
 import torch
 from torch import Tensor
 
 from dist_la.bank.memory import MemoryBank, Subset
 from dist_la.bank.queries import Queries
+from dist_la.config.method import MIN_TEMPERATURE, AggregationLoss
 from dist_la.errors import UsageError
 from dist_la.losses.terms import Terms, share_of_batch
 from dist_la.runtime.world import World
 
 EPSILON = 1e-7
-MIN_TEMPERATURE = 0.003  # below this, exp(-2 / τ) leaves float64
-AggregationLoss = Literal["paper", "neighbours"]
 
 
 def local_aggregation_loss(

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dist_la.config.model import TIMM, TORCHVISION
 from dist_la.errors import UsageError
 from dist_la.models import from_torchvision
 from dist_la.models.backbone import Backbone
 from dist_la.models.classic import Classic
-from dist_la.models.from_timm import PREFIX
 
 _IN_BOTH = ("resnet18", "resnet34", "resnet50", "resnet101", "resnet152", "resnext50_32x4d", "wide_resnet50_2")
 _TIMM_VGG = {"classifier.0": "pre_logits.fc1", "classifier.3": "pre_logits.fc2"}  # which are convolutions there
@@ -18,12 +18,12 @@ _TIMM_VGG = {"classifier.0": "pre_logits.fc1", "classifier.3": "pre_logits.fc2"}
 
 def foreign_name(backbone: str, library: str) -> str:
     """What `library`, torchvision or timm, calls the network that `model.backbone` names."""
-    name = backbone.removeprefix(PREFIX).removeprefix(from_torchvision.PREFIX).split(".")[0]
+    name = backbone.removeprefix(TIMM).removeprefix(TORCHVISION).split(".")[0]
     if name in _IN_BOTH or backbone == "vgg16":
         names = {"torchvision": name, "timm": name}
-    elif backbone.startswith(PREFIX):
+    elif backbone.startswith(TIMM):
         names = {"timm": name}
-    elif backbone.startswith(from_torchvision.PREFIX):
+    elif backbone.startswith(TORCHVISION):
         names = {"torchvision": name}
     elif backbone.endswith("-preact"):
         names = {"timm": name.removesuffix("-preact").replace("resnet", "resnetv2_")}

@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from dist_la.config.model import TIMM
 from dist_la.errors import UsageError
 from dist_la.models.backbone import POOLED, Backbone
 from dist_la.runtime.importing import importing
 
-PREFIX = "timm:"
 _RESIZABLE_FAMILIES = ("vision_transformer", "deit", "eva")  # timm's modules that offer `dynamic_img_size`
 
 
@@ -65,7 +65,7 @@ class TimmBackbone(Backbone):
         try:
             self.net: Any = _timm().create_model(name, pretrained=pretrained, num_classes=0, **options)
         except Exception as error:  # the hub's client has many kinds
-            raise UsageError(f"cannot load {PREFIX}{name}: {error}") from None
+            raise UsageError(f"cannot load {TIMM}{name}: {error}") from None
         self.num_features = getattr(self.net, "head_hidden_size", self.net.num_features)
         if "dynamic_img_size" in options:
             self.patch_size = self.net.patch_embed.patch_size[0]

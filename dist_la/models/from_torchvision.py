@@ -5,11 +5,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from dist_la.config.model import TORCHVISION
 from dist_la.errors import UsageError
 from dist_la.models.backbone import POOLED, Backbone
 from dist_la.runtime.importing import importing
 
-PREFIX = "torchvision:"
 _UNSUPPORTED = ("googlenet", "inception", "squeezenet")  # their input or output depends on how they were trained
 
 
@@ -37,7 +37,7 @@ def _require_known(name: str) -> None:
     known = [each for each in models().list_models(models()) if not each.startswith(_UNSUPPORTED)]
     if name not in known:
         similar = [each for each in known if each.startswith(name[:3])] or known
-        raise UsageError(f"{PREFIX}{name} cannot be used as a backbone. Some that can: {', '.join(similar[:12])}")
+        raise UsageError(f"{TORCHVISION}{name} cannot be used as a backbone. Some that can: {', '.join(similar[:12])}")
 
 
 class TorchvisionBackbone(Backbone):
@@ -49,7 +49,7 @@ class TorchvisionBackbone(Backbone):
         try:
             self.net: Any = models().get_model(name, **({"image_size": image_size} if "vit_" in name else {}))
         except (AssertionError, ValueError) as error:
-            raise UsageError(f"{PREFIX}{name} cannot take images of {image_size} px: {error}") from None
+            raise UsageError(f"{TORCHVISION}{name} cannot take images of {image_size} px: {error}") from None
         key, last = [(key, each) for key, each in self.net.named_modules() if isinstance(each, nn.Linear)][-1]
         self.net.set_submodule(key, nn.Identity())
         self.num_features = last.in_features

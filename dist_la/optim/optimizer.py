@@ -1,65 +1,13 @@
 """The optimiser and its learning rate."""
 
-import math
 from collections import defaultdict
-from typing import Any, Literal
+from typing import Any
 
 import torch
-from pydantic import Field, PositiveFloat, model_validator
 from torch import nn
 
-from dist_la.config import Many, Settings, Share
+from dist_la.config.optimizer import OptimizerSettings
 from dist_la.optim.muon import Muon
-
-
-class OptimizerSettings(Settings):
-    kind: Literal["sgd", "adamw", "muon"] = "sgd"
-    """The optimiser. Under `muon`, biases and gains follow AdamW at a seventh of the rate."""
-    lr: PositiveFloat = 0.03
-    """The peak learning rate. It is not scaled with the batch size."""
-    momentum: float = Field(0.9, ge=0, lt=1)
-    """SGD's or Muon's momentum, or AdamW's β1."""
-    weight_decay: float = Field(1e-4, ge=0)
-    """The weight decay. It is not applied to normalisation layers and biases."""
-
-    def share_of_rate(self, depth: float) -> float:
-        """What a layer gets of the learning rate. `depth` is 0 for the first trained layer and 1 for the last."""
-        return 1.0
-
-
-class LayerwiseOptimizerSettings(OptimizerSettings):
-    first_layer_rate: float = Field(1.0, gt=0, le=1)
-    """The first trained layer's share of the learning rate. The shares rise geometrically to 1 at the last layer."""
-
-    def share_of_rate(self, depth: float) -> float:
-        return self.first_layer_rate ** (1 - depth)
-
-    @model_validator(mode="after")
-    def _supported(self) -> "LayerwiseOptimizerSettings":
-        if self.kind == "muon" and self.first_layer_rate < 1:
-            raise ValueError("muon has one rate for all layers; set optimizer.first_layer_rate=1")
-        return self
-
-
-class ScheduleSettings(Settings):
-    kind: Literal["step", "cosine", "linear"] = "step"
-    """How the learning rate falls: in steps at `schedule.milestones`, or to zero along a cosine or a line."""
-    milestones: Many[PositiveFloat] = (152, 189)
-    """The epochs after which the `step` schedule multiplies the learning rate by `schedule.factor`."""
-    factor: Share = 0.1
-    """What the `step` schedule multiplies the learning rate by at each of `schedule.milestones`."""
-    ramp_epochs: float = Field(0, ge=0)
-    """At the start, the learning rate rises linearly over this many epochs."""
-
-    def factor_at(self, step: int, steps_per_epoch: int, epochs: int) -> float:
-        """The share of the peak rate that the update after `step` steps takes."""
-        epoch = step / steps_per_epoch
-        ramp = min(1.0, (step + 1) / max(1.0, self.ramp_epochs * steps_per_epoch))
-        if self.kind == "linear":
-            return ramp * (1 - epoch / epochs)
-        if self.kind == "cosine":
-            return ramp * (1 + math.cos(math.pi * epoch / epochs)) / 2
-        return ramp * self.factor ** sum(epoch >= milestone for milestone in self.milestones)
 
 
 def build_optimizer(model: nn.Module, settings: OptimizerSettings) -> torch.optim.Optimizer:

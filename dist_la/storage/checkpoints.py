@@ -10,10 +10,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import PositiveInt
 from torch import Tensor
 
-from dist_la.config import Settings
 from dist_la.errors import UsageError
 from dist_la.runtime.watchdog import enter_phase
 from dist_la.runtime.world import World
@@ -24,13 +22,6 @@ log = logging.getLogger(__name__)
 STATE, KEEP = "state.json", "keep"
 RunKind = Literal["train", "online", "probe", "detection"]
 Part = tuple[Mapping[str, Tensor], Mapping[str, Any]]  # a file's tensors, and what to say about them
-
-
-class CheckpointSettings(Settings):
-    every_steps: PositiveInt = 2000
-    """Save a checkpoint this often. One is also saved after each epoch or task, and on a stop signal."""
-    keep: PositiveInt = 2
-    """How many of the newest checkpoints to keep."""
 
 
 def list_checkpoints(folder: Path) -> list[Path]:

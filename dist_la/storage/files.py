@@ -15,7 +15,7 @@ from torch import Tensor
 
 from dist_la.errors import UsageError
 
-FORMAT = 2
+FORMAT = 3
 MAX_JSON_BYTES = 256 << 20
 
 

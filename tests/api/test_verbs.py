@@ -20,8 +20,8 @@ import torch
 
 import dist_la
 from dist_la.config import JobSettings
-from dist_la.data.cursor import Cursor
-from dist_la.jobs.catalogue import JOBS
+from dist_la.config.catalogue import JOBS
+from dist_la.data.stream.cursor import Cursor
 from dist_la.runtime.context import job_context
 from dist_la.runtime.watchdog import enter_phase
 from tests.support import assert_same_checkpoint, collectively, train_keywords

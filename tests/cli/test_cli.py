@@ -4,37 +4,37 @@ import sys
 import pytest
 import torch
 
-from dist_la.cli import commands
-from dist_la.cli.commands import COMMANDS
+from dist_la.api.reference import keyword_rows
 from dist_la.cli.program import main
-from dist_la.cli.submit.profile import Profile
-from dist_la.config import RECIPES, build, read_yaml, recipe_names
+from dist_la.config import RECIPES, arguments, build, read_yaml, recipe_names
+from dist_la.config.catalogue import COMMANDS
+from dist_la.config.profile import Profile
 from dist_la.errors import UsageError
 from tests.support import train_words
-from tools.write_settings import generated, reference
+from tools.write_settings import generated
 
 
 def parse(*words):
-    return commands.parse([str(word) for word in words])[1]
+    return arguments.parse([str(word) for word in words])[1]
 
 
 def test_help_does_not_load_torch():
     code = """
 import sys
 from dist_la.cli import main
-from dist_la.cli.commands import COMMANDS
-for words in ["", "eval", "train cifar10", *(command.name for command in COMMANDS)]:
+from dist_la.config.catalogue import COMMANDS
+for words in ["", "eval", "train cifar10", *COMMANDS]:
     main([*words.split(), "--help"])
 assert not {"torch", "numpy"} & set(sys.modules)
 """
     shown = subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True).stdout
-    assert all(command.usage in shown for command in COMMANDS)
+    assert all(command.usage in shown for command in COMMANDS.values())
 
 
 def test_every_setting_has_help_and_the_manual_is_current(capsys):
-    for command in COMMANDS:
+    for command in COMMANDS.values():
         main([*command.name.split(), "--help"])
-        assert command.summary in capsys.readouterr().out and all(text for _, _, text in reference(command))
+        assert command.summary in capsys.readouterr().out and all(text for _, _, text in keyword_rows(command.name))
     assert all(path.read_text() == text for path, text in generated().items()), "run: python -m tools.write_settings"
 
 

@@ -6,8 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from dist_la.cli import commands
-from dist_la.config import read_yaml
+from dist_la.config import arguments, read_yaml
 from dist_la.errors import UsageError
 from dist_la.storage import files
 from dist_la.storage.tables import read_columns
@@ -71,7 +70,7 @@ def test_modest_aliases_and_a_section_beside_a_dotted_key_are_fine(tmp_path):
     ],
 )
 def test_a_comma_inside_an_evaluations_own_list_does_not_split_it(given, jobs):
-    _, settings = commands.parse(["train", "auto", "data=x", "out=y", f"evaluate.jobs={given}"])
+    _, settings = arguments.parse(["train", "auto", "data=x", "out=y", f"evaluate.jobs={given}"])
     assert list(settings.evaluate.jobs) == jobs
 
 

@@ -3,10 +3,10 @@
 import io
 import tarfile
 
+from dist_la.config.data import ReadingSettings
 from dist_la.data.index import open_index
-from dist_la.data.plan import EpochSegment, Plan
-from dist_la.data.reader import read
-from dist_la.data.reading import ReadingSettings
+from dist_la.data.stream.plan import EpochSegment, Plan
+from dist_la.data.stream.reader import read
 from tests.support import encoded, picture
 
 JPEG = encoded(picture(0))

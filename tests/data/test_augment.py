@@ -2,9 +2,10 @@ import numpy as np
 import pytest
 import torch
 
-from dist_la.data.augment import crop, random_views
-from dist_la.data.colour import to_float
-from dist_la.data.views import BOX_DRAWS, AugmentSettings, ImageSettings, RandomCrops, random_box
+from dist_la.config.images import AugmentSettings, ImageSettings
+from dist_la.data.images.augment import crop, random_views
+from dist_la.data.images.colour import to_float
+from dist_la.data.images.views import BOX_DRAWS, RandomCrops, random_box
 from tests.support import picture
 
 

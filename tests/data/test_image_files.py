@@ -13,10 +13,12 @@ import pytest
 import tifffile
 from PIL import Image
 
-from dist_la.data import depth, images
-from dist_la.data.bands import range_of
-from dist_la.data.depth import with_range
-from dist_la.data.images import PixelSettings, as_rgb, decode
+from dist_la.config.images import PixelSettings
+from dist_la.data.images import decode as images
+from dist_la.data.images import depth
+from dist_la.data.images.bands import range_of
+from dist_la.data.images.decode import as_rgb, decode
+from dist_la.data.images.depth import with_range
 from dist_la.data.index import open_index
 from dist_la.errors import UsageError
 from dist_la.runtime.world import World

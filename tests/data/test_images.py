@@ -11,10 +11,11 @@ from scipy.stats import ks_2samp
 from torchvision import transforms
 
 from dist_la.config import as_stored, build
-from dist_la.data import colour
-from dist_la.data.images import Unreadable, decode
-from dist_la.data.randomness import uniform
-from dist_la.data.views import BOX_DRAWS, AugmentSettings, CentreCrop, ImageSettings, RandomCrops, random_box
+from dist_la.config.images import AugmentSettings, ImageSettings
+from dist_la.data.images import colour
+from dist_la.data.images.decode import Unreadable, decode
+from dist_la.data.images.views import BOX_DRAWS, CentreCrop, RandomCrops, random_box, resampling
+from dist_la.runtime.randomness import uniform
 from tests.support import encoded, picture
 
 
@@ -47,7 +48,7 @@ def test_a_large_view_is_torchvisions_resized_crop(interpolation):
     draws = uniform((0,), np.arange(12), BOX_DRAWS).tolist()
     for view, each in zip(RandomCrops(AugmentSettings(), settings)(image, draws), draws, strict=True):
         left, top, width, height, flipped = random_box(150, 110, AugmentSettings(), each)
-        plain = TF.resized_crop(image, top, left, height, width, [70, 70], settings.resample)
+        plain = TF.resized_crop(image, top, left, height, width, [70, 70], resampling(settings))
         np.testing.assert_allclose(view, np.asarray(TF.hflip(plain) if flipped else plain, int), atol=2)
 
 

@@ -9,9 +9,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from dist_la.data.digests import content_digests, digest_of
-from dist_la.data.labels import require_labels
-from dist_la.data.plan import EpochSegment, Plan, Route, cheap_sample
-from dist_la.data.reader import read
+from dist_la.data.labels.matching import require_labels
+from dist_la.data.stream.plan import EpochSegment, Plan, Route, cheap_sample
+from dist_la.data.stream.reader import read
 from dist_la.errors import UsageError
 from tests.data.support import JPEG, contents, epoch, items, names, opened, write_files
 from tests.support import assert_same_checkpoint, run, train_words

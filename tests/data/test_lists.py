@@ -2,7 +2,7 @@
 
 import pytest
 
-from dist_la.data.labels import require_labels
+from dist_la.data.labels.matching import require_labels
 from dist_la.errors import UsageError
 from tests.data.support import JPEG, items, opened, write_files
 

@@ -12,11 +12,12 @@ import pytest
 import torch
 from PIL import Image
 
-from dist_la.data import workers
+from dist_la.config.images import ImageSettings
+from dist_la.data.images.views import CentreCrop
 from dist_la.data.index import open_index
-from dist_la.data.loader import load
-from dist_la.data.plan import EpochSegment, Plan
-from dist_la.data.views import CentreCrop, ImageSettings
+from dist_la.data.stream import workers
+from dist_la.data.stream.loader import load
+from dist_la.data.stream.plan import EpochSegment, Plan
 from dist_la.errors import UsageError
 from dist_la.runtime.world import World
 from tests.support import picture

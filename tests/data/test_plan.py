@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dist_la.data.index import Index
-from dist_la.data.kinds.shard import WHOLE_GROUPS
-from dist_la.data.plan import EpochSegment, Plan
-from dist_la.data.randomness import uniform
+from dist_la.data.sources.shard import WHOLE_GROUPS
+from dist_la.data.stream.plan import EpochSegment, Plan
+from dist_la.runtime.randomness import uniform
 
 
 def make_index(shard_sizes):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from dist_la.data.labels import require_labels
+from dist_la.data.labels.matching import require_labels
 from dist_la.errors import UsageError
 from tests.data.support import JPEG, contents, opened, write_files, write_members
 from tests.support import as_command_line, train_words, write_tar

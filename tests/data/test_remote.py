@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 from dist_la.config import as_stored
-from dist_la.data.indexing import NotIndexedYet, without_indexing_remote
-from dist_la.data.plan import EpochSegment, Route, continued
-from dist_la.data.reader import read
-from dist_la.data.reading import ReadingSettings
+from dist_la.config.data import ReadingSettings
+from dist_la.data.sources.scan import NotIndexedYet, without_indexing_remote
+from dist_la.data.stream.plan import EpochSegment, Route, continued
+from dist_la.data.stream.reader import read
 from dist_la.data.transport import node_cache, retry
 from dist_la.errors import UsageError
 from tests.data.support import JPEG, contents, epoch, items, names, opened
@@ -145,9 +145,9 @@ def test_other_sets_are_indexed_once_whatever_the_token_but_not_by_submit(web, t
 
 
 def index_with_own_cache(world, source, folder):
-    from dist_la.data import index_cache
     from dist_la.data.digests import content_digests
     from dist_la.data.index import open_index
+    from dist_la.data.sources import scan_cache as index_cache
 
     os.environ["DIST_LA_CACHE"], stores = f"{folder}/cache-{min(world.rank, 1)}", []
     store = index_cache._store

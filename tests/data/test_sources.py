@@ -10,9 +10,9 @@ import pytest
 
 from dist_la.data.digests import NO_DIGEST, content_digests, digest_of
 from dist_la.data.index import open_index
-from dist_la.data.kinds.folder import Folder
-from dist_la.data.kinds.tar import Tar
-from dist_la.data.labels import labels_like, require_labels, require_same_naming
+from dist_la.data.labels.matching import labels_like, require_labels, require_same_naming
+from dist_la.data.sources.folder import Folder
+from dist_la.data.sources.tar import Tar
 from dist_la.errors import UsageError
 from dist_la.storage import outputs
 from tests.data.support import JPEG, contents, items, names, opened, write_files, write_members

@@ -7,8 +7,8 @@ from PIL import Image
 
 import dist_la
 from dist_la.errors import UsageError
-from dist_la.jobs.explore import pairs
-from dist_la.jobs.explore.search import UnitRows
+from dist_la.features.nearest import UnitRows
+from dist_la.measures import pairs
 from tests.support import picture, run
 
 NEAR = {("z/half.png", "03.png"), ("z/large.jpg", "04.png"), ("z/poor.jpg", "05.png")}

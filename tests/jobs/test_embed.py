@@ -7,8 +7,8 @@ import torch
 from PIL import Image
 
 from dist_la import load_encoder
-from dist_la.encoders.stored_features import StoredFeatures
 from dist_la.errors import UsageError
+from dist_la.stored.feature_folder import StoredFeatures
 from tests.support import results, run, run_on_ranks
 
 

@@ -9,9 +9,10 @@ from PIL import Image
 
 import dist_la
 from dist_la.data.index import open_index
-from dist_la.encoders.stored_run import StoredRun
 from dist_la.errors import UsageError
-from dist_la.jobs.explore import clusters, neighbours, search
+from dist_la.features import nearest as search
+from dist_la.jobs import clusters, neighbours
+from dist_la.stored.run import StoredRun
 from tests.support import run, train_words
 
 

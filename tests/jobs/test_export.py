@@ -15,10 +15,11 @@ from safetensors.torch import load_file
 from torch import nn
 
 from dist_la import load_encoder
-from dist_la.data.views import CentreCrop, ImageSettings
+from dist_la.config.images import ImageSettings
+from dist_la.config.model import ModelSettings
+from dist_la.data.images.views import CentreCrop
 from dist_la.encoders.encoder import Encoder
 from dist_la.errors import UsageError
-from dist_la.models.build import ModelSettings
 from tests.support import COLOURS, picture, run
 
 ONNX_LINES, TIMM_LINES = re.findall(

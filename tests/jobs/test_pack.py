@@ -7,11 +7,11 @@ import pytest
 import webdataset
 from PIL import Image
 
+from dist_la.config.data import ReadingSettings
 from dist_la.data.digests import content_digests, digest_of
-from dist_la.data.images import decode
+from dist_la.data.images.decode import decode
 from dist_la.data.index import open_index
-from dist_la.data.kinds.tar import Tar, write_tar
-from dist_la.data.reading import ReadingSettings
+from dist_la.data.sources.tar import Tar, write_tar
 from dist_la.data.transport.file import look_at
 from dist_la.errors import UsageError
 from dist_la.jobs import pack

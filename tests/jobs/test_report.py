@@ -9,15 +9,16 @@ import pytest
 import torch
 
 import dist_la
-from dist_la.encoders.stored_run import MovedData, StoredRun
+from dist_la.config.data import MovedData
 from dist_la.errors import UsageError
 from dist_la.jobs.report import samples, storing
 from dist_la.jobs.report.density import measure_density
-from dist_la.jobs.report.page import Page
 from dist_la.jobs.report.pictures import class_map, cluster_images, nearest_images
 from dist_la.jobs.report.records import Records
 from dist_la.jobs.report.verdict import of_training
+from dist_la.pages.page import Page
 from dist_la.storage.run_folder import RunFolder
+from dist_la.stored.run import StoredRun
 from tests.support import online_words, picture, run, train_words
 
 NAMES = {"blue": "<img src=x onerror=alert(1)>", "green": "$5 & $10_\\frac", "red": "_é猫\x01"}

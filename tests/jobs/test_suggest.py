@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import dist_la
-from dist_la.encoders.stored_classifier import StoredClassifier
 from dist_la.errors import UsageError
-from dist_la.jobs.explore import picking
+from dist_la.jobs.suggest import picking
+from dist_la.stored.classifier import StoredClassifier
 from tests.support import run, wait_for, write_tree
 
 

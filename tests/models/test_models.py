@@ -7,11 +7,11 @@ from torch import nn
 from torch._subclasses import FakeTensorMode
 
 from dist_la import load_encoder
-from dist_la.data.views import ImageSettings
+from dist_la.config.images import ImageSettings
+from dist_la.config.model import ModelSettings
 from dist_la.encoders.encoder import Encoder
 from dist_la.errors import UsageError
 from dist_la.models.adapter import Adapter
-from dist_la.models.build import ModelSettings
 from tests.support import run, train_words
 
 

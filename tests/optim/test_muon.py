@@ -4,7 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from dist_la.optim.optimizer import OptimizerSettings, build_optimizer, set_rate
+from dist_la.config.optimizer import OptimizerSettings
+from dist_la.optim.optimizer import build_optimizer, set_rate
 
 
 @pytest.mark.parametrize("shape", [(4, 6), (40, 2)], ids=["wide", "tall"])

@@ -3,7 +3,8 @@
 import pytest
 from torch import nn
 
-from dist_la.optim.optimizer import LayerwiseOptimizerSettings, ScheduleSettings, build_optimizer, set_rate
+from dist_la.config.optimizer import LayerwiseOptimizerSettings, ScheduleSettings
+from dist_la.optim.optimizer import build_optimizer, set_rate
 
 
 @pytest.mark.parametrize(

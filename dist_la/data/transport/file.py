@@ -7,7 +7,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from urllib.parse import quote, unquote
 
-from dist_la.data.locations import is_http, is_remote, redact
+from dist_la.config.locations import is_http, is_remote, redact
 from dist_la.data.transport.node_cache import NodeCache
 from dist_la.data.transport.retry import Refused, retrying
 from dist_la.errors import UsageError

@@ -13,7 +13,7 @@ import aiohttp
 import fsspec
 from fsspec.asyn import sync
 
-from dist_la.data.locations import netrc_login
+from dist_la.config.locations import netrc_login
 from dist_la.data.transport import stores
 from dist_la.data.transport.retry import Refused, failure_of
 

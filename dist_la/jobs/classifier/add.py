@@ -5,27 +5,17 @@ import unicodedata
 from dataclasses import replace
 
 import numpy as np
-from pydantic import Field
 
-from dist_la.data.class_names import some
-from dist_la.data.labels import require_labels, require_same_naming
-from dist_la.encoders.features import Data, open_data
-from dist_la.encoders.stored_classifier import ENCODER, StoredClassifier
-from dist_la.jobs.classifier.inputs import Distinct, UseSettings, embed, require_all_classes
-from dist_la.jobs.classifier.learning import Folds, Outcome, changing, counted, holdings, updated
+from dist_la.config.classifier import AddSettings
+from dist_la.data.labels.class_names import some
+from dist_la.data.labels.matching import require_labels, require_same_naming
+from dist_la.jobs.classifier.inputs import Distinct, embed, require_all_classes
+from dist_la.jobs.classifier.learning import Outcome, changing, counted, holdings, updated
 from dist_la.runtime.context import Context
+from dist_la.stored.classifier import ENCODER, StoredClassifier
+from dist_la.stored.sources import Data, open_data
 
 log = logging.getLogger(__name__)
-
-
-class AddSettings(UseSettings):
-    label: str | None = Field(None, pattern=r"\S")
-    """The class of all these images. By default each has its own label, and those without one are passed over."""
-    refit: bool | None = None
-    """Learn the metric again from all examples, or only update it, which is far quicker. By default it is learned
-    again up to 5,000 examples, and when a tenth of them are new to it."""
-    folds: Folds = 5
-    """How many parts the cross-validation tests in turn. 0 skips it."""
 
 
 def check(settings: AddSettings, context: Context) -> Data:

@@ -6,27 +6,22 @@ from typing import Any
 import numpy as np
 
 from dist_la.classifiers.scores import as_table, in_words, score, share
-from dist_la.config import Share
-from dist_la.data.class_names import some
-from dist_la.data.labels import require_labels, require_same_naming
-from dist_la.encoders.features import Data, open_data
-from dist_la.encoders.known_examples import Batch
-from dist_la.encoders.stored_classifier import EVALUATION, MIN_PROBABILITY, StoredClassifier
+from dist_la.config.classifier import TestSettings
+from dist_la.data.labels.class_names import some
+from dist_la.data.labels.matching import require_labels, require_same_naming
 from dist_la.errors import UsageError
-from dist_la.jobs.classifier.inputs import Distinct, UseSettings, embed
+from dist_la.jobs.classifier.inputs import Distinct, embed
 from dist_la.jobs.classifier.learning import counted, look_alikes
 from dist_la.jobs.classifier.predict import Predictions
 from dist_la.runtime.context import Context
 from dist_la.storage import files, outputs
+from dist_la.stored.classifier import EVALUATION, StoredClassifier
+from dist_la.stored.examples import Batch
+from dist_la.stored.sources import Data, open_data
 
 log = logging.getLogger(__name__)
 
 COMMAND = "classifier eval"
-
-
-class EvalSettings(UseSettings):
-    min_probability: Share = MIN_PROBABILITY
-    """An image counts as doubtful if its likeliest class has a lower probability than this."""
 
 
 class Evaluation(dict[str, Any]):
@@ -55,7 +50,7 @@ class Evaluation(dict[str, Any]):
         return "\n".join(lines)
 
 
-def check(settings: EvalSettings, context: Context) -> Data:
+def check(settings: TestSettings, context: Context) -> Data:
     StoredClassifier.require(settings.folder)
     outputs.check(settings.folder / EVALUATION, COMMAND)
     data = open_data(settings.data.source, context.world, settings.data)
@@ -64,7 +59,7 @@ def check(settings: EvalSettings, context: Context) -> Data:
     return data
 
 
-def run(settings: EvalSettings, context: Context) -> Evaluation:
+def run(settings: TestSettings, context: Context) -> Evaluation:
     data, folder = check(settings, context), settings.folder
     classifier = StoredClassifier.open(folder, context.world.device)
     if not settings.data.trust_labels:

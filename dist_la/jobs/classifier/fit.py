@@ -4,39 +4,24 @@ from pathlib import Path
 
 import torch
 
-from dist_la.classifiers.settings import EstimatorSettings, Method
-from dist_la.config import Location
-from dist_la.data.labels import require_labels
-from dist_la.encoders.extractor import EncoderJobSettings, Extractor, SourceSettings
-from dist_la.encoders.features import Data, encoder_for, features_of, open_data
-from dist_la.encoders.known_examples import KnownExamples
+from dist_la.classifiers.build import build_estimator
+from dist_la.config.classifier import FitSettings
+from dist_la.data.labels.matching import require_labels
+from dist_la.encoders.extractor import Extractor
 from dist_la.encoders.saved import SavedEncoder
-from dist_la.encoders.stored_classifier import ABOUT, ENCODER, STATE, Preparing, StoredClassifier
-from dist_la.encoders.stored_features import StoredFeatures
 from dist_la.errors import UsageError
 from dist_la.jobs.classifier.inputs import Distinct, require_all_classes
-from dist_la.jobs.classifier.learning import Folds, Outcome, changing, holdings, refitted
+from dist_la.jobs.classifier.learning import Outcome, changing, holdings, refitted
 from dist_la.models.backbone import POOLED
 from dist_la.runtime.context import Context
 from dist_la.runtime.watchdog import enter_phase
 from dist_la.storage import outputs
+from dist_la.stored.classifier import ABOUT, ENCODER, STATE, Preparing, StoredClassifier
+from dist_la.stored.examples import KnownExamples
+from dist_la.stored.feature_folder import StoredFeatures
+from dist_la.stored.sources import Data, encoder_for, features_of, open_data
 
 COMMAND = "classifier fit"
-
-
-class FitSettings(EncoderJobSettings):
-    out: Location
-    """The classifier's folder, which gets its own copy of the encoder."""
-    method: Method = "ncmml"
-    """How to classify: ncmml (class means in a learned metric), ncm (plain class means), ncmc (several centroids
-    a class) or lmnn (a vote of the nearest examples)."""
-    layer: str | None = None
-    """Use only this layer's features: pooled, backbone, embedding, or a feature map (conv1, ...), which is averaged.
-    By default the pooled features together with the trained embedding, or the layer that `embed` stored."""
-    folds: Folds = 5
-    """How many parts the cross-validation tests in turn. 0 skips it."""
-    data: SourceSettings
-    estimator: EstimatorSettings
 
 
 def check(settings: FitSettings, context: Context) -> tuple[SavedEncoder, Data, str]:
@@ -55,7 +40,7 @@ def run(settings: FitSettings, context: Context) -> Outcome:
     extractor = Extractor(encoder, context.world, settings.data, settings.precision, settings.batch_size)
     found = features_of(extractor, data, layer, labelled_only=True)
     enter_phase("fitting the classifier", unbounded=True)
-    estimator = settings.estimator.build(settings.method, context.world.device, settings.seed)
+    estimator = build_estimator(settings.estimator, settings.method, context.world.device, settings.seed)
     preparing = Preparing.suiting(encoder, layer, found.vectors, layer_was_named=settings.layer is not None)
     classifier = StoredClassifier(out, encoder, layer, preparing, estimator, KnownExamples.none(out))
     given = Distinct.of(found, classifier)

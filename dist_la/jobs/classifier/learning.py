@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
-from pydantic import AfterValidator, Field
 from sklearn.base import clone
 
 from dist_la.classifiers import load_estimator
@@ -16,25 +15,16 @@ from dist_la.classifiers.base import MeanClassifier
 from dist_la.classifiers.features import Features
 from dist_la.classifiers.protocols import cross_validate_per_class
 from dist_la.classifiers.scores import as_table
-from dist_la.encoders.copies import same_features, sketch
-from dist_la.encoders.known_examples import KnownExamples, remove_other_parts
-from dist_la.encoders.stored_classifier import FORMAT_1_ESTIMATOR, STATE, StoredClassifier
 from dist_la.errors import UsageError
+from dist_la.measures.copies import same_features, sketch
 from dist_la.storage import files
 from dist_la.storage.locks import locked
+from dist_la.stored.classifier import FORMAT_1_ESTIMATOR, STATE, StoredClassifier
+from dist_la.stored.examples import KnownExamples, remove_other_parts
 
 # A whole fit is made when it takes only seconds, or when this share of the examples has changed since the last one.
 MAX_ALWAYS_REFITTED, MAX_SHARE_CHANGED = 5000, 0.1
 MAX_PARTS = 100  # files of features, each of which is held open
-
-
-def _not_one(folds: int) -> int:
-    if folds == 1:
-        raise ValueError("one fold leaves nothing to learn from. Use 2 or more, or 0 to skip the cross-validation")
-    return folds
-
-
-Folds = Annotated[int, Field(ge=0), AfterValidator(_not_one)]
 
 
 @dataclass(frozen=True)

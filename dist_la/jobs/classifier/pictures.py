@@ -10,18 +10,19 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 
-from dist_la.data.colour import to_float
-from dist_la.data.images import Unreadable, as_rgb, is_image_name
-from dist_la.data.locations import LIST_ROOT
-from dist_la.data.views import CentreCrop
+from dist_la.config.classifier import PredictSettings
+from dist_la.config.locations import LIST_ROOT
+from dist_la.data.images.colour import to_float
+from dist_la.data.images.decode import Unreadable, as_rgb, is_image_name
+from dist_la.data.images.views import CentreCrop
 from dist_la.encoders.extractor import Extractor, images_at_once, pooled
-from dist_la.encoders.stored_classifier import StoredClassifier
 from dist_la.errors import UsageError
-from dist_la.jobs.classifier.predict import COMMAND, Predictions, PredictSettings
+from dist_la.jobs.classifier.predict import COMMAND, Predictions
 from dist_la.runtime.hardware import plain_arithmetic
 from dist_la.runtime.world import World
 from dist_la.storage import outputs
 from dist_la.storage.tables import write_table
+from dist_la.stored.classifier import StoredClassifier
 
 Picture = Image.Image | str | os.PathLike[str]
 Images = Picture | Iterable[Picture]  # one path that is no image file's names a source

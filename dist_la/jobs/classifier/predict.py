@@ -8,31 +8,21 @@ from typing import Any
 
 import numpy as np
 import torch
-from pydantic import PositiveInt
 
 from dist_la.classifiers.features import Features
-from dist_la.config import Location, Share
-from dist_la.data.locations import split_list
-from dist_la.encoders.features import Data, open_data
-from dist_la.encoders.stored_classifier import MIN_PROBABILITY, StoredClassifier
-from dist_la.encoders.stored_features import StoredFeatures
-from dist_la.jobs.classifier.inputs import UseSettings, embed
+from dist_la.config.classifier import PredictSettings
+from dist_la.config.locations import split_list
+from dist_la.jobs.classifier.inputs import embed
 from dist_la.jobs.classifier.learning import counted
 from dist_la.runtime.context import Context
 from dist_la.storage import outputs
 from dist_la.storage.tables import write_table
+from dist_la.stored.classifier import StoredClassifier
+from dist_la.stored.feature_folder import StoredFeatures
+from dist_la.stored.sources import Data, open_data
 
 COMMAND = "classifier predict"
 UNSURE, UNFAMILIAR = "unsure", "unfamiliar"
-
-
-class PredictSettings(UseSettings):
-    out: Location | None = None
-    """The CSV file to write. Without it, each image's likeliest class is printed."""
-    top: PositiveInt = 3
-    """How many classes to list for each image."""
-    min_probability: Share = MIN_PROBABILITY
-    """An image is marked `unsure` if its likeliest class has a lower probability than this."""
 
 
 @dataclass(frozen=True)

@@ -4,22 +4,14 @@ import unicodedata
 from dataclasses import replace
 
 import numpy as np
-from pydantic import Field
 
-from dist_la.config import Location, Settings
-from dist_la.data.class_names import some
-from dist_la.encoders.stored_classifier import StoredClassifier
+from dist_la.config.classifier import RemoveSettings
+from dist_la.data.labels.class_names import some
 from dist_la.errors import UsageError
 from dist_la.jobs.classifier.learning import Outcome, changing, holdings, updated
 from dist_la.runtime.context import Context
 from dist_la.runtime.watchdog import enter_phase
-
-
-class RemoveSettings(Settings):
-    folder: Location
-    """The folder that `classifier fit` wrote."""
-    classes: str | tuple[str, ...] = Field(min_length=1)
-    """The name of the class to forget, or several with commas between."""
+from dist_la.stored.classifier import StoredClassifier
 
 
 def check(settings: RemoveSettings, context: Context) -> None:

@@ -2,17 +2,11 @@
 
 from typing import Any
 
-from pydantic import Field
-
-from dist_la.encoders.grouping import DEFAULT_REPEATS, clustering_accuracy
-from dist_la.jobs.evaluate.labelled import LayerSettings, Task
+from dist_la.config.evaluate import ClusteringAccuracySettings
+from dist_la.jobs.evaluate.labelled import Task
 from dist_la.jobs.evaluate.results import Findings
+from dist_la.measures.grouping import clustering_accuracy
 from dist_la.runtime.context import Context
-
-
-class ClusteringAccuracySettings(LayerSettings):
-    repeats: int = Field(DEFAULT_REPEATS, ge=2, le=1000)
-    """How often k-means is run, each time from another start. The figures are means over these runs."""
 
 
 def check(settings: ClusteringAccuracySettings, context: Context) -> Task:

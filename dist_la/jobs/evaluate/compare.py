@@ -5,43 +5,17 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pydantic import Field, PositiveInt, field_validator
-
-from dist_la.config import JobSettings, Location, Many, build
-from dist_la.data.index_cache import cache_folder
-from dist_la.encoders.extractor import ImageChanges
+from dist_la.config import build
+from dist_la.config.catalogue import JOBS, Job
+from dist_la.config.evaluate import CompareSettings, LabelledSettings
+from dist_la.data.sources.scan_cache import cache_folder
 from dist_la.encoders.loading import absolute_name, locate
 from dist_la.errors import UsageError
-from dist_la.jobs.catalogue import EVALUATIONS, JOBS, Job
+from dist_la.jobs.calling import module_of
 from dist_la.jobs.evaluate.identity import digest
-from dist_la.jobs.evaluate.labelled import LabelledSettings
-from dist_la.jobs.evaluate.sets import LabelledData, open_sets
+from dist_la.jobs.evaluate.sets import open_sets
 from dist_la.runtime.context import Context
 from dist_la.storage.results import intervals_of, metrics_of, with_interval
-
-
-class CompareSettings(JobSettings):
-    encoder: tuple[str, ...] = Field(min_length=1)
-    """The encoders: run folders, checkpoints, exports or timm:<name>."""
-    evaluations: Many[str] = Field(("fewshot", "knn", "clustering"), min_length=1)
-    """The kinds of `eval` to run on each encoder, with their default settings. Any but detect will do."""
-    layer: str = "pooled"
-    """The features to measure: pooled, backbone, embedding, or a feature map (conv1, ...), which is averaged."""
-    out: Location | None = None
-    """A folder in which each encoder gets one for its results. By default they go to the encoder's run, or to the
-    cache if it has none."""
-    batch_size: PositiveInt | None = None
-    """Images in one pass through the network, over all ranks; by default what suits the device and the image size."""
-    image: ImageChanges
-    data: LabelledData
-
-    @field_validator("evaluations")
-    @classmethod
-    def _by_labels(cls, kinds: tuple[str, ...]) -> tuple[str, ...]:
-        for kind in kinds:
-            if kind not in EVALUATIONS or not issubclass(JOBS[f"eval {kind}"].settings_class, LabelledSettings):
-                raise ValueError(f"{kind} is no evaluation by labelled images, such as fewshot, knn or linear")
-        return kinds
 
 
 class Comparison(list[dict[str, Any]]):
@@ -89,7 +63,7 @@ def check(settings: CompareSettings, context: Context) -> list[_Evaluation]:
             own: Any = build(job.settings_class, shared, layer, {"encoder": name, "out": out})
             planned.append(_Evaluation(name, kind, job, own.model_copy(update={"data": data})))
         try:
-            planned[-1].job.module.check(planned[-1].settings, context)  # they all check the encoder and the data
+            module_of(job).check(planned[-1].settings, context)  # they all check the encoder and the data
         except UsageError as error:
             raise UsageError(f"{name}: {error}") from None
     return planned
@@ -98,7 +72,7 @@ def check(settings: CompareSettings, context: Context) -> list[_Evaluation]:
 def run(settings: CompareSettings, context: Context) -> Comparison:
     rows: dict[str, dict[str, Any]] = {}
     for name, kind, job, own in check(settings, context):
-        rows.setdefault(name, {"encoder": name})[kind] = job.module.run(own, context)
+        rows.setdefault(name, {"encoder": name})[kind] = module_of(job).run(own, context)
     return Comparison(rows.values())
 
 

@@ -3,23 +3,14 @@
 import logging
 from typing import Any
 
-from pydantic import Field, PositiveInt
-
-from dist_la.config import Many
-from dist_la.data.class_names import some
-from dist_la.encoders.few_shot import DEFAULT_DRAWS, few_shot_accuracy
-from dist_la.jobs.evaluate.labelled import LayerSettings, Task
+from dist_la.config.evaluate import FewShotSettings
+from dist_la.data.labels.class_names import some
+from dist_la.jobs.evaluate.labelled import Task
 from dist_la.jobs.evaluate.results import Findings
+from dist_la.measures.few_shot import few_shot_accuracy
 from dist_la.runtime.context import Context
 
 log = logging.getLogger(__name__)
-
-
-class FewShotSettings(LayerSettings):
-    shots: Many[PositiveInt] = Field((5, 1), min_length=1)
-    """How many labelled images of each class to learn from. Each number gives a figure, and the first also `top1`."""
-    draws: int = Field(DEFAULT_DRAWS, ge=2, le=10_000)
-    """How often those images are drawn at random. The accuracy is the mean over the draws."""
 
 
 def check(settings: FewShotSettings, context: Context) -> Task:

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from dist_la.config import RECIPES, as_stored, build, fields, flatten, nest, read_recipe
-from dist_la.jobs.evaluate.settings import EvalSettings, Subject
+from dist_la.config.evaluate import EvalSettings
+from dist_la.jobs.evaluate.subject import Subject
 
 # The digests of format 1 hold these settings, by section. Any other counts only when it differs from what it would
 # have been then, so that a stored result, or a stopped probe, is still found after settings are added.

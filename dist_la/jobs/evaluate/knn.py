@@ -1,34 +1,17 @@
 """`dist-la eval knn`: a weighted vote among the nearest labelled images."""
 
-from typing import Any, Literal, Self
+from typing import Any
 
 import torch.nn.functional as F
-from pydantic import Field, PositiveInt, model_validator
 
 from dist_la.bank.storage import load_bank
-from dist_la.config import Many
-from dist_la.encoders import knn
-from dist_la.encoders.encoder import EMBEDDING
+from dist_la.config.evaluate import KnnSettings
 from dist_la.errors import UsageError
-from dist_la.jobs.evaluate.labelled import LayerSettings, Task
+from dist_la.jobs.evaluate.labelled import Task
 from dist_la.jobs.evaluate.results import Findings
+from dist_la.measures import knn
 from dist_la.runtime.context import Context
 from dist_la.storage.checkpoints import require_sound
-
-
-class KnnSettings(LayerSettings):
-    k: Many[PositiveInt] = Field((knn.DEFAULT_K,), min_length=1)
-    """How many neighbours vote. Several values share one search, and the first gives `top1`."""
-    temperature: float = Field(knn.DEFAULT_TEMPERATURE, ge=0.003)
-    """A neighbour's vote weighs exp(cosine / temperature)."""
-    gallery: Literal["images", "bank"] = "images"
-    """Who votes: `images` embeds the training images now, and `bank` takes the checkpoint's (with layer=embedding)."""
-
-    @model_validator(mode="after")
-    def _bank_holds_embeddings(self) -> Self:
-        if self.gallery == "bank" and self.layer != EMBEDDING:
-            raise ValueError("gallery=bank needs layer=embedding; recipe=paper sets both")
-        return self
 
 
 def check(settings: KnnSettings, context: Context) -> Task:

@@ -11,38 +11,26 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dist_la.data.class_names import UNLABELLED, some
+from dist_la.config.evaluate import LabelledSettings
+from dist_la.config.locations import for_storage
 from dist_la.data.digests import NO_DIGEST
 from dist_la.data.index import Index
-from dist_la.data.indexing import fingerprint_of
-from dist_la.data.labels import labels_like
-from dist_la.data.locations import for_storage
-from dist_la.encoders.copies import Copies, ImageSet, contents_of, from_digests, same_features, sketch
+from dist_la.data.labels.class_names import UNLABELLED, some
+from dist_la.data.labels.matching import labels_like
+from dist_la.data.sources.scan import fingerprint_of
 from dist_la.encoders.extractor import Extractor
-from dist_la.encoders.features import Data, encoder_for, features_of
-from dist_la.encoders.knn import Points
 from dist_la.encoders.loading import locate
-from dist_la.encoders.stored_features import Features, StoredFeatures
 from dist_la.errors import UsageError
 from dist_la.jobs.evaluate.results import Findings, evaluate_once
-from dist_la.jobs.evaluate.sets import LabelledData, open_sets
-from dist_la.jobs.evaluate.settings import EvalSettings, Subject, run_of
+from dist_la.jobs.evaluate.sets import open_sets
+from dist_la.jobs.evaluate.subject import Subject, run_of
+from dist_la.measures.copies import Copies, ImageSet, contents_of, from_digests, same_features, sketch
+from dist_la.measures.knn import Points
 from dist_la.runtime.world import World
+from dist_la.stored.feature_folder import Features, StoredFeatures
+from dist_la.stored.sources import Data, encoder_for, features_of
 
 log = logging.getLogger(__name__)
-
-
-class LabelledSettings(EvalSettings):
-    data: LabelledData
-
-    def protocol(self) -> dict[str, Any]:
-        """The sets count by their fingerprints, whatever settings opened them."""
-        return {name: value for name, value in super().protocol().items() if name not in ("data", "batch_size")}
-
-
-class LayerSettings(LabelledSettings):
-    layer: str = "pooled"
-    """The features to measure: pooled, backbone, embedding, or a feature map (conv1, ...), which is averaged."""
 
 
 @dataclass(frozen=True)

@@ -1,27 +1,26 @@
 """`dist-la eval linear`: the quick probe, the paper's, and the pooled single-crop one."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor
 
-from dist_la.config import Many
-from dist_la.data.augment import augmented
-from dist_la.data.cursor import Cursor
+from dist_la.config.evaluate import LinearSettings
+from dist_la.data.images.augment import augmented
+from dist_la.data.images.views import CentreCrop, RandomCrops
 from dist_la.data.index import Index
-from dist_la.data.views import AugmentSettings, CentreCrop, RandomCrops
-from dist_la.encoders.copies import Fold
-from dist_la.encoders.knn import count_hits, percentages
+from dist_la.data.stream.cursor import Cursor
 from dist_la.errors import UsageError
 from dist_la.jobs.evaluate.heads import Heads
-from dist_la.jobs.evaluate.labelled import LabelledSettings, Task
+from dist_la.jobs.evaluate.labelled import Task
 from dist_la.jobs.evaluate.logistic import fit_tuned, held_out_ids
 from dist_la.jobs.evaluate.results import Findings
-from dist_la.optim.optimizer import ScheduleSettings, set_rate
+from dist_la.measures.copies import Fold
+from dist_la.measures.knn import count_hits, percentages
+from dist_la.optim.optimizer import set_rate
 from dist_la.optim.state import OptimizerState
 from dist_la.runtime.context import Context
 from dist_la.runtime.parallel import data_parallel
@@ -30,51 +29,7 @@ from dist_la.runtime.watchdog import enter_phase
 from dist_la.runtime.world import World
 from dist_la.storage.checkpointer import Checkpointer, Stateful, Weights
 
-_SGD_ONLY = ("epochs", "rates", "momentum", "weight_decay", "crops", "augment", "schedule")
 Figures = dict[str, dict[str, float]]  # by layer
-
-
-class ProbeSchedule(ScheduleSettings):
-    milestones: Many[PositiveFloat] = (30, 60)
-    """With kind=step, the epochs after which the learning rate is multiplied by `factor`."""
-
-
-class LinearSettings(LabelledSettings):
-    solver: Literal["lbfgs", "sgd"] = "lbfgs"
-    """`lbfgs` is the quick probe, on features extracted once. `sgd` trains on augmented images, as the papers do."""
-    layers: Many[str] = Field(("pooled",), min_length=1)
-    """The layers that each get a classifier; the last gives `top1`. `lbfgs` averages a feature map, and `sgd`
-    flattens it."""
-    held_out: float = Field(0.1, gt=0, le=0.5)
-    """The share of the training images on which the L2 penalty, or one of several learning rates, is chosen."""
-    epochs: PositiveInt = 90
-    """Passes of the SGD probe over the training images."""
-    rates: Many[PositiveFloat] = Field((0.01,), min_length=1)
-    """Learning rates of the SGD probe. Each gets its own classifier, and the best on held-out images counts."""
-    momentum: float = Field(0.9, ge=0, lt=1)
-    """Momentum of the SGD probe."""
-    weight_decay: float = Field(1e-4, ge=0)
-    """Weight decay of the SGD probe."""
-    crops: Annotated[Literal[1, 10], BeforeValidator(int)] = 1
-    """Crops of each test image, 1 or 10, over which the SGD probe averages its probabilities."""
-    checkpoint_steps: PositiveInt = 2000
-    """Steps between the SGD probe's checkpoints. It also saves after each epoch, and on a stop signal."""
-    augment: AugmentSettings
-    schedule: ProbeSchedule
-
-    @model_validator(mode="after")
-    def _used_by_the_solver(self) -> Self:
-        given = self.model_dump(exclude_unset=True)
-        if self.solver == "lbfgs" and (unused := [name for name in _SGD_ONLY if given.get(name)]):
-            raise ValueError(f"the quick probe has no {', '.join(unused)}; add recipe=paper or recipe=pooled")
-        if self.augment.size:
-            raise ValueError("a probe trains at the size that it is tested at; set image.size, not augment.size")
-        return self
-
-    def protocol(self) -> dict[str, Any]:
-        if self.solver == "sgd":
-            return {**super().protocol(), "batch_size": self.batch_size or 128}
-        return {name: value for name, value in super().protocol().items() if name not in _SGD_ONLY}
 
 
 def check(settings: LinearSettings, context: Context) -> Task:

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dist_la.data.randomness import sample
-from dist_la.encoders.knn import Points, count_hits
+from dist_la.measures.knn import Points, count_hits
 from dist_la.runtime.progress import Progress
+from dist_la.runtime.randomness import sample
 from dist_la.runtime.watchdog import enter_phase
 from dist_la.runtime.world import World
 

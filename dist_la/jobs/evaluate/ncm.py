@@ -6,28 +6,18 @@ from typing import Any
 
 import numpy as np
 import torch
-from pydantic import Field, PositiveInt
 
+from dist_la.classifiers.build import build_estimator
 from dist_la.classifiers.protocols import accuracy, new_class_protocol
-from dist_la.classifiers.settings import EstimatorSettings, Method
-from dist_la.config import Many
+from dist_la.config.classifier import Method
+from dist_la.config.evaluate import NcmSettings
 from dist_la.errors import UsageError
-from dist_la.jobs.evaluate.labelled import LayerSettings, Task
+from dist_la.jobs.evaluate.labelled import Task
 from dist_la.jobs.evaluate.results import Findings
 from dist_la.runtime.context import Context
 from dist_la.runtime.watchdog import enter_phase
 
 log = logging.getLogger(__name__)
-
-
-class NcmSettings(LayerSettings):
-    methods: Many[Method] = Field(("ncm", "ncmml"), min_length=1)
-    """The estimators to measure, among ncm, ncmml, ncmc and lmnn. The last one's accuracy is the result's `top1`."""
-    new_share: float = Field(0.2, ge=0, lt=1)
-    """The share of the classes to leave out of a second fit and add afterwards. 0 skips that measurement."""
-    shots: Many[PositiveInt] = (1, 10, 100)
-    """How many images each class that `new_share` left out is added from. It is also added from all its images."""
-    estimator: EstimatorSettings
 
 
 def check(settings: NcmSettings, context: Context) -> Task:
@@ -55,7 +45,7 @@ def _measure(
 ) -> dict[str, Any]:
     x, y, x_val, y_val = arrays
     start = time.perf_counter()
-    estimator = settings.estimator.build(method, device, settings.seed).fit(x, y)
+    estimator = build_estimator(settings.estimator, method, device, settings.seed).fit(x, y)
     figures: dict[str, Any] = {"fit_seconds": time.perf_counter() - start, **accuracy(estimator, x_val, y_val)}
     log.info("%s: top1 %.2f, fitted in %.1f s", method, figures["top1"], figures["fit_seconds"])
     if not settings.new_share:

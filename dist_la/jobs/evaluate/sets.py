@@ -2,42 +2,23 @@
 
 from dataclasses import dataclass
 from pathlib import PurePosixPath
-from typing import Any, Self
-
-from pydantic import model_validator
+from typing import Any
 
 from dist_la.config import build, read_yaml
-from dist_la.data.cursor import StreamSettings
-from dist_la.data.gallery import choose_gallery
-from dist_la.data.labels import require_labels
-from dist_la.data.locations import REDACTED, Source, for_storage, from_storage, redact
-from dist_la.data.run_list import open_run_list
-from dist_la.encoders.features import Data, open_data
+from dist_la.config.evaluate import LabelledData
+from dist_la.config.locations import REDACTED, for_storage, from_storage, redact
+from dist_la.data.labels.matching import require_labels
 from dist_la.encoders.loading import Origin
-from dist_la.encoders.stored_run import reading_of_run
 from dist_la.errors import UsageError
 from dist_la.runtime.world import World
 from dist_la.storage import files
 from dist_la.storage.checkpoints import STATE, require_sound
+from dist_la.stored.gallery import choose_gallery
+from dist_la.stored.run import reading_of_run
+from dist_la.stored.run_images import open_run_list
+from dist_la.stored.sources import Data, open_data
 
 _SOURCES = {"source", "train", "val"}
-
-
-class LabelledData(StreamSettings):
-    source: Source | None = None
-    """One labelled set, whose images are each tested against the others. `data=` is short for this setting."""
-    train: Source | None = None
-    """The labelled images to learn from, or their features from `embed`. By default the run's data.gallery, or its
-    data.train if that is labelled, or else the test images themselves."""
-    val: Source | None = None
-    """The labelled images to test on, or their features from `embed`. By default the run's data.val, or else the
-    images to learn from."""
-
-    @model_validator(mode="after")
-    def _one_set_or_two(self) -> Self:
-        if self.source and (self.train or self.val):
-            raise ValueError("give one labelled set as data=, or two as data.train= and data.val=, but not both")
-        return self
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,9 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from dist_la.data.images import as_rgb
-from dist_la.data.views import CentreCrop, ImageSettings
+from dist_la.config.images import ImageSettings
+from dist_la.data.images.decode import as_rgb
+from dist_la.data.images.views import CentreCrop
 from dist_la.errors import UsageError
 
 Label = str | int

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from dist_la.config.online import FREE_TO_CHANGE, LearnerSettings, OnlineSettings
+from dist_la.data.stream.loader import check_unreadable
 from dist_la.errors import UsageError
 from dist_la.jobs.online.learner import OnlineLearner
 from dist_la.jobs.online.scores import Test, score_test, summarise
-from dist_la.jobs.online.settings import FREE_TO_CHANGE, LearnerSettings, OnlineSettings
 from dist_la.jobs.online.stream import Stream, real_images
 from dist_la.runtime.context import Context
 from dist_la.runtime.progress import Progress
@@ -128,7 +129,7 @@ class Pass:
             for batch in batches:
                 enter_phase("learning")
                 self.unreadable += len(batch.unreadable)
-                self.settings.data.check_unreadable(self.unreadable, train)
+                check_unreadable(self.settings.data, self.unreadable, train)
                 pixels, ids = real_images(batch)
                 losses.append(self.learner.learn(pixels, [train.classes[label] for label in train.labels[ids]]))
                 self.step += 1
@@ -159,7 +160,7 @@ class Pass:
         with stream.tests(task) as batches:
             for batch in batches:
                 enter_phase("testing")
-                self.settings.data.check_unreadable(unreadable := unreadable + len(batch.unreadable), stream.val)
+                check_unreadable(self.settings.data, unreadable := unreadable + len(batch.unreadable), stream.val)
                 pixels, ids = real_images(batch)
                 features = learner.features(pixels)
                 columns["labels"].append(stream.val_labels[ids])

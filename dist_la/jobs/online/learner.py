@@ -14,18 +14,18 @@ from torch import Tensor, nn
 
 from dist_la.classifiers.ncm import NCM
 from dist_la.config import as_stored, build, nest
-from dist_la.data.augment import random_views
-from dist_la.data.colour import to_float
-from dist_la.data.views import ImageSettings
+from dist_la.config.images import ImageSettings
+from dist_la.config.model import ModelSettings
+from dist_la.config.online import LearnerSettings
+from dist_la.data.images.augment import random_views
+from dist_la.data.images.colour import to_float
 from dist_la.encoders.encoder import Encoder
 from dist_la.encoders.extractor import images_at_once
 from dist_la.encoders.loading import load_encoder
 from dist_la.errors import UsageError
 from dist_la.jobs.online.inputs import Label, as_labels, as_pixels
 from dist_la.jobs.online.reservoir import Reservoir
-from dist_la.jobs.online.settings import LearnerSettings
 from dist_la.losses.supervised import supervised_contrast
-from dist_la.models.build import ModelSettings
 from dist_la.runtime.hardware import autocast, choose_device
 from dist_la.storage import files
 from dist_la.storage.checkpointer import all_finite, require_finite_loss

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dist_la.data.randomness import uniform
+from dist_la.runtime.randomness import uniform
 
 _PLACING, _DRAWING = 301, 302  # random streams
 

@@ -8,21 +8,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dist_la.data.class_names import some
-from dist_la.data.depth import with_range
+from dist_la.config.images import ImageSettings
+from dist_la.config.online import OnlineSettings
+from dist_la.data.images.depth import with_range
+from dist_la.data.images.views import CentreCrop
 from dist_la.data.index import Index, open_index
-from dist_la.data.indexing import fingerprint_of
-from dist_la.data.labels import labels_like, require_labels
-from dist_la.data.loader import Batch, load
-from dist_la.data.plan import EpochSegment, Plan
-from dist_la.data.randomness import uniform
-from dist_la.data.run_list import open_run_list, save_run_list
-from dist_la.data.views import CentreCrop, ImageSettings
-from dist_la.encoders.copies import Copies, ImageSet, contents_of
+from dist_la.data.labels.class_names import some
+from dist_la.data.labels.matching import labels_like, require_labels
+from dist_la.data.sources.scan import fingerprint_of
+from dist_la.data.stream.loader import Batch, load, num_workers
+from dist_la.data.stream.plan import EpochSegment, Plan
 from dist_la.errors import UsageError
-from dist_la.jobs.online.settings import OnlineSettings
+from dist_la.measures.copies import Copies, ImageSet, contents_of
+from dist_la.runtime.randomness import uniform
 from dist_la.runtime.world import World
 from dist_la.storage.checkpoints import Checkpoint
+from dist_la.stored.run_images import open_run_list, save_run_list
 
 _TEST_LIST = "test-images"  # the folder, inside the run's, that keeps the list of data.val
 _SHORTENING = 303  # a random stream
@@ -57,7 +58,7 @@ class Stream:
         kept = _shorten(train.labels, settings.images_per_class or len(train), settings.seed)
         ids = [kept[task_of_class[train.labels[kept]] == task] for task in range(settings.tasks)]
         # One reader keeps up with the steps, and the order then depends on the seed alone.
-        workers = min(1, settings.data.num_workers(device))
+        workers = min(1, num_workers(settings.data, device))
         settings = settings.model_copy(update={"image": _with_value_range(settings.image, [train, val], latest)})
         return cls(settings, train, val, val_labels, task_of_class, ids, test_ids, copies.counts, workers)
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from dist_la.encoders.stored_classifier import StoredClassifier
 from dist_la.jobs.report.drawing import COLOURS, draw_confusions, panels, shortened
-from dist_la.jobs.report.page import Block, Headline, Picture, Table
+from dist_la.pages.page import Block, Headline, Picture, Table
 from dist_la.storage.results import with_interval
+from dist_la.stored.classifier import StoredClassifier
 
 Scores = Mapping[str, Any]  # as `classifiers.scores.score` gives them. Format 1 has no intervals or confusions.
 _DRAWN_CLASSES, _LISTED_MISTAKES = 30, 12

@@ -10,37 +10,23 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import matplotlib
-from pydantic import Field, NonNegativeInt
 
-from dist_la.config import JobSettings, Location, Many
-from dist_la.data.class_names import some
-from dist_la.encoders.stored_classifier import StoredClassifier
-from dist_la.encoders.stored_run import MovedData, StoredRun
+from dist_la.config.commands import ReportSettings
+from dist_la.data.labels.class_names import some
 from dist_la.errors import UsageError
 from dist_la.jobs.report import classifier, pictures, records, storing, stream, verdict
 from dist_la.jobs.report.density import density
-from dist_la.jobs.report.drawing import COLOURS, STYLE
-from dist_la.jobs.report.page import Block, Page
+from dist_la.jobs.report.drawing import STYLE
 from dist_la.jobs.report.records import Records
 from dist_la.jobs.report.samples import TrainingSample
+from dist_la.pages.page import Block, Page
 from dist_la.runtime.context import Context
 from dist_la.storage import files
 from dist_la.storage.run_folder import PREDICTIONS, RunFolder
+from dist_la.stored.classifier import StoredClassifier
+from dist_la.stored.run import StoredRun
 
 log = logging.getLogger(__name__)
-
-
-class ReportSettings(JobSettings):
-    run: tuple[Location, ...]
-    """Folders of `train`, `online`, evaluations or classifiers."""
-    out: Location | None = None
-    """The page, or a folder for report.html; by default the first of the given folders. The figures go beside it."""
-    classes: Many[str] = Field((), max_length=len(COLOURS))
-    """The classes to show on the maps, up to eight; by default five."""
-    images: NonNegativeInt = 1000
-    """The most labelled images on which a run is tested before and after its training, and as many again to learn
-    from. 0 skips that test."""
-    data: MovedData
 
 
 def check(settings: ReportSettings, context: Context) -> tuple[dict[str, Path], Path]:

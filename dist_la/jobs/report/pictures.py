@@ -8,14 +8,14 @@ import torch
 from dist_la.bank.clustering import cluster
 from dist_la.bank.memory import MemoryBank
 from dist_la.data.index import Index
-from dist_la.data.labels import labels_like
-from dist_la.data.randomness import sample
-from dist_la.encoders import knn
-from dist_la.encoders.copies import contents_of
-from dist_la.encoders.stored_run import StoredRun
+from dist_la.data.labels.matching import labels_like
 from dist_la.jobs.report.drawing import choose_classes, image_map, image_rows, shortened
-from dist_la.jobs.report.page import Block, Picture
 from dist_la.jobs.report.samples import TrainingSample, embed, thumbnails
+from dist_la.measures import knn
+from dist_la.measures.copies import contents_of
+from dist_la.pages.page import Block, Picture
+from dist_la.runtime.randomness import sample
+from dist_la.stored.run import StoredRun
 
 _TESTED_IMAGES, _MAPPED_IMAGES, _CLUSTERED_IMAGES, _GALLERY_IMAGES = 200, 150, 20_000, 500
 _ROWS, _COLUMNS = 6, 10

@@ -10,7 +10,7 @@ import numpy as np
 
 from dist_la.config import read_yaml
 from dist_la.jobs.report.drawing import COLOURS, add_legend, panels, shortened, stroke
-from dist_la.jobs.report.page import Block, Picture, Table
+from dist_la.pages.page import Block, Picture, Table
 from dist_la.storage.metrics import read_metrics
 from dist_la.storage.results import in_words, results_of
 from dist_la.storage.run_folder import RunFolder

@@ -10,21 +10,23 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dist_la.bank.memory import MemoryBank
-from dist_la.data.images import Unreadable
+from dist_la.config.images import ImageSettings
+from dist_la.config.model import EMBEDDING
+from dist_la.data.images.decode import Unreadable
+from dist_la.data.images.views import CentreCrop
 from dist_la.data.index import Index
-from dist_la.data.plan import Route, cheap_sample
-from dist_la.data.randomness import uniform
-from dist_la.data.reader import read
-from dist_la.data.views import CentreCrop, ImageSettings
-from dist_la.encoders.copies import ImageSet, from_digests
-from dist_la.encoders.encoder import EMBEDDING, Encoder
+from dist_la.data.stream.plan import Route, cheap_sample
+from dist_la.data.stream.reader import read
+from dist_la.encoders.encoder import Encoder
 from dist_la.encoders.extractor import Extractor
-from dist_la.encoders.features import features_of
-from dist_la.encoders.knn import Points
-from dist_la.encoders.stored_run import StoredRun
 from dist_la.jobs.report.drawing import THUMBNAIL
+from dist_la.measures.copies import ImageSet, from_digests
+from dist_la.measures.knn import Points
 from dist_la.models.backbone import POOLED
+from dist_la.runtime.randomness import uniform
 from dist_la.runtime.world import World
+from dist_la.stored.run import StoredRun
+from dist_la.stored.sources import features_of
 
 MOST_ROWS, _MOST_EMBEDDED = 200_000, 2000
 

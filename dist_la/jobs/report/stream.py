@@ -6,13 +6,13 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from dist_la.data.colour import to_float
-from dist_la.data.randomness import sample
-from dist_la.encoders.stored_run import StoredRun
+from dist_la.data.images.colour import to_float
 from dist_la.jobs.report.drawing import add_legend, choose_classes, draw_confusions, image_map, panels, stroke
-from dist_la.jobs.report.page import Block, Picture
+from dist_la.pages.page import Block, Picture
+from dist_la.runtime.randomness import sample
 from dist_la.storage import files
 from dist_la.storage.run_folder import LEARNER, PREDICTIONS
+from dist_la.stored.run import StoredRun
 
 _NAMES = {"ncm": "NCM", "softmax": "softmax"}
 _MOST_CELLS, _MAPPED_IMAGES = 200, 150

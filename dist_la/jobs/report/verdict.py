@@ -7,23 +7,23 @@ from typing import NamedTuple
 import numpy as np
 
 from dist_la.data.index import Index
-from dist_la.data.labels import labels_like
-from dist_la.data.randomness import sample
-from dist_la.encoders import knn
+from dist_la.data.labels.matching import labels_like
 from dist_la.encoders.calibration import fit_whitening
 from dist_la.encoders.encoder import Encoder
 from dist_la.encoders.extractor import Extractor
-from dist_la.encoders.few_shot import few_shot_accuracy
-from dist_la.encoders.grouping import clustering_accuracy
 from dist_la.encoders.loading import load_encoder
-from dist_la.encoders.stored_run import StoredRun
 from dist_la.encoders.untrained import untrained_like
 from dist_la.errors import UsageError
-from dist_la.jobs.report.page import Block, Headline, Table
 from dist_la.jobs.report.records import LABEL_FREE, Records
 from dist_la.jobs.report.samples import embed
+from dist_la.measures import knn
+from dist_la.measures.few_shot import few_shot_accuracy
+from dist_la.measures.grouping import clustering_accuracy
 from dist_la.models.backbone import POOLED
+from dist_la.pages.page import Block, Headline, Table
+from dist_la.runtime.randomness import sample
 from dist_la.storage.results import Interval, accuracy_interval, intervals_of, with_interval
+from dist_la.stored.run import StoredRun
 
 log = logging.getLogger(__name__)
 _SHOTS, _VOTERS, _IMAGES_PER_CLASS = 5, 20, 20

@@ -8,16 +8,17 @@ from torch import Tensor
 
 from dist_la.bank.clustering import cluster
 from dist_la.bank.memory import MemoryBank
+from dist_la.config.optimizer import ScheduleSettings
+from dist_la.config.train import TrainSettings
+from dist_la.data.images.views import CentreCrop, RandomCrops
 from dist_la.data.index import Index
-from dist_la.data.plan import cheap_sample
-from dist_la.data.views import CentreCrop, RandomCrops
+from dist_la.data.stream.plan import cheap_sample
 from dist_la.encoders.calibration import run_network
 from dist_la.encoders.extractor import Extractor
-from dist_la.jobs.train.settings import TrainSettings
 from dist_la.losses.aggregation import local_aggregation
 from dist_la.losses.instance import InstanceScores
 from dist_la.models.adapter import Adapter
-from dist_la.optim.optimizer import ScheduleSettings, set_rate
+from dist_la.optim.optimizer import set_rate
 from dist_la.runtime.watchdog import enter_phase
 from dist_la.runtime.world import World
 

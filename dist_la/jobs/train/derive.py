@@ -12,17 +12,18 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from dist_la.config import build, flatten, nest
-from dist_la.data.images import FULL_SIZE, Unreadable, decode
+from dist_la.config.model import TIMM, ModelSettings
+from dist_la.config.train import TrainSettings
+from dist_la.data.images.decode import FULL_SIZE, Unreadable, decode
 from dist_la.data.index import Index
-from dist_la.data.plan import Route, cheap_sample
-from dist_la.data.reader import read
+from dist_la.data.stream.plan import Route, cheap_sample
+from dist_la.data.stream.reader import read
 from dist_la.encoders.encoder import Encoder
 from dist_la.encoders.loading import load_encoder
-from dist_la.jobs.train.settings import MIN_IMAGES_PER_RANK, TrainSettings
+from dist_la.jobs.train.fit import MIN_IMAGES_PER_RANK
 from dist_la.jobs.train.verdict import MEASURED_IMAGES
-from dist_la.models import from_timm
 from dist_la.models.backbone import Backbone
-from dist_la.models.build import ModelSettings, build_backbone, takes_any_size
+from dist_la.models.build import build_backbone, takes_any_size
 from dist_la.runtime.world import World
 
 log = logging.getLogger(__name__)
@@ -218,7 +219,7 @@ def _maps_to_read(backbone: Backbone) -> tuple[str, ...]:
 
 
 def _patch_size(backbone: str, size: int) -> int:
-    if not backbone.startswith(from_timm.PREFIX):
+    if not backbone.startswith(TIMM):
         return 1
     with torch.random.fork_rng(devices=[]):
         return build_backbone(ModelSettings(backbone=backbone), size).patch_size

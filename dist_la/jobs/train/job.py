@@ -4,19 +4,19 @@ import logging
 import time
 from dataclasses import dataclass, replace
 
-from dist_la.data.depth import with_range
+from dist_la.config.method import ClusteringSettings
+from dist_la.config.train import TrainSettings
+from dist_la.data.images.depth import with_range
 from dist_la.data.index import Index, open_index
-from dist_la.data.run_list import open_run_list, save_run_list
 from dist_la.encoders.encoder import Encoder
 from dist_la.encoders.extractor import Extractor
 from dist_la.encoders.loading import absolute_name, load_encoder
 from dist_la.jobs.train import resuming
 from dist_la.jobs.train.derive import derive, describe_duration
+from dist_la.jobs.train.fit import check_fit
 from dist_la.jobs.train.journal import Journal
 from dist_la.jobs.train.loop import Loop
-from dist_la.jobs.train.method import ClusteringSettings
 from dist_la.jobs.train.monitor import Monitor
-from dist_la.jobs.train.settings import TrainSettings, check_fit
 from dist_la.jobs.train.start import build_encoder, start
 from dist_la.jobs.train.state import State
 from dist_la.jobs.train.verdict import Verdict
@@ -28,6 +28,7 @@ from dist_la.storage import files
 from dist_la.storage.checkpointer import Checkpointer
 from dist_la.storage.checkpoints import Checkpoint, find_resumable
 from dist_la.storage.run_folder import RunFolder
+from dist_la.stored.run_images import open_run_list, save_run_list
 
 log = logging.getLogger(__name__)
 

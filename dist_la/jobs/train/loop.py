@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from dist_la.bank.clustering import cluster, try_faiss, warm_starts
-from dist_la.data.augment import augmented
-from dist_la.data.loader import Batch
-from dist_la.data.views import RandomCrops
+from dist_la.config.train import TrainSettings
+from dist_la.data.images.augment import augmented
+from dist_la.data.images.views import RandomCrops
+from dist_la.data.stream.loader import Batch
 from dist_la.encoders.calibration import fit_whitening
 from dist_la.encoders.encoder import Encoder
 from dist_la.encoders.extractor import Extractor
@@ -18,7 +19,6 @@ from dist_la.jobs.train.journal import Journal
 from dist_la.jobs.train.monitor import Monitor
 from dist_la.jobs.train.objective import Objective
 from dist_la.jobs.train.pacing import epochs_between_measurements, whitening_images
-from dist_la.jobs.train.settings import TrainSettings
 from dist_la.jobs.train.state import State
 from dist_la.optim.optimizer import set_rate
 from dist_la.runtime.context import Context

@@ -9,20 +9,20 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dist_la.bank.memory import MemoryBank
-from dist_la.data.gallery import choose_gallery
+from dist_la.config.model import EMBEDDING
+from dist_la.config.train import TrainSettings
+from dist_la.data.images.views import RandomCrops
 from dist_la.data.index import Index, open_index
-from dist_la.data.labels import labels_like
-from dist_la.data.plan import cheap_sample
-from dist_la.data.randomness import sample
-from dist_la.data.views import RandomCrops
-from dist_la.encoders import knn
+from dist_la.data.labels.matching import labels_like
+from dist_la.data.stream.plan import cheap_sample
 from dist_la.encoders.calibration import run_network
-from dist_la.encoders.copies import contents_of
-from dist_la.encoders.encoder import EMBEDDING
 from dist_la.encoders.extractor import Extractor
 from dist_la.errors import UsageError
-from dist_la.jobs.train.settings import TrainSettings
+from dist_la.measures import knn
+from dist_la.measures.copies import contents_of
+from dist_la.runtime.randomness import sample
 from dist_la.runtime.world import World
+from dist_la.stored.gallery import choose_gallery
 
 log = logging.getLogger(__name__)
 _HEALTH_IMAGES = 512

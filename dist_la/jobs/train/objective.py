@@ -10,15 +10,15 @@ from torch import Tensor
 
 from dist_la.bank.memory import Subset
 from dist_la.bank.queries import Queries, gather
-from dist_la.data.loader import Batch
-from dist_la.data.randomness import uniform
-from dist_la.jobs.train.settings import TrainSettings
+from dist_la.config.train import TrainSettings
+from dist_la.data.stream.loader import Batch
 from dist_la.jobs.train.state import State
 from dist_la.losses.aggregation import local_aggregation
 from dist_la.losses.instance import InstanceScores
 from dist_la.losses.terms import Terms, share_of_batch
 from dist_la.losses.views import view_contrast
 from dist_la.runtime.hardware import send
+from dist_la.runtime.randomness import uniform
 
 _NEGATIVES_STREAM = 201
 

@@ -5,7 +5,7 @@ Work is counted in forward passes of one image and never timed, so a run does th
 
 import math
 
-from dist_la.jobs.train.settings import TrainSettings
+from dist_la.config.train import TrainSettings
 from dist_la.runtime.world import World
 
 _SHARE = 0.1

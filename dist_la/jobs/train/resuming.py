@@ -4,8 +4,8 @@ import logging
 from contextlib import suppress
 
 from dist_la.config import as_stored, build, flatten, nest
+from dist_la.config.train import TrainSettings
 from dist_la.errors import UsageError
-from dist_la.jobs.train.settings import TrainSettings
 from dist_la.storage.checkpoints import Checkpoint, list_checkpoints
 from dist_la.storage.run_folder import RunFolder, find_changes
 

@@ -7,12 +7,13 @@ import torch
 from torch import nn
 
 from dist_la.bank.memory import MemoryBank
+from dist_la.config.model import EMBEDDING
+from dist_la.config.train import TrainSettings
 from dist_la.data.index import Index
 from dist_la.encoders.calibration import fit_whitening, start_head, start_stem
-from dist_la.encoders.encoder import EMBEDDING, Encoder
+from dist_la.encoders.encoder import Encoder
 from dist_la.encoders.extractor import Extractor
 from dist_la.jobs.train.adapter import fit_adapter
-from dist_la.jobs.train.settings import TrainSettings
 from dist_la.runtime.world import World
 
 

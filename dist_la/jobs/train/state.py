@@ -9,11 +9,11 @@ from torch import Tensor
 
 from dist_la.bank.memory import MemoryBank
 from dist_la.bank.storage import bank_parts, load_bank
-from dist_la.data.cursor import Cursor
+from dist_la.config.train import TrainSettings
 from dist_la.data.index import Index
+from dist_la.data.stream.cursor import Cursor
 from dist_la.encoders.encoder import Encoder
 from dist_la.jobs.train.collapse import CollapseWatch
-from dist_la.jobs.train.settings import TrainSettings
 from dist_la.optim.optimizer import build_optimizer
 from dist_la.optim.state import OptimizerState
 from dist_la.runtime.world import World

@@ -9,9 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dist_la.config.images import AugmentSettings
+from dist_la.data.images.views import RandomCrops
 from dist_la.data.index import Index
-from dist_la.data.plan import cheap_sample
-from dist_la.data.views import AugmentSettings, RandomCrops
+from dist_la.data.stream.plan import cheap_sample
 from dist_la.encoders.calibration import run_network
 from dist_la.encoders.encoder import Encoder
 from dist_la.encoders.extractor import Extractor

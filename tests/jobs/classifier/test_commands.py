@@ -9,9 +9,9 @@ from PIL import Image
 
 from dist_la.encoders.encoder import Encoder
 from dist_la.encoders.loading import load_encoder
-from dist_la.encoders.stored_classifier import StoredClassifier
 from dist_la.errors import UsageError
 from dist_la.jobs.classifier import learning
+from dist_la.stored.classifier import StoredClassifier
 from tests.support import encoded, picture, run, write_tar, write_tree
 
 

@@ -5,7 +5,7 @@ import shutil
 import pytest
 from numpy.testing import assert_allclose
 
-from dist_la.encoders.stored_classifier import StoredClassifier
+from dist_la.stored.classifier import StoredClassifier
 from tests.released.test_formats import METHODS, root  # noqa: F401 (a fixture)
 from tests.support import run, write_tree
 

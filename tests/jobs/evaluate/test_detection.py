@@ -6,14 +6,15 @@ import pytest
 import torch
 from PIL import Image
 
-from dist_la.data.views import ImageSettings
+from dist_la.config.detection import DetectorSettings
+from dist_la.config.images import ImageSettings
+from dist_la.config.model import ModelSettings
 from dist_la.encoders.encoder import Encoder
 from dist_la.errors import UsageError
-from dist_la.jobs.evaluate.detection.model import Detector, DetectorSettings
+from dist_la.jobs.evaluate.detection.model import Detector
 from dist_la.jobs.evaluate.detection.precision import Detection, average_precision
 from dist_la.jobs.evaluate.detection.survey import survey
 from dist_la.jobs.evaluate.detection.voc import Thing, read_split
-from dist_la.models.build import ModelSettings
 from dist_la.runtime.stop import EXIT_STOPPED
 from dist_la.runtime.world import World
 from dist_la.storage.checkpointer import Checkpointer

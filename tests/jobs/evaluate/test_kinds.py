@@ -6,16 +6,17 @@ from types import ModuleType, SimpleNamespace
 import pytest
 
 import dist_la
-from dist_la.cli import commands
-from dist_la.data.views import ImageSettings
+from dist_la.config import arguments, catalogue
+from dist_la.config.images import ImageSettings
 from dist_la.encoders.extractor import Extractor
 from dist_la.errors import UsageError
-from dist_la.jobs import catalogue
+from dist_la.jobs import calling
 from dist_la.jobs.evaluate.identity import task_digest
 from tests.support import run, train_words, write_tree
 
 NEW_EVALUATION = """
-from dist_la.jobs.evaluate.labelled import LayerSettings, Task
+from dist_la.config.evaluate import LayerSettings
+from dist_la.jobs.evaluate.labelled import Task
 from dist_la.jobs.evaluate.results import Findings
 
 def check(settings: LayerSettings, context):
@@ -31,9 +32,11 @@ def run(settings: LayerSettings, context):
 def test_a_new_evaluation_is_one_module_and_one_line(own_run, tmp_path, monkeypatch, caplog):
     exec(NEW_EVALUATION, vars(module := ModuleType("dist_la.jobs.evaluate.width")))
     monkeypatch.setitem(sys.modules, module.__name__, module)
-    line = catalogue.Job("eval width", "encoder", "jobs.evaluate.width", "The features' width.")
+    line = catalogue.Job(
+        "eval width", "encoder", "jobs.evaluate.width", "evaluate:LayerSettings", "The features' width."
+    )
     with caplog.at_level("INFO", "dist_la"):
-        commands.run(line, line.settings_class(encoder=str(own_run), layer="embedding", image={}, data={}))
+        calling.run(line, line.settings_class(encoder=str(own_run), layer="embedding", image={}, data={}))
     assert "columns 16.00 (1.0 to 99.0)" in caplog.text
     assert "columns 16.00 (1.0 to 99.0)" in dist_la.status(own_run).describe()
     (own_run / "run.json").unlink()  # which leaves the report nothing to draw
@@ -51,7 +54,7 @@ def test_a_new_evaluation_is_one_module_and_one_line(own_run, tmp_path, monkeypa
 )
 def test_the_digests_are_those_of_format_1(line, digest):
     """Or its results would be measured again, and its stopped jobs would start afresh."""
-    settings = commands.parse(["eval", *line.split(), "device=cpu", "hang_seconds=9"])[1]
+    settings = arguments.parse(["eval", *line.split(), "device=cpu", "hang_seconds=9"])[1]
     data = {"train": {"fingerprint": "a"}, "val": {"fingerprint": "b"}}
     subject = SimpleNamespace(encoder=SimpleNamespace(image=ImageSettings()), data=data)
     assert task_digest(line.split()[0], settings, subject) == digest

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from sklearn.neighbors import KNeighborsClassifier
 
-from dist_la.encoders import knn
 from dist_la.errors import UsageError
+from dist_la.measures import knn
 from tests.support import COLOURS, collectively, picture, results, run, run_on_ranks, train_words, write_tree
 
 

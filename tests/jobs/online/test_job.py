@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from dist_la import OnlineLearner, load_encoder
-from dist_la.data.images import decode
+from dist_la.data.images.decode import decode
 from dist_la.errors import UsageError
 from dist_la.jobs.online.inputs import as_pixels
 from dist_la.jobs.online.scores import score_test, summarise

@@ -8,13 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dist_la.config import flatten, read_yaml
-from dist_la.data.views import ImageSettings
+from dist_la.config.images import ImageSettings
+from dist_la.config.model import ModelSettings
 from dist_la.encoders.encoder import Encoder
 from dist_la.errors import UsageError
 from dist_la.jobs.train.derive import Workload, complete, describe_duration
+from dist_la.jobs.train.fit import check_fit
 from dist_la.jobs.train.monitor import effective_rank
-from dist_la.jobs.train.settings import check_fit
-from dist_la.models.build import ModelSettings
 from dist_la.runtime.world import World
 from tests.cli.test_cli import parse
 from tests.jobs.train.test_training import series

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from dist_la.data.kinds.tar import Tar
+from dist_la.data.sources.tar import Tar
 from dist_la.errors import UsageError
 from dist_la.jobs.train import loop
 from dist_la.runtime.stop import EXIT_STOPPED

@@ -14,10 +14,10 @@ from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from dist_la import load_encoder
-from dist_la.cli import commands
+from dist_la.config import arguments
+from dist_la.config.optimizer import ScheduleSettings
 from dist_la.errors import UsageError
 from dist_la.jobs.train import pacing
-from dist_la.optim.optimizer import ScheduleSettings
 from dist_la.runtime.world import World
 from dist_la.storage.checkpoints import Checkpoint, list_checkpoints
 from dist_la.storage.metrics import read_metrics
@@ -49,9 +49,9 @@ def test_files_are_data_with_a_version(finished_run):
     """Invariant 7."""
     for path in filter(lambda path: path.is_file() and path.stat().st_size, finished_run.rglob("*")):
         if path.suffix == ".safetensors":
-            assert json.loads(safe_open(path, "pt").metadata()["dist_la"])["format"] == 2
+            assert json.loads(safe_open(path, "pt").metadata()["dist_la"])["format"] == 3
         elif path.suffix == ".json":
-            assert json.loads(path.read_text())["format"] == 2
+            assert json.loads(path.read_text())["format"] == 3
         else:
             assert path.name in ("config.yaml", "metrics.jsonl") or "tfevents" in path.name
 
@@ -171,7 +171,7 @@ def test_copies_do_not_vote_in_the_monitor(tmp_path):
 
 def test_what_lies_between_short_epochs_gets_a_bounded_share_of_the_work():
     def paced(recipe, num_images, *changes, world=None):
-        settings = commands.parse(["train", recipe, "data.train=a", "out=b", *changes])[1]
+        settings = arguments.parse(["train", recipe, "data.train=a", "out=b", *changes])[1]
         steps = num_images // settings.batch_size
         sizes = [pacing.whitening_images(settings, steps, in_passing) for in_passing in (True, False)]
         return pacing.epochs_between_measurements(settings, steps, [1024, 2000], world or World()), *sizes

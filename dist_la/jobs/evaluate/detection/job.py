@@ -7,84 +7,42 @@ from dataclasses import dataclass
 from itertools import chain, pairwise
 from pathlib import Path
 from statistics import fmean
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor
 
-from dist_la.config import Location, Many, Settings
-from dist_la.data.class_names import some
-from dist_la.data.depth import with_range
-from dist_la.data.images import SHALLOW_SUFFIXES, PixelSettings
+from dist_la.config.detection import DetectionSettings, DetectorSettings, VocData
+from dist_la.config.images import PixelSettings
+from dist_la.data.images.decode import SHALLOW_SUFFIXES
+from dist_la.data.images.depth import with_range
+from dist_la.data.images.views import pixels
 from dist_la.data.index import open_index
-from dist_la.data.indexing import fingerprint_of
-from dist_la.data.randomness import uniform
-from dist_la.data.views import pixels
+from dist_la.data.labels.class_names import some
+from dist_la.data.sources.scan import fingerprint_of
 from dist_la.encoders.encoder import Encoder
-from dist_la.encoders.features import encoder_for
 from dist_la.encoders.untrained import untrained_like
 from dist_la.errors import UsageError
-from dist_la.jobs.evaluate.detection.model import Detector, DetectorSettings
+from dist_la.jobs.evaluate.detection.model import Detector
 from dist_la.jobs.evaluate.detection.precision import Detection, average_precision
 from dist_la.jobs.evaluate.detection.survey import read_image, survey
 from dist_la.jobs.evaluate.detection.voc import Scene, read_split
 from dist_la.jobs.evaluate.results import Findings, evaluate_once
-from dist_la.jobs.evaluate.settings import EvalSettings, Subject, run_of
-from dist_la.optim.optimizer import OptimizerSettings, ScheduleSettings, build_optimizer, set_rate
+from dist_la.jobs.evaluate.subject import Subject, run_of
+from dist_la.optim.optimizer import build_optimizer, set_rate
 from dist_la.optim.state import OptimizerState
 from dist_la.runtime.context import Context
 from dist_la.runtime.parallel import data_parallel
 from dist_la.runtime.progress import Progress
+from dist_la.runtime.randomness import uniform
 from dist_la.runtime.watchdog import enter_phase
 from dist_la.runtime.world import World
 from dist_la.storage.checkpointer import Checkpointer, Stateful, Weights, require_finite_loss
+from dist_la.stored.sources import encoder_for
 
 T = TypeVar("T")
 _MAX_GRADIENT_NORM = 10.0  # self-supervised features come at any scale, and the new heads start at none
-
-
-class VocData(Settings):
-    source: Location
-    """The folder that holds Annotations, ImageSets and JPEGImages. `data=` is short for this setting."""
-    train_split: str = "trainval"
-    """The list in ImageSets/Main to train on."""
-    val_split: str = "test"
-    """The list in ImageSets/Main to test on."""
-
-
-class DetectionOptimizer(OptimizerSettings):
-    lr: PositiveFloat = 0.01
-    """The peak learning rate. It is not scaled with the batch size."""
-
-
-class DetectionSchedule(ScheduleSettings):
-    milestones: Many[PositiveFloat] = (19, 25)
-    """With kind=step, the epochs after which the learning rate is multiplied by `factor`."""
-    ramp_epochs: NonNegativeFloat = 1
-    """The learning rate rises linearly over this many epochs."""
-
-
-class DetectionSettings(EvalSettings):
-    epochs: PositiveInt = 28
-    """Passes over the training images while fine-tuning."""
-    batch_size: PositiveInt = 16
-    """Images in each step of fine-tuning, over all ranks."""
-    random_start: bool = False
-    """The baseline: keep only the encoder's architecture, and train all of it from random weights."""
-    checkpoint_steps: PositiveInt = 500
-    """Steps between checkpoints. The job also saves on a stop signal."""
-    data: VocData
-    detector: DetectorSettings
-    optimizer: DetectionOptimizer
-    schedule: DetectionSchedule
-
-    @model_validator(mode="after")
-    def _sees_whole_images(self) -> Self:
-        if self.image.model_dump(exclude_none=True, include={"size", "crop_fraction", "interpolation"}):
-            raise ValueError("a detector takes no centre crop; set detector.min_side instead of image.*")
-        return self
 
 
 def check(settings: DetectionSettings, context: Context) -> tuple[list[Scene], list[Scene], list[str], Subject]:

@@ -1,36 +1,16 @@
 """torchvision's Faster R-CNN around one of our backbones."""
 
-from typing import Any, Literal
+from typing import Any
 
 import torch
-from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 from torchvision.models.detection.faster_rcnn import FasterRCNN, FastRCNNPredictor
 from torchvision.models.detection.rpn import AnchorGenerator
 from torchvision.ops import MultiScaleRoIAlign
 
-from dist_la.config import Many, Settings
+from dist_la.config.detection import DetectorSettings
 from dist_la.encoders.encoder import Encoder
 from dist_la.runtime.hardware import autocast
-
-
-class DetectorSettings(Settings):
-    min_side: int = Field(600, ge=64)
-    """The length in pixels to which an image's shorter side is resized, as far as `max_side` allows."""
-    max_side: int = Field(1000, ge=64)
-    """The most pixels that a resized image's longer side may have."""
-    anchor_sizes: Many[PositiveInt] = Field((128, 256, 512), min_length=1)
-    """The sizes of the anchor boxes, in pixels of the resized image. Each comes in three shapes."""
-    region_size: PositiveInt = 14
-    """The side to which each region's feature map is pooled. AlexNet and VGG16 then pool it to their own size."""
-    regions_per_image: PositiveInt = 128
-    """The number of regions that are sampled from each training image."""
-    proposals: PositiveInt = 300
-    """The number of proposed regions that are classified in each test image."""
-    frozen_stages: NonNegativeInt = 2
-    """How many of the backbone's first stages (conv1, conv2, ...) keep their weights."""
-    batchnorm: Literal["frozen", "train"] = "frozen"
-    """`frozen` keeps the encoder's BatchNorm statistics and weights, and `train` lets them change."""
 
 
 class _Call(nn.Module):

@@ -9,11 +9,12 @@ from functools import partial
 import numpy as np
 from PIL import Image
 
+from dist_la.config.images import PixelSettings
 from dist_la.data.digests import digest_of
-from dist_la.data.images import PixelSettings, Unreadable, decode
-from dist_la.encoders.copies import Copies, ImageSet
+from dist_la.data.images.decode import Unreadable, decode
 from dist_la.errors import UsageError
 from dist_la.jobs.evaluate.detection.voc import Scene
+from dist_la.measures.copies import Copies, ImageSet
 from dist_la.runtime.hardware import cores_per_rank
 from dist_la.runtime.progress import Progress
 from dist_la.runtime.watchdog import enter_phase

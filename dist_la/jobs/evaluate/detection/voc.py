@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from xml.etree import ElementTree
 
-from dist_la.data.images import is_clutter, is_image_name
+from dist_la.data.images.decode import is_clutter, is_image_name
 from dist_la.errors import UsageError
 
 log = logging.getLogger(__name__)

@@ -1,1 +1,0 @@
-"""`dist-la submit` and `dist-la status`."""

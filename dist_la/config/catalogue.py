@@ -1,0 +1,92 @@
+"""Every command by name. Listing them imports no job, so that `dist-la --help` is quick."""
+
+from dataclasses import dataclass
+from pkgutil import resolve_name
+
+from dist_la.config import Settings
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str  # as on the command line
+    arguments: str  # the settings that are given by position; `...` lets the last take several values
+    module_name: str  # below dist_la. A job's has `check(settings, context)` and `run(settings, context)`.
+    settings_name: str  # the class of its settings, as `module:Class` below dist_la.config
+    summary: str
+    distributed: bool = False  # whether several ranks share the work
+    source: str = "data.source"  # the setting that `data=` is short for
+
+    @property
+    def usage(self) -> str:
+        return f"{self.name} {self.arguments.upper()}".strip()
+
+    @property
+    def positional(self) -> list[str]:
+        """The keys of the settings that are given by position."""
+        return [self.source if name == "data" else name for name in self.arguments.split()]
+
+    @property
+    def settings_class(self) -> type[Settings]:
+        kind: type[Settings] = resolve_name(f"dist_la.config.{self.settings_name}")
+        return kind
+
+
+def _evaluation(kind: str, module: str, settings: str, summary: str) -> Job:
+    return Job(f"eval {kind}", "encoder", f"jobs.evaluate.{module}", settings, summary, distributed=True)
+
+
+def _classifier(verb: str, arguments: str, module: str, settings: str, summary: str) -> Job:
+    return Job(f"classifier {verb}", arguments, f"jobs.classifier.{module}", f"classifier:{settings}", summary)
+
+
+_JOBS = [
+    Job("pack", "data out", "jobs.pack", "commands:PackSettings",
+        "Write images as shuffled webdataset shards.", source="source"),
+    Job("train", "recipe", "jobs.train.job", "train:TrainSettings",
+        "Learn an encoder; run it again to resume.", True, "data.train"),
+    _evaluation("knn", "knn", "evaluate:KnnSettings", "Accuracy of a vote among the nearest labelled images."),
+    _evaluation("fewshot", "few_shot", "evaluate:FewShotSettings",
+        "Accuracy from a few labelled images of each class."),
+    _evaluation("clustering", "clustering", "evaluate:ClusteringAccuracySettings",
+        "How well k-means clusters match the classes."),
+    _evaluation("linear", "linear", "evaluate:LinearSettings", "Accuracy of a linear classifier on frozen features."),
+    _evaluation("ncm", "ncm", "evaluate:NcmSettings", "Accuracy of the nearest class mean, also for added classes."),
+    _evaluation("detect", "detection.job", "detection:DetectionSettings",
+        "Precision of a Faster R-CNN detector, after fine-tuning."),
+    Job("compare", "encoder ...", "jobs.evaluate.compare", "evaluate:CompareSettings",
+        "Measure several encoders on the same labels.", True),
+    Job("embed", "encoder", "jobs.embed", "commands:EmbedSettings",
+        "Write each image's features to a folder.", distributed=True),
+    Job("export", "encoder", "jobs.export", "commands:ExportSettings",
+        "Write an encoder as one file, also for other libraries."),
+    Job("suggest", "encoder", "jobs.suggest.job", "explore:SuggestSettings",
+        "Choose the images most worth labelling, and write a page to label them on."),
+    _classifier("fit", "encoder", "fit", "FitSettings", "Make a classifier from labelled images."),
+    _classifier("add", "folder", "add", "AddSettings",
+        "Give a classifier more images or classes, or correct its labels."),
+    _classifier("remove", "folder", "remove", "RemoveSettings", "Make a classifier forget classes."),
+    _classifier("eval", "folder", "evaluate", "TestSettings",
+        "Test a classifier on labelled images that are new to it."),
+    _classifier("predict", "folder", "predict", "PredictSettings",
+        "Write each image's likeliest classes to a CSV file."),
+    Job("online", "recipe", "jobs.online.job", "online:OnlineSettings",
+        "Learn classes from a stream that is seen once."),
+    Job("report", "run ...", "jobs.report.job", "commands:ReportSettings",
+        "Draw what runs have learned, as one HTML page."),
+    Job("neighbours", "encoder query ...", "jobs.neighbours", "explore:NeighbourSettings",
+        "List the images that are most like the given ones."),
+    Job("clusters", "encoder", "jobs.clusters", "explore:ClusterSettings",
+        "Group similar images, and write the groups to a CSV file."),
+    Job("duplicates", "encoder", "jobs.duplicates", "explore:DuplicateSettings",
+        "Find exact and near copies, within a source or between two."),
+]  # fmt: skip
+# These start or look at jobs. Their modules have `run(settings)`.
+OTHER_COMMANDS = [
+    Job("submit", "profile job ...", "slurm.submit", "commands:SubmitSettings",
+        "Run a job on SLURM; --dry-run shows the script."),
+    Job("status", "run", "slurm.status", "commands:StatusSettings", "Show a run's state, progress and results."),
+    Job("demo", "", "api.demo", "commands:DemoSettings", "Train, evaluate and draw on real digits, with no download."),
+]  # fmt: skip
+COMMANDS = {command.name: command for command in [*_JOBS, *OTHER_COMMANDS]}
+JOBS = {job.name: job for job in _JOBS}
+EVALUATIONS = [name.removeprefix("eval ") for name in JOBS if name.startswith("eval ")]

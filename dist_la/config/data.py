@@ -1,0 +1,58 @@
+"""The settings that say how to read a source."""
+
+from typing import Annotated
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+
+from dist_la.config import IfNotStored, Location, Settings, Share
+from dist_la.config.locations import Source
+
+
+class ReadingSettings(Settings):
+    """Every section of settings that names a source has these, and hands itself to `open_index`."""
+
+    member: str | None = None
+    """Which image to use where a sample in a tar shard has several: the end of its name (`left.jpg`), or `all`."""
+    label_field: str | None = None
+    """Where a sample in a tar shard has its label: a field of its .json (`meta.class`), or a file (`fine.cls`)."""
+    image_column: str | None = None
+    """The column of a Parquet file that holds the images, if it has several."""
+    label_column: str | None = None
+    """The column of a list or a Parquet file that holds the labels, if it has several."""
+    trust_labels: bool = False
+    """Accept class names that look like mistakes, such as `train` beside `val`, or `River` beside `river`."""
+    cache_dir: Location | None = None
+    """A folder on each node's own disk in which to keep remote data, so that it is fetched only once."""
+    cache_gb: PositiveFloat = 100
+    """The most gigabytes that `cache_dir` may hold."""
+    block_size: Annotated[PositiveInt | None, IfNotStored(32)] = None
+    """Neighbouring images of a tar or zip file that are read together. By default 32 on a disk, and more remotely."""
+    open_blocks: Annotated[PositiveInt | None, IfNotStored(16)] = None
+    """Blocks that each loader process reads in turn, to mix them. By default 16 on a disk, and fewer remotely."""
+
+
+class LoaderSettings(ReadingSettings):
+    workers: int | None = Field(None, ge=0, le=256)
+    """Loader processes per rank. By default the rank's spare cores on a GPU, and a quarter of them on the CPU."""
+    max_unreadable: Share = 0.01
+    """The job stops when more than this share of a source's images (and more than one) cannot be read."""
+
+
+class StreamSettings(LoaderSettings):
+    shuffle_buffer: NonNegativeInt = 2048
+    """How many undecoded images each loader process holds back, to shuffle those that come from shards."""
+
+
+class SourceSettings(LoaderSettings):
+    source: Source
+    """The images to read: a folder, a list, shards, Parquet files or a URL. The `classifier` commands also take the
+    folder in which `embed` has stored features. `data=` is short for this setting."""
+
+
+class MovedData(Settings):
+    train: Source | None = None
+    """The run's training images, if they have moved or their source holds a secret."""
+    val: Source | None = None
+    """The run's labelled images for validation, if they have moved or their source holds a secret."""
+    gallery: Source | None = None
+    """The run's labelled images that vote in kNN, if they have moved or their source holds a secret."""

@@ -1,0 +1,170 @@
+"""The settings of `eval` and `compare`."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, field_validator, model_validator
+
+from dist_la.config import JobSettings, Location, Many
+from dist_la.config.catalogue import EVALUATIONS, JOBS
+from dist_la.config.classifier import EstimatorSettings, Method
+from dist_la.config.data import StreamSettings
+from dist_la.config.images import AugmentSettings, EncoderJobSettings, ImageChanges
+from dist_la.config.locations import Source
+from dist_la.config.model import EMBEDDING
+from dist_la.config.optimizer import ScheduleSettings
+
+DEFAULT_K, DEFAULT_TEMPERATURE = 200, 0.07
+DEFAULT_DRAWS = 50
+DEFAULT_REPEATS = 10
+_NOT_PROTOCOL = {
+    **dict.fromkeys(["encoder", "out", "recipe", "device", "hang_seconds", "checkpoint_steps"], True),
+    "data": {"source"},
+}
+
+
+class EvalSettings(EncoderJobSettings):
+    out: Location | None = None
+    """The folder whose `eval/` gets the result; by default the encoder's run."""
+    recipe: str | None = None
+    """The name of a protocol that comes with this evaluation, or a YAML file of its settings."""
+
+    def protocol(self) -> dict[str, Any]:
+        """The settings that can change the result."""
+        return self.model_dump(mode="json", exclude=_NOT_PROTOCOL)  # type: ignore[arg-type]
+
+
+class LabelledData(StreamSettings):
+    source: Source | None = None
+    """One labelled set, whose images are each tested against the others. `data=` is short for this setting."""
+    train: Source | None = None
+    """The labelled images to learn from, or their features from `embed`. By default the run's data.gallery, or its
+    data.train if that is labelled, or else the test images themselves."""
+    val: Source | None = None
+    """The labelled images to test on, or their features from `embed`. By default the run's data.val, or else the
+    images to learn from."""
+
+    @model_validator(mode="after")
+    def _one_set_or_two(self) -> Self:
+        if self.source and (self.train or self.val):
+            raise ValueError("give one labelled set as data=, or two as data.train= and data.val=, but not both")
+        return self
+
+
+class LabelledSettings(EvalSettings):
+    data: LabelledData
+
+    def protocol(self) -> dict[str, Any]:
+        """The sets count by their fingerprints, whatever settings opened them."""
+        return {name: value for name, value in super().protocol().items() if name not in ("data", "batch_size")}
+
+
+class LayerSettings(LabelledSettings):
+    layer: str = "pooled"
+    """The features to measure: pooled, backbone, embedding, or a feature map (conv1, ...), which is averaged."""
+
+
+class KnnSettings(LayerSettings):
+    k: Many[PositiveInt] = Field((DEFAULT_K,), min_length=1)
+    """How many neighbours vote. Several values share one search, and the first gives `top1`."""
+    temperature: float = Field(DEFAULT_TEMPERATURE, ge=0.003)
+    """A neighbour's vote weighs exp(cosine / temperature)."""
+    gallery: Literal["images", "bank"] = "images"
+    """Who votes: `images` embeds the training images now, and `bank` takes the checkpoint's (with layer=embedding)."""
+
+    @model_validator(mode="after")
+    def _bank_holds_embeddings(self) -> Self:
+        if self.gallery == "bank" and self.layer != EMBEDDING:
+            raise ValueError("gallery=bank needs layer=embedding; recipe=paper sets both")
+        return self
+
+
+class FewShotSettings(LayerSettings):
+    shots: Many[PositiveInt] = Field((5, 1), min_length=1)
+    """How many labelled images of each class to learn from. Each number gives a figure, and the first also `top1`."""
+    draws: int = Field(DEFAULT_DRAWS, ge=2, le=10_000)
+    """How often those images are drawn at random. The accuracy is the mean over the draws."""
+
+
+class ClusteringAccuracySettings(LayerSettings):
+    repeats: int = Field(DEFAULT_REPEATS, ge=2, le=1000)
+    """How often k-means is run, each time from another start. The figures are means over these runs."""
+
+
+_SGD_ONLY = ("epochs", "rates", "momentum", "weight_decay", "crops", "augment", "schedule")
+
+
+class ProbeSchedule(ScheduleSettings):
+    milestones: Many[PositiveFloat] = (30, 60)
+    """With kind=step, the epochs after which the learning rate is multiplied by `factor`."""
+
+
+class LinearSettings(LabelledSettings):
+    solver: Literal["lbfgs", "sgd"] = "lbfgs"
+    """`lbfgs` is the quick probe, on features extracted once. `sgd` trains on augmented images, as the papers do."""
+    layers: Many[str] = Field(("pooled",), min_length=1)
+    """The layers that each get a classifier; the last gives `top1`. `lbfgs` averages a feature map, and `sgd`
+    flattens it."""
+    held_out: float = Field(0.1, gt=0, le=0.5)
+    """The share of the training images on which the L2 penalty, or one of several learning rates, is chosen."""
+    epochs: PositiveInt = 90
+    """Passes of the SGD probe over the training images."""
+    rates: Many[PositiveFloat] = Field((0.01,), min_length=1)
+    """Learning rates of the SGD probe. Each gets its own classifier, and the best on held-out images counts."""
+    momentum: float = Field(0.9, ge=0, lt=1)
+    """Momentum of the SGD probe."""
+    weight_decay: float = Field(1e-4, ge=0)
+    """Weight decay of the SGD probe."""
+    crops: Annotated[Literal[1, 10], BeforeValidator(int)] = 1
+    """Crops of each test image, 1 or 10, over which the SGD probe averages its probabilities."""
+    checkpoint_steps: PositiveInt = 2000
+    """Steps between the SGD probe's checkpoints. It also saves after each epoch, and on a stop signal."""
+    augment: AugmentSettings
+    schedule: ProbeSchedule
+
+    @model_validator(mode="after")
+    def _used_by_the_solver(self) -> Self:
+        given = self.model_dump(exclude_unset=True)
+        if self.solver == "lbfgs" and (unused := [name for name in _SGD_ONLY if given.get(name)]):
+            raise ValueError(f"the quick probe has no {', '.join(unused)}; add recipe=paper or recipe=pooled")
+        if self.augment.size:
+            raise ValueError("a probe trains at the size that it is tested at; set image.size, not augment.size")
+        return self
+
+    def protocol(self) -> dict[str, Any]:
+        if self.solver == "sgd":
+            return {**super().protocol(), "batch_size": self.batch_size or 128}
+        return {name: value for name, value in super().protocol().items() if name not in _SGD_ONLY}
+
+
+class NcmSettings(LayerSettings):
+    methods: Many[Method] = Field(("ncm", "ncmml"), min_length=1)
+    """The estimators to measure, among ncm, ncmml, ncmc and lmnn. The last one's accuracy is the result's `top1`."""
+    new_share: float = Field(0.2, ge=0, lt=1)
+    """The share of the classes to leave out of a second fit and add afterwards. 0 skips that measurement."""
+    shots: Many[PositiveInt] = (1, 10, 100)
+    """How many images each class that `new_share` left out is added from. It is also added from all its images."""
+    estimator: EstimatorSettings
+
+
+class CompareSettings(JobSettings):
+    encoder: tuple[str, ...] = Field(min_length=1)
+    """The encoders: run folders, checkpoints, exports or timm:<name>."""
+    evaluations: Many[str] = Field(("fewshot", "knn", "clustering"), min_length=1)
+    """The kinds of `eval` to run on each encoder, with their default settings. Any but detect will do."""
+    layer: str = "pooled"
+    """The features to measure: pooled, backbone, embedding, or a feature map (conv1, ...), which is averaged."""
+    out: Location | None = None
+    """A folder in which each encoder gets one for its results. By default they go to the encoder's run, or to the
+    cache if it has none."""
+    batch_size: PositiveInt | None = None
+    """Images in one pass through the network, over all ranks; by default what suits the device and the image size."""
+    image: ImageChanges
+    data: LabelledData
+
+    @field_validator("evaluations")
+    @classmethod
+    def _by_labels(cls, kinds: tuple[str, ...]) -> tuple[str, ...]:
+        for kind in kinds:
+            if kind not in EVALUATIONS or not issubclass(JOBS[f"eval {kind}"].settings_class, LabelledSettings):
+                raise ValueError(f"{kind} is no evaluation by labelled images, such as fewshot, knn or linear")
+        return kinds

@@ -1,0 +1,73 @@
+"""The settings of `suggest`, `neighbours`, `clusters` and `duplicates`."""
+
+from pydantic import Field, PositiveInt
+
+from dist_la.config import Location, Many
+from dist_la.config.data import LoaderSettings, MovedData
+from dist_la.config.images import EncoderJobSettings
+from dist_la.config.locations import Source
+
+
+class LensSettings(EncoderJobSettings):
+    encoder: str
+    """Any encoder (a run folder, a checkpoint, an export, timm:<name>), or a classifier's folder."""
+    layer: str | None = None
+    """The layer whose features are compared. By default the one that a classifier or `embed`'s folder was made with,
+    `embedding` when `data` is left out, and otherwise `pooled`."""
+
+
+class GivenData(LoaderSettings):
+    source: Source
+    """The images, or the folder in which `embed` has stored their features. `data=` is short for this setting."""
+
+
+class GivenOrTrainingData(MovedData, LoaderSettings):
+    source: Source | None = None
+    """The images, or the folder in which `embed` has stored their features; by default the run's training images.
+    `data=` is short for this setting."""
+
+
+class SuggestSettings(LensSettings):
+    out: Location
+    """The folder for this round: label.html to label on, and labels.csv with the images' keys."""
+    count: int = Field(30, ge=1, le=2000)
+    """How many images to suggest. Two or three for each class that you expect make a good first round."""
+    data: GivenData
+    exclude: Many[Location] = ()
+    """Earlier rounds' folders, or lists of labels. None of their images is suggested again, not even a skipped one.
+    The images that a classifier has learned from are always left out."""
+    ignore_labels: bool | None = None
+    """Whether the labels that `data` has are mere folder names, such as 2019/ and 2020/, so that any image may be
+    suggested. By default they are if every image has one and they do not come from a list."""
+    pictures: Source | None = None
+    """Where the images lie, if `data` is the folder of `embed` and they have moved since."""
+
+
+class NeighbourSettings(LensSettings):
+    query: tuple[Location, ...] = Field(min_length=1)
+    """The image files to find neighbours for."""
+    top: int = Field(10, ge=1, le=10_000)
+    """How many neighbours to list for each of the given image files."""
+    out: Location | None = None
+    """A CSV file to write the neighbours to. They are printed in any case."""
+    data: GivenOrTrainingData
+
+
+class ClusterSettings(LensSettings):
+    out: Location | None = None
+    """The CSV file to write; by default clusters.csv in the run folder, or in the working folder if there is no run."""
+    num_clusters: PositiveInt | None = None
+    """How many groups to make. By default a run's training images keep the run's latest clusters, and other images
+    get as many as the square root of their number."""
+    data: GivenOrTrainingData
+
+
+class DuplicateSettings(LensSettings):
+    data: GivenData
+    against: Source | None = None
+    """Other images, or their features, in which to look for copies of `data`. By default it looks within `data`."""
+    out: Location | None = None
+    """The CSV file to write. A page with the pairs' pictures goes beside it, as an .html file of the same name."""
+    min_cosine: float | None = Field(None, ge=-1, le=1)
+    """List the pairs whose features have at least this cosine, without comparing pixels. That also finds crops and
+    similar shots. By default only copies are listed: the same picture, maybe resized or compressed again."""

@@ -1,0 +1,122 @@
+"""The settings of how an image file becomes the pixels that a network sees."""
+
+import math
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, PositiveInt, field_validator
+
+from dist_la.config import IfNotStored, JobSettings, Many, Settings, Share, as_stored, build
+
+
+class PixelSettings(Settings):
+    """How a file's values become 8-bit red, green and blue."""
+
+    value_range: Many[float] | None = Field(None, min_length=2, max_length=2)
+    """The values that stand for black and for white in files of more than 8 bits, such as 0,4095. By default they
+    are measured on a sample of the images. 8-bit files are never rescaled."""
+    bands: Many[PositiveInt] | None = Field(None, min_length=3, max_length=3)
+    """The bands to use as red, green and blue in files that have more than three, counted from 1, such as 4,3,2. By
+    default the first three."""
+
+    @field_validator("value_range")
+    @classmethod
+    def _rising(cls, ends: tuple[float, ...] | None) -> tuple[float, ...] | None:
+        if ends and ends[0] >= ends[1]:
+            raise ValueError("give the value of black, then a greater one for white")
+        return ends
+
+
+Positive = Annotated[float, Field(gt=0)]
+
+
+class ImageSettings(PixelSettings):
+    """How an image becomes the encoder's input."""
+
+    size: int = Field(224, ge=8, le=4096)
+    """The side of the centre crop, in pixels."""
+    crop_fraction: float = Field(0.875, ge=0.1, le=1)
+    """The share of the shorter side that the centre crop keeps."""
+    interpolation: Literal["bilinear", "bicubic"] = "bilinear"
+    """The filter that resizes images and crops."""
+    mean: Many[float] = Field((0.485, 0.456, 0.406), min_length=3, max_length=3)
+    """Subtracted from the red, green and blue values, which lie in [0, 1]."""
+    std: Many[Positive] = Field((0.229, 0.224, 0.225), min_length=3, max_length=3)
+    """Divides the red, green and blue values, once `mean` is subtracted."""
+    reduce_jpeg: Annotated[bool, IfNotStored(False)] = True
+    """Decode a JPEG that is far larger than its centre crop at a reduced scale, which is several times as fast."""
+
+    @property
+    def resized_side(self) -> int:
+        """The length that an image's shorter side is given before the centre is cut out."""
+        return math.floor(self.size / self.crop_fraction + 1e-6)
+
+    def identity(self) -> dict[str, Any]:
+        """The settings to record beside features and results. Those that are unset or off are left out."""
+        return {name: value for name, value in self.model_dump(mode="json").items() if value}
+
+    def differences(self, recorded: Mapping[str, Any]) -> list[str]:
+        """The names of the settings that keep features with the `recorded` ones from standing beside this one's."""
+        theirs = build(ImageSettings, as_stored(ImageSettings, recorded))
+        # Features without a range are of 8-bit files, which no range changes.
+        harmless = ("reduce_jpeg", "value_range") if theirs.value_range is None else ("reduce_jpeg",)
+        return [name for name, value in theirs if name not in harmless and value != getattr(self, name)]
+
+
+class AugmentSettings(Settings):
+    """The training views. The defaults are the paper's."""
+
+    size: int | None = Field(None, ge=8, le=4096)
+    """The side of a training view; by default `image.size`."""
+    min_area: float = Field(0.2, gt=0, le=1)
+    """The smallest share of the image that a crop covers."""
+    max_ratio: float = Field(4 / 3, ge=1)
+    """The most that a crop's longer side exceeds its shorter."""
+    flip: Share = 0.5
+    """The chance of a horizontal flip."""
+    grey: Share = 0.2
+    """The chance that a view is turned grey."""
+    jitter: Share = 1.0
+    """The chance of changing a view's brightness, contrast, saturation and hue, in a random order."""
+    brightness: Share = 0.4
+    """Brightness is multiplied by a random factor within this distance of 1."""
+    contrast: Share = 0.4
+    """Contrast is multiplied by a random factor within this distance of 1."""
+    saturation: Share = 0.4
+    """Saturation is multiplied by a random factor within this distance of 1."""
+    hue: float = Field(0.4, ge=0, le=0.5)
+    """The largest shift of the hue, in turns of the colour wheel."""
+
+
+class ImageChanges(Settings):
+    """Changes to how an encoder prepares images. What is not given stays as the encoder has it."""
+
+    size: int | None = None
+    """The side of the centre crop, in pixels; by default the encoder's own."""
+    crop_fraction: float | None = None
+    """The share of the shorter side that the centre crop keeps; by default the encoder's own."""
+    interpolation: str | None = None
+    """The filter that resizes images, bilinear or bicubic; by default the encoder's own."""
+    mean: Many[float] | None = None
+    """Subtracted from the red, green and blue values, which lie in [0, 1]; by default the encoder's own."""
+    std: Many[float] | None = None
+    """Divides the red, green and blue values, once `mean` is subtracted; by default the encoder's own."""
+    value_range: Many[float] | None = None
+    """The values that stand for black and for white in files of more than 8 bits, such as 0,4095. By default the
+    encoder's own, or else they are measured on a sample of the images."""
+    bands: Many[int] | None = None
+    """The bands to use as red, green and blue in files that have more than three, counted from 1, such as 4,3,2. By
+    default the encoder's own, or else the first three."""
+    reduce_jpeg: bool | None = None
+    """Decode a JPEG that is far larger than its centre crop at a reduced scale; by default as the encoder does."""
+
+
+class EncoderJobSettings(JobSettings):
+    """What the jobs that run a trained encoder share."""
+
+    encoder: str
+    """A run folder, one of its checkpoints, an export, timm:<name>, or your own weights as FILE::timm:<name> or
+    FILE::torchvision:<name>."""
+    batch_size: PositiveInt | None = None
+    """Images in one pass through the network, over all ranks; by default what suits the device and the image size."""
+    image: ImageChanges

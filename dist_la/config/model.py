@@ -1,0 +1,52 @@
+"""The settings of a network."""
+
+from typing import Literal
+
+from pydantic import Field, PositiveInt, field_validator, model_validator
+
+from dist_la.config import Many, Settings
+
+# The layers that are vectors, besides POOLED, which is what an encoder returns.
+BACKBONES = (
+    *("alexnet", "vgg16", "resnet18", "resnet50", "resnet18-preact", "resnet50-preact", "resnet18-32px"),
+    *("resnet18-slim", "small", "small-whitened"),
+)
+TIMM, TORCHVISION = "timm:", "torchvision:"  # before the name of one of those libraries' networks
+EMBEDDING = "embedding"  # the head's output, which the loss sees and the bank holds
+
+
+class ModelSettings(Settings):
+    backbone: str = "resnet50"
+    """The network: alexnet, vgg16, resnet18, resnet50, resnet18-preact, resnet50-preact, resnet18-32px, resnet18-slim,
+    small, small-whitened, timm:<name> or torchvision:<name>."""
+    widths: Many[PositiveInt] = Field((48, 96, 192), min_length=1)
+    """The channels of each convolution of the backbones `small` and `small-whitened`."""
+    head: Literal["linear", "mlp", "plain-mlp", "adapter", "none"] = "linear"
+    """What maps the backbone's output to the embedding that the loss sees. `mlp` has BatchNorm, `plain-mlp` has none,
+    and `adapter` is the one of `model.features=adapted`."""
+    hidden: PositiveInt = 2048
+    """The width of the hidden layer in an MLP head and in the adapter."""
+    dim: PositiveInt = 128
+    """The size of the embedding, D."""
+    whiten: float = Field(0, ge=0, le=0.5)
+    """How far the encoder's features are decorrelated on the training images: 0 not at all, 0.5 fully."""
+    features: Literal["backbone", "joined", "adapted"] = "backbone"
+    """What the encoder returns: the backbone's pooled vector; that vector `joined` with the embedding, which suits few
+    labels better; or the output of an adapter, a small network that `adapt` fits on top of a pretrained backbone."""
+    adapter_maps: Many[str] = ()
+    """The backbone's feature maps, such as conv3,conv4, whose averages the adapter reads beside the pooled vector."""
+
+    @field_validator("backbone")
+    @classmethod
+    def _known(cls, name: str) -> str:
+        if name not in BACKBONES and not name.startswith((TIMM, TORCHVISION)):
+            raise ValueError(f"choose one of {', '.join(BACKBONES)}, timm:<name> or torchvision:<name>")
+        return name
+
+    @model_validator(mode="after")
+    def _head_suits_features(self) -> "ModelSettings":
+        if (self.head == "adapter") != (self.features == "adapted"):
+            raise ValueError("model.head=adapter and model.features=adapted need each other")
+        if self.head == "none" and self.features == "joined":
+            raise ValueError("model.features=joined needs a head")
+        return self

@@ -1,0 +1,91 @@
+"""The settings of the online learner and of `online`. The defaults are the paper's, for CIFAR."""
+
+from typing import Any, Literal
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+
+from dist_la.config import JobSettings, Location, with_defaults
+from dist_la.config.data import LoaderSettings
+from dist_la.config.images import AugmentSettings, ImageSettings
+from dist_la.config.locations import Source, for_storage
+from dist_la.config.model import ModelSettings
+from dist_la.config.optimizer import CheckpointSettings
+
+# What may differ when a run resumes. The images are compared by their fingerprints instead.
+FREE_TO_CHANGE = ("out", "max_steps", "repeats", "device", "precision", "compile", "hang_seconds", "data", "checkpoint")
+
+
+@with_defaults(size=32, crop_fraction=1.0, mean=(0.0, 0.0, 0.0), std=(1.0, 1.0, 1.0))
+class _Image(ImageSettings): ...
+
+
+@with_defaults(jitter=0.8, hue=0.1)
+class _Augment(AugmentSettings): ...
+
+
+@with_defaults(backbone="resnet18-slim", head="plain-mlp", hidden=160)
+class _Model(ModelSettings): ...
+
+
+@with_defaults(every_steps=100)
+class _Checkpoint(CheckpointSettings): ...
+
+
+class LearnerSettings(JobSettings):
+    method: Literal["scr", "er"] = "scr"
+    """`scr` is Supervised Contrastive Replay, and `er` experience replay: cross-entropy without augmentation."""
+    memory: int = Field(1000, ge=1, le=10_000_000)
+    """How many images the buffer keeps as exemplars."""
+    batch_size: int = Field(10, ge=1, le=8192)
+    """How many new images a step learns from."""
+    replay_size: int | None = Field(None, ge=1, le=8192)
+    """How many exemplars a step replays. By default the paper's: 100 for `scr`, and 10 for `er`."""
+    lr: PositiveFloat = 0.1
+    """The learning rate of plain SGD."""
+    temperature: float = Field(0.1, ge=0.003)
+    """The temperature of the contrastive loss (τ)."""
+    init_from: str | None = None
+    """An encoder to start from. Its backbone and its normalisation replace those of `model` and `image`."""
+    compile: bool = False
+    """Run the network through torch.compile, which needs a C++ compiler."""
+    image: _Image
+    augment: _Augment
+    model: _Model
+
+    @property
+    def num_replayed(self) -> int:
+        return self.replay_size or {"scr": 100, "er": 10}[self.method]
+
+
+class StreamData(LoaderSettings):
+    train: Source
+    """Labelled images, which become the stream."""
+    val: Source
+    """Labelled images to test on after each task."""
+
+
+class OnlineSettings(LearnerSettings):
+    out: Location
+    """The run folder, for checkpoints and results."""
+    tasks: PositiveInt = 10
+    """The classes, in sorted order, are cut into this many groups, which come one after another."""
+    images_per_class: PositiveInt | None = None
+    """Shorten the stream to this many images of each class."""
+    review: bool | None = None
+    """End each task with a pass over the buffer at a tenth of the rate. By default for `scr` alone."""
+    repeats: PositiveInt = 1
+    """How many runs to make, with the seeds `seed`, `seed` + 1, ... Two give intervals. It may be raised later."""
+    max_steps: NonNegativeInt | None = None
+    """Stop after this step."""
+    data: StreamData
+    checkpoint: _Checkpoint
+
+    @property
+    def reviews(self) -> bool:
+        return self.method == "scr" if self.review is None else self.review
+
+    def stored(self) -> dict[str, Any]:
+        """As the run folder keeps them."""
+        tree = self.model_dump(mode="json")
+        tree["data"] |= {name: for_storage(tree["data"][name]) for name in ("train", "val")}
+        return tree

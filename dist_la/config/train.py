@@ -1,0 +1,144 @@
+"""The settings of `train`. The defaults are the paper's, for ResNet-50 on ImageNet."""
+
+import shlex
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
+
+from dist_la.config import JobSettings, Location, Settings, flatten, merge
+from dist_la.config.catalogue import EVALUATIONS
+from dist_la.config.data import StreamSettings
+from dist_la.config.images import AugmentSettings, ImageSettings
+from dist_la.config.locations import Source, for_storage, redact_line
+from dist_la.config.method import (
+    AggregationSettings,
+    BankSettings,
+    ClusteringSettings,
+    InstanceSettings,
+    MonitorSettings,
+    SavingSettings,
+    SecondViewSettings,
+)
+from dist_la.config.model import ModelSettings
+from dist_la.config.optimizer import LayerwiseOptimizerSettings, ScheduleSettings
+
+
+def _split_jobs(given: Any) -> Any:
+    """A comma parts two jobs, unless it lies in a job's own list, as in `linear layers=conv1,pooled`."""
+    pieces = given.removeprefix("[").removesuffix("]").split(",") if isinstance(given, str) else given
+    if not isinstance(pieces, list | tuple):
+        return given
+    jobs: list[str] = []
+    for piece in filter(None, (str(piece).strip() for piece in pieces)):
+        key, has_value, _ = jobs[-1].split()[-1].partition("=") if jobs else ("", "", "")
+        # `ncm` is an evaluation, and also one of that evaluation's methods.
+        is_method = isinstance(given, str) and key == "methods"
+        if jobs and (piece.split()[0] not in EVALUATIONS or (is_method and piece.split()[0] == "ncm")) and has_value:
+            jobs[-1] += f",{piece}"
+        else:
+            jobs.append(piece)
+    return [shlex.join(shlex.split(job)) for job in jobs]
+
+
+class EvaluateSettings(Settings):
+    jobs: Annotated[tuple[str, ...], BeforeValidator(_split_jobs)] = ("knn", "linear", "ncm")
+    """What `submit` runs after training: a kind of evaluation, and maybe settings, such as `linear recipe=paper`."""
+    every_epochs: PositiveInt | None = None
+    """Keep the checkpoint of every n-th epoch for good. Under `submit`, the evaluations run on those too."""
+
+    def is_due(self, step: int, steps_per_epoch: int) -> bool:
+        return bool(self.every_epochs and step and step % (self.every_epochs * steps_per_epoch) == 0)
+
+
+class DataSettings(StreamSettings):
+    train: Source
+    """The images to learn from. Their labels, if any, only serve the kNN accuracy."""
+    val: Source | None = None
+    """Labelled images to measure kNN accuracy on."""
+    gallery: Source | None = None
+    """Labelled images that vote in kNN and train the probes, where `train` has no labels."""
+
+
+class AdapterSettings(Settings):
+    """How the adapter of `model.features=adapted` is trained on stored features. Its loss is the run's."""
+
+    epochs: NonNegativeInt = 6
+    """Passes over the stored features that train the adapter. With 0 it only whitens them."""
+    images: PositiveInt = 20_000
+    """The most images whose features are stored to train the adapter."""
+    crops: int = Field(1, ge=0, le=16)
+    """How many random crops of each image are stored beside its centre. Each costs one pass through the backbone."""
+    lr: PositiveFloat = 0.003
+    """The adapter's peak learning rate, under AdamW."""
+
+
+class TrainSettings(JobSettings):
+    out: Location
+    """The run folder."""
+    method: Literal["la", "ir"] = "la"
+    """`la` is Local Aggregation, and `ir` the baseline that only learns to tell each image from the others."""
+    epochs: NonNegativeInt = 200
+    """Passes over the images, in all. Raise it to continue a finished run. With 0, `adapt` trains only its adapter."""
+    ir_epochs: NonNegativeInt = 10
+    """Epochs of warm-up at the start, without Local Aggregation."""
+    max_steps: NonNegativeInt | None = None
+    """Stop after this step, without changing the schedule."""
+    batch_size: PositiveInt = 128
+    """Images in each step, over all ranks."""
+    sync_batchnorm: bool = False
+    """Take BatchNorm statistics over all ranks. GPUs only."""
+    compile: bool = False
+    """Run the network and the loss through torch.compile, which needs a C++ compiler."""
+    freeze_batchnorm: bool = False
+    """Keep the backbone's BatchNorm statistics as `init_from` has them."""
+    init_from: str | None = None
+    """An encoder whose weights a new run starts from. The bank then starts from its embeddings."""
+    tuned_share: float = Field(1.0, gt=0, le=1)
+    """The share of the backbone's layers that is trained, counted from its output. The others stay as they are."""
+    keep_best: bool = False
+    """Measure `init_from` and the trained encoder without labels, and let the run stand for no worse an encoder than
+    it started from."""
+    derive: Literal["auto", "adapt"] | None = None
+    """Choose the settings that are not given from the images and the hardware: `auto` to train from scratch, and
+    `adapt` to fit a pretrained encoder to the images."""
+    data: DataSettings
+    image: ImageSettings
+    augment: AugmentSettings
+    model: ModelSettings
+    adapter: AdapterSettings
+    bank: BankSettings
+    ir: InstanceSettings
+    la: AggregationSettings
+    clustering: ClusteringSettings
+    second_view: SecondViewSettings
+    optimizer: LayerwiseOptimizerSettings
+    schedule: ScheduleSettings
+    checkpoint: SavingSettings
+    monitor: MonitorSettings
+    evaluate: EvaluateSettings
+
+    @classmethod
+    def overlay(cls, recipe: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+        """A number of clusters that the user gives takes the place of the recipe's cluster sizes."""
+        replaced = "clustering.num_clusters" in flatten(changes) and flatten(recipe).get("clustering.sizes")
+        return merge(recipe, {"clustering": {"sizes": []}} if replaced else {}, changes)
+
+    def last_step(self, steps_per_epoch: int) -> int:
+        planned = self.epochs * steps_per_epoch
+        return planned if self.max_steps is None else min(planned, self.max_steps)
+
+    @property
+    def num_views(self) -> int:
+        return self.second_view.views if self.second_view.enabled else 1
+
+    def aggregates_in(self, epoch: int) -> bool:
+        return self.method == "la" and epoch >= self.ir_epochs
+
+    def stored(self) -> dict[str, Any]:
+        """As the run folder keeps them."""
+        tree = self.model_dump(mode="json")
+        for name in ("train", "val", "gallery"):
+            tree["data"][name] = tree["data"][name] and for_storage(tree["data"][name])
+        tree["evaluate"]["jobs"] = [redact_line(shlex.split(job)) for job in self.evaluate.jobs]
+        return tree

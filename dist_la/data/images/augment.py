@@ -1,0 +1,68 @@
+"""Augmentation of whole batches, on their device."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dist_la.config.images import AugmentSettings
+from dist_la.data.images import colour
+from dist_la.data.images.views import BOX_DRAWS, random_box
+from dist_la.data.stream.loader import COLOUR_STREAM, CROP_STREAM, Batch
+from dist_la.runtime.hardware import send
+from dist_la.runtime.randomness import uniform
+
+_VALUES_IN_CACHE = 1 << 17  # colour takes dozens of passes, so a CPU makes them over a few images at a time
+
+
+def augmented(
+    batch: Batch,
+    settings: AugmentSettings,
+    key: tuple[int, ...],
+    device: torch.device,
+    finish: Callable[[Tensor], Tensor],
+) -> Tensor:
+    """[views · b, 3, size, size], view by view. The result depends only on `key` and the images' ids.
+
+    `finish` turns images in [0, 1] into the network's input.
+    """
+    views = len(batch.images)
+    draws = uniform((*key, COLOUR_STREAM), np.asarray(batch.ids), views * colour.NUM_DRAWS)
+    pixels, draws = batch.images.flatten(0, 1), np.concatenate(np.split(draws, views, axis=1))
+    changes = colour.ColourChanges(draws, settings, device)
+    if device.type != "cpu":
+        return finish(changes.apply(colour.to_float(pixels, device)))
+    count = max(1, _VALUES_IN_CACHE // pixels[0].numel())
+    # Channels last, as the networks want it. NumPy asks for huge pages, which spares most page faults.
+    images = torch.from_numpy(np.empty(pixels.shape, np.float32)).permute(0, 3, 1, 2)
+    for start in range(0, len(pixels), count):
+        part = slice(start, start + count)
+        images[part] = finish(changes.apply(colour.to_float(pixels[part], device), part))
+    return images
+
+
+def random_views(images: Tensor, settings: AugmentSettings, key: tuple[int, ...]) -> Tensor:
+    """A crop and colours of its own for each of `images` [B, 3, H, W] in [0, 1], which are already in memory."""
+    places, (height, width) = np.arange(len(images)), images.shape[2:]
+    draws = uniform((*key, CROP_STREAM), places, BOX_DRAWS).tolist()
+    boxes = np.array([random_box(width, height, settings, each) for each in draws], np.float32)
+    views = crop(images, send(boxes, images.device), settings.size or width)
+    return colour.recolour(views, uniform((*key, COLOUR_STREAM), places, colour.NUM_DRAWS), settings)
+
+
+def crop(images: Tensor, boxes: Tensor, size: int) -> Tensor:
+    """Pillow's bilinear resize of a box of each image, as two matrix products. `boxes` [B, 5] are `random_box`'s."""
+    left, top, width, height, flipped = boxes.T
+    across = _resampling(left + flipped * width, width * (1 - 2 * flipped), images.shape[3], size)
+    down = _resampling(top, height, images.shape[2], size)
+    return down[:, None] @ torch.bmm(images.flatten(1, 2), across.mT).unflatten(1, (3, -1))
+
+
+def _resampling(start: Tensor, length: Tensor, old: int, new: int) -> Tensor:
+    """[B, new, old] each new pixel's weights. A negative `length` mirrors."""
+    step = length[:, None, None] / new
+    centres = start[:, None, None] + (torch.arange(new, device=step.device)[:, None] + 0.5) * step
+    distances = (torch.arange(old, device=step.device) + 0.5 - centres).abs_()
+    weights = (step.abs().clamp(min=1) - distances).clamp_(min=0)
+    return weights.div_(weights.sum(dim=2, keepdim=True))

@@ -1,0 +1,225 @@
+"""From an image file's bytes to the upright, 8-bit RGB picture that a viewer would show."""
+
+import io
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pi_heif
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+from dist_la.config.images import PixelSettings
+from dist_la.data.images.bands import FIRST_PAGE_ONLY, Bands, check_size, range_of, read_bands, shrunk_tiff
+
+_JPEG_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".mpo")
+SHALLOW_SUFFIXES = (*_JPEG_SUFFIXES, ".webp", ".bmp", ".gif", ".avif", ".heic", ".heif", ".hif")  # decoded to 8 bits
+_PNM_SUFFIXES = (".pnm", ".ppm", ".pgm", ".pbm", ".pfm")
+_JPEG_2000_SUFFIXES = (".jp2", ".j2k", ".j2c", ".jpf", ".jpx")
+IMAGE_SUFFIXES = (*SHALLOW_SUFFIXES, ".png", ".apng", ".tif", ".tiff", *_PNM_SUFFIXES, *_JPEG_2000_SUFFIXES)
+# Keys in a decoded picture's `info`:
+REMARKS = "dist_la remarks"  # what the user should be told about its file
+FULL_SIZE = "dist_la full size"  # a reduced JPEG's width and height in its file
+BOX = "dist_la box"  # where in a reduced JPEG the picture lies, since its sides were rounded up
+
+_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "JPEG2000")  # not EPS, which runs Ghostscript
+_HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
+_PNG_ESSENTIALS = (b"IHDR", b"PLTE", b"tRNS", b"eXIf", b"IDAT", b"IEND")
+# What sets an image upright, by its EXIF orientation.
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+_DEFAULTS = PixelSettings()
+
+
+class Unreadable(Exception):
+    """One image cannot be used. The job names it and goes on."""
+
+
+def is_image_name(name: str) -> bool:
+    return name.lower().endswith(IMAGE_SUFFIXES)
+
+
+def is_clutter(path: str) -> bool:
+    """Whether a file is, or lies in, something that operating systems and editors leave behind."""
+    return any(
+        (part.startswith(".") and part not in (".", "..")) or part in ("__MACOSX", "@eaDir") for part in path.split("/")
+    )
+
+
+def decode(content: bytes, min_side: int | None = None, settings: PixelSettings = _DEFAULTS) -> Image.Image:
+    """Decode a file of any known format, whatever it was called, or raise `Unreadable`.
+
+    With `min_side`, a JPEG may come at 1/2, 1/4 or 1/8 of its size, but with no side shorter than that.
+    """
+    with _as_unreadable():
+        if bands := decode_bands(content, settings):
+            return _from_bands(bands, settings)
+        try:
+            image = _load(content, min_side)
+        except (Unreadable, ValueError, OSError, SyntaxError):
+            if not content.startswith(b"\x89PNG"):
+                raise
+            image = _load(_bare_png(content), min_side)  # Pillow refuses large or damaged profiles and comments
+        return _from_pillow(image, settings)
+
+
+def decode_bands(content: bytes, settings: PixelSettings) -> Bands | None:
+    """The chosen bands of a deep or many-band file, with its own values. None for an ordinary picture."""
+    with _as_unreadable():
+        if bands := read_bands(content, pages_are_bands=bool(settings.bands)):
+            if content.startswith(b"\x89PNG") and b"eXIf" in content:
+                bands = replace(bands, orientation=orientation_of(open_image(_bare_png(content))))
+        elif content.startswith(b"Pf"):
+            bands = _bands_of(open_image(content))
+        return bands.picked(settings.bands) if bands else None
+
+
+def as_rgb(image: Image.Image, settings: PixelSettings = _DEFAULTS) -> Image.Image:
+    """What `decode` makes of a file, for an image that Pillow has opened."""
+    if image.format in ("PNG", "TIFF", "PPM", "JPEG2000"):
+        # Pillow drops the low bits of deep colours, so go back to the file.
+        with suppress(OSError, ValueError, Unreadable):
+            bands = decode_bands(_content_of(image), settings) if image.tell() == 0 else None
+            if bands and sorted(bands.values.shape[:2]) == sorted(image.size):
+                return _from_bands(bands, settings)
+    image.load()
+    return _from_pillow(image, settings)
+
+
+def open_image(content: bytes) -> Image.Image:
+    """Open a file with Pillow. Of all formats but HEIC, only the header is read."""
+    with _as_unreadable():
+        try:
+            image: Image.Image = Image.open(io.BytesIO(content), formats=_FORMATS)
+        except UnidentifiedImageError:
+            if content[8:12] not in _HEIF_BRANDS:
+                raise OSError("not an image in a known format") from None
+            file = pi_heif.open_heif(io.BytesIO(content))  # its plugin would change Pillow for the whole process
+            check_size(*file.size)
+            image = file.to_pillow()
+            image.format = "HEIC"
+        check_size(*image.size)
+        return image
+
+
+def for_shard(content: bytes, max_side: int | None, quality: int) -> tuple[str, bytes]:
+    """The suffix and the bytes to store a file under. One whose longer side exceeds `max_side` is shrunk to that.
+
+    An ordinary picture then becomes a JPEG of this `quality`, and any other a TIFF with its depth and all its bands.
+    A TIFF of several pages is not shrunk, since they may be its bands.
+    """
+    with _as_unreadable():
+        try:
+            image = open_image(content)
+            name, paged = str(image.format).lower(), getattr(image, "is_animated", False)
+        except Unreadable:  # by Pillow alone
+            name = "png" if content.startswith(b"\x89PNG") else "tiff" if content[:2] in (b"II", b"MM") else "jp2"
+            image = decode(content)
+            paged = FIRST_PAGE_ONLY in image.info.get(REMARKS, ())
+        if not max_side or max(image.size) <= max_side or (paged and name == "tiff"):
+            return {"jpeg": "jpg", "mpo": "jpg", "jpeg2000": "jp2"}.get(name, name), content
+        if bands := read_bands(content) or decode_bands(content, _DEFAULTS):
+            return "tiff", shrunk_tiff(bands, max_side)
+        image = decode(content, min_side=max_side * min(image.size) // max(image.size))
+        image.thumbnail((max_side, max_side), Image.Resampling.LANCZOS)
+        image.save(buffer := io.BytesIO(), "JPEG", quality=quality)
+        return "jpg", buffer.getvalue()
+
+
+@contextmanager
+def _as_unreadable() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the decoders raise many kinds
+        raise Unreadable(str(error)) from None
+
+
+def _load(content: bytes, min_side: int | None) -> Image.Image:
+    image = open_image(content)
+    if image.format != "MPO" and getattr(image, "is_animated", False):  # a camera's further pictures are its own aids
+        image.info[REMARKS] = (FIRST_PAGE_ONLY,)
+    if min_side and min(image.size) >= 2 * min_side:
+        image.info[FULL_SIZE] = image.size
+        image.info[BOX] = reduced[1] if (reduced := image.draft(None, (min_side, min_side))) else None
+    image.load()
+    return image
+
+
+def _bare_png(content: bytes) -> bytes:
+    """The file with only the chunks that decide its pixels."""
+    chunks, start = [content[:8]], 8
+    while start + 8 <= len(content):
+        length, kind = struct.unpack_from(">I4s", content, start)
+        chunks += [content[start : start + length + 12]] if kind in _PNG_ESSENTIALS else []
+        start += length + 12
+    return b"".join(chunks)
+
+
+def _content_of(image: Any) -> bytes:
+    """The bytes of the file that Pillow opened, or none if it has let go of them."""
+    if getattr(image, "filename", None):
+        return Path(image.filename).read_bytes()
+    if getattr(image, "fp", None) is None:
+        return b""
+    image.fp.seek(0)
+    return image.fp.read()
+
+
+def orientation_of(image: Image.Image) -> Any:
+    """The EXIF orientation, if there is one. 2 to 8 mean that the pixels are stored turned or mirrored."""
+    with suppress(Exception):  # damaged metadata does not make the pixels unreadable
+        if image.format == "TIFF" or "exif" in image.info or "xmp" in image.info:
+            return image.getexif().get(ExifTags.Base.Orientation)
+    return None
+
+
+def _upright(image: Image.Image, orientation: Any) -> Image.Image:
+    if orientation not in _TURNS:
+        return image
+    image = image.transpose(_TURNS[orientation])
+    # Without its metadata, nothing turns it a second time.
+    image.info = {key: value for key, value in image.info.items() if key in ("transparency", REMARKS, FULL_SIZE, BOX)}
+    if box := image.info.get(BOX):
+        order = -1 if orientation > 4 else 1  # these orientations swap the sides
+        (width, height), image.info[FULL_SIZE] = box[2:][::order], image.info[FULL_SIZE][::order]
+        left = image.width - width if orientation in (2, 3, 6, 7) else 0
+        top = image.height - height if orientation in (3, 4, 7, 8) else 0
+        image.info[BOX] = left, top, left + width, top + height
+    return image
+
+
+def _bands_of(image: Image.Image) -> Bands:
+    return Bands(np.atleast_3d(np.asarray(image)), alpha=image.mode == "RGBA", orientation=orientation_of(image))
+
+
+def _from_pillow(image: Image.Image, settings: PixelSettings) -> Image.Image:
+    if image.mode.startswith(("I", "F")) or (settings.bands and image.mode == "RGBA"):
+        return _from_bands(_bands_of(image).picked(settings.bands), settings)
+    image = _upright(image, orientation_of(image))
+    if image.has_transparency_data:
+        white = Image.new("RGBA", image.size, "white")
+        white.info[REMARKS] = image.info.get(REMARKS, ())
+        image = Image.alpha_composite(white, image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _from_bands(bands: Bands, settings: PixelSettings) -> Image.Image:
+    remarks, ends = bands.remarks, settings.value_range if bands.deep else (0, 255)
+    if ends is None:
+        ends = range_of(bands.known_values(1 << 16), whole_numbers=bands.values.dtype.kind != "f")
+        remarks += ("files of more than 8 bits each get their own range; image.value_range gives one to all",)
+    image = Image.fromarray(bands.in_8_bits(*ends))
+    image.info[REMARKS] = remarks
+    return _upright(image, bands.orientation)

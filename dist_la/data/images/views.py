@@ -1,0 +1,167 @@
+"""The geometry of a view, which loader workers cut: random crops and the centre crop."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+
+from dist_la.config.images import AugmentSettings, ImageSettings
+from dist_la.data.images.decode import BOX, REMARKS, decode
+from dist_la.data.images.jpeg import PlainJpeg
+
+_LARGE_VIEW = 64  # from this side on, torch resizes faster than Pillow, for all its overhead
+BOX_DRAWS = 23  # a place, a flip, and ten tries of an area and a ratio
+
+
+class Views(Protocol):
+    """Cuts `count` views of `size` pixels from an image, with `num_draws` uniform random numbers for each."""
+
+    @property
+    def count(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+    @property
+    def num_draws(self) -> int: ...
+
+    def cut(self, content: bytes, draws: list[list[float]], out: np.ndarray) -> tuple[str, ...]:
+        """Fill `out` [count, size, size, 3] from a file, and return any remarks on it. Raises `Unreadable`."""
+
+
+@dataclass(frozen=True)
+class RandomCrops:
+    """The distribution of torchvision's RandomResizedCrop and RandomHorizontalFlip."""
+
+    augment: AugmentSettings
+    image: ImageSettings
+    count: int = 1
+    num_draws = BOX_DRAWS
+
+    @property
+    def size(self) -> int:
+        return self.augment.size or self.image.size
+
+    @property
+    def min_side(self) -> int:
+        """The shortest side that a JPEG may be reduced to, so that even the smallest crop is not enlarged."""
+        return math.ceil(self.size * math.sqrt(self.augment.max_ratio / self.augment.min_area))
+
+    def cut(self, content: bytes, draws: list[list[float]], out: np.ndarray) -> tuple[str, ...]:
+        if self.size < _LARGE_VIEW or not (jpeg := _at_full_scale(content, self.min_side)):
+            image = picture_of(content, self.min_side, self.image)
+            out[:] = self(image, draws)
+            return image.info.get(REMARKS, ())
+        boxes = [random_box(jpeg.width, jpeg.height, self.augment, each) for each in draws]
+        values = jpeg.top_rows(max(top + height for _, top, _, height, _ in boxes))
+        for view, (left, top, width, height, flipped) in zip(out, boxes, strict=True):
+            view[:] = self._resized(values[top : top + height, left : left + width].copy(), flipped)
+        return ()
+
+    def __call__(self, image: Image.Image, draws: list[list[float]]) -> list[np.ndarray]:
+        """A view [size, size, 3] of an RGB image for each list of `num_draws` random numbers."""
+        views = []
+        for each in draws:
+            left, top, width, height, flipped = random_box(image.width, image.height, self.augment, each)
+            box = left, top, left + width, top + height
+            if self.size < _LARGE_VIEW:
+                view = image.resize((self.size, self.size), resampling(self.image), box)
+                views.append(pixels(view.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if flipped else view))
+            else:
+                views.append(self._resized(pixels(image.crop(box)).copy(), flipped))
+        return views
+
+    def _resized(self, crop: np.ndarray, flipped: int) -> np.ndarray:
+        """Resize [H, W, 3] with Pillow's filters, by torch's vectorised code."""
+        image = torch.from_numpy(crop)[None].permute(0, 3, 1, 2)
+        view = F.interpolate(image, self.size, mode=self.image.interpolation, antialias=True)
+        return (view.flip(3) if flipped else view)[0].permute(1, 2, 0).numpy()
+
+
+def random_box(full_width: int, full_height: int, augment: AugmentSettings, draws: list[float]) -> tuple[int, ...]:
+    """Left, top, width, height, and whether to flip. If no try fits into the image, the largest central crop."""
+    across, down, flip, *tries = draws
+    least, most_ratio, flipped = augment.min_area, augment.max_ratio, flip < augment.flip
+    for a, b in zip(tries[::2], tries[1::2], strict=True):
+        area, ratio = full_width * full_height * (least + a * (1 - least)), most_ratio ** (2 * b - 1)
+        width, height = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
+        if 0 < width <= full_width and 0 < height <= full_height:
+            left, top = int(across * (full_width - width + 1)), int(down * (full_height - height + 1))
+            return left, top, width, height, flipped
+    width, height = min(full_width, round(full_height * most_ratio)), min(full_height, round(full_width * most_ratio))
+    return (full_width - width) // 2, (full_height - height) // 2, width, height, flipped
+
+
+@dataclass(frozen=True)
+class CentreCrop:
+    """torchvision's Resize and CenterCrop. With `count` 10: the corners and the centre, and their mirror images."""
+
+    image: ImageSettings
+    count: Literal[1, 10] = 1
+    num_draws = 0
+
+    @property
+    def size(self) -> int:
+        return self.image.size
+
+    @property
+    def min_side(self) -> int | None:
+        """The shortest side that a JPEG may be reduced to. It leaves the last step of shrinking to a proper filter."""
+        return math.ceil(1.25 * self.image.resized_side) if self.image.reduce_jpeg else None
+
+    def cut(self, content: bytes, draws: list[list[float]], out: np.ndarray) -> tuple[str, ...]:
+        image = picture_of(content, self.min_side, self.image)
+        out[:] = self._crops(image, image.info.get(BOX))
+        return image.info.get(REMARKS, ())
+
+    def of_file(self, content: bytes) -> np.ndarray:
+        """[size, size, 3] the centre crop of an image file, as the loader cuts it. Raises `Unreadable`."""
+        self.cut(content, [], out := np.empty((self.count, self.size, self.size, 3), np.uint8))
+        return out[0]
+
+    def __call__(self, image: Image.Image, draws: list[list[float]]) -> list[np.ndarray]:
+        """`count` views [size, size, 3] of an RGB image. Nothing is random, so `draws` may be empty."""
+        return self._crops(image, None)
+
+    def _crops(self, image: Image.Image, box: tuple[float, float, float, float] | None) -> list[np.ndarray]:
+        """The views of the part of `image` within `box`, which is all of it by default."""
+        size, short, box = self.size, self.image.resized_side, box or (0, 0, *image.size)
+        sides = box[2] - box[0], box[3] - box[1]
+        width, height = (int(side * short // min(sides)) for side in sides)
+        right, bottom = width - size, height - size
+        corners = [(round(right / 2), round(bottom / 2)), (0, 0), (right, 0), (0, bottom), (right, bottom)]
+        corners = corners[: self.count]
+        if width * height > 64 * short**2:  # resizing all of a thin strip could take gigabytes
+            x, y = image.width / width, image.height / height
+            boxes = [
+                (a * x, b * y, min((a + size) * x, image.width), min((b + size) * y, image.height)) for a, b in corners
+            ]
+            views = [pixels(image.resize((size, size), resampling(self.image), each)) for each in boxes]
+        else:
+            whole = pixels(image.resize((width, height), resampling(self.image), box))
+            views = [whole[top : top + size, left : left + size] for left, top in corners]
+        return views if self.count == 1 else views + [view[:, ::-1] for view in views]
+
+
+def _at_full_scale(content: bytes, min_side: int | None) -> PlainJpeg | None:
+    """The file, if it is a plain JPEG that is too small to be decoded at a reduced scale."""
+    jpeg = PlainJpeg.of(content)
+    return None if jpeg and min_side and min(jpeg.width, jpeg.height) >= 2 * min_side else jpeg
+
+
+def picture_of(content: bytes, min_side: int | None, settings: ImageSettings) -> Image.Image:
+    """What `decode` gives, in half the time for a tiny JPEG."""
+    if jpeg := _at_full_scale(content, min_side):
+        return Image.fromarray(jpeg.top_rows(jpeg.height))
+    return decode(content, min_side, settings)
+
+
+def pixels(image: Image.Image) -> np.ndarray:
+    """[H, W, 3] of an RGB image, with less overhead than `np.asarray`."""
+    return np.frombuffer(image.tobytes(), np.uint8).reshape(image.height, image.width, 3)
+
+
+def resampling(image: ImageSettings) -> Image.Resampling:
+    return Image.Resampling[image.interpolation.upper()]

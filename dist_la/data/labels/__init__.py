@@ -1,0 +1,1 @@
+"""Class names, and the lists that give images their labels."""

@@ -1,0 +1,238 @@
+"""Find what a source names: its shards, and the list that chooses and labels images among them."""
+
+import os
+import re
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from dist_la.config import absolute_path
+from dist_la.config.data import ReadingSettings
+from dist_la.config.locations import LIST_ROOT, is_http, is_remote, redact, split_list
+from dist_la.data.images.decode import is_image_name
+from dist_la.data.labels.lists import LabelList, read_list
+from dist_la.data.sources.find_files import Listing, expand_braces, list_files
+from dist_la.data.sources.folder import Folder
+from dist_la.data.sources.manifest import MANIFEST, PACK_INDEX, UNFINISHED, read_manifest
+from dist_la.data.sources.parquet import Parquet
+from dist_la.data.sources.shard import Shard, count_suffixes
+from dist_la.data.sources.tar import Tar
+from dist_la.data.sources.zip import Zip
+from dist_la.data.transport.file import File, by_http, join, list_remote, listed_file, look_at, split
+from dist_la.data.transport.node_cache import NodeCache
+from dist_la.data.transport.retry import Refused
+from dist_la.errors import UsageError
+
+KINDS: tuple[type[Shard], ...] = (Tar, Parquet, Zip)  # a folder that holds several kinds stands for the first
+_LIST_SUFFIXES = (".csv", ".tsv", ".txt")
+_OTHER_FORMATS = {
+    "an archive of a kind that cannot be read. Unpack it, or make it a .tar, .tar.gz or .zip": (
+        *(".xz", ".txz", ".bz2", ".tbz2", ".zst", ".lz4", ".gz", ".7z", ".rar", ".iso"),
+    ),
+    "a spreadsheet. Save it as 'CSV UTF-8'": (".xlsx", ".xls", ".ods", ".numbers"),
+    "in a format that cannot be read. Write its images as files, tar shards or Parquet": (
+        *(".h5", ".hdf5", ".npy", ".npz", ".pt", ".pkl", ".mat", ".arrow", ".tfrecord", ".rec", ".mdb", ".lmdb"),
+    ),
+}
+_SPLIT_WORDS = {"train", "training", "val", "valid", "validation", "test"}  # in the names of shards
+_THREADS = 16  # they hide the latency of network storage
+
+
+@dataclass(frozen=True)
+class Resolved:
+    shards: list[Shard]
+    listed: LabelList | None = None
+    inner_folder: str | None = None  # of a zip archive: only this is meant
+    counts: dict[str, int] = field(default_factory=dict)  # of images, by location, as a manifest has them
+    passed_over: Counter[str] = field(default_factory=Counter)
+
+
+def resolve(source: str, reading: ReadingSettings) -> Resolved:
+    """List the source and look at each shard, without reading any."""
+    listed, images = split_list(source)
+    listed, images = listed and _absolute(listed), _absolute(images)
+    if listed is None and _is_list(images):
+        listed, images = images, _as_folder(split(images)[0])
+    found = _resolve_list(read_list(listed, reading), images) if listed else _resolve_images(images)
+    if reading.cache_dir and is_remote(images):
+        cache = NodeCache(reading.cache_dir, int(reading.cache_gb * 1e9))
+        return replace(found, shards=[replace(shard, file=replace(shard.file, cache=cache)) for shard in found.shards])
+    return found
+
+
+def _absolute(location: str) -> str:
+    return location if is_remote(location) else str(absolute_path(location))
+
+
+def _as_folder(location: str) -> str:
+    return join(location, "") if is_remote(location) else location
+
+
+def _kind_of(name: str) -> type[Shard] | None:
+    return next((kind for kind in KINDS if name.lower().endswith(kind.SUFFIXES)), None)
+
+
+def _is_list(location: str) -> bool:
+    """Whether it names one file that is neither a shard nor an image. Formats that we cannot read are refused."""
+    name = split(location)[1].lower()
+    if location.startswith("pipe:") or _kind_of(name) or is_image_name(name):
+        return False
+    if not is_remote(location) and not os.path.isfile(location):  # noqa: PTH113 (a pattern may be too long for pathlib)
+        return False
+    if not (is_http(location) and name.endswith(".gz")):  # a gzipped tar may have any name there
+        _refuse_other_formats(name, redact(location))
+    return not is_remote(location) or name.endswith(_LIST_SUFFIXES)
+
+
+def _refuse_other_formats(name: str, shown: str) -> None:
+    for advice, suffixes in _OTHER_FORMATS.items():
+        if name.lower().endswith(suffixes):
+            raise UsageError(f"{shown} is {advice}")
+
+
+def _resolve_list(listed: LabelList, images: str) -> Resolved:
+    """A list whose keys are paths in the folder `images`, or else the keys of that source."""
+    if not _is_folder(images):
+        if isinstance((found := _resolve_images(images)).shards[0], Folder):  # a pattern, which has its folder
+            return _resolve_list(listed, _as_folder(found.shards[0].file.location))
+        return replace(found, listed=listed)
+    entries = list_remote(images) if is_remote(images) and not is_http(images) else {}
+
+    def exists(key: str) -> bool:
+        if not is_http(images):
+            return key in entries if is_remote(images) else os.path.exists(join(images, key))  # noqa: PTH110
+        with suppress(Refused):
+            return bool(look_at(join(images, key)))
+        return False
+
+    if listed.odd_lines:
+        with suppress(Refused):  # a server need have no index page
+            listed = listed.with_suffixes(filter(is_image_name, entries or list_files(images).paths))
+    if not is_http(images):
+        listed = listed.with_accents_as_stored(exists)
+    if paths := listed.in_folder(exists):
+        return _listed_files(paths, images, entries)
+    with suppress(Refused):
+        if not isinstance((found := _resolve_images(images)).shards[0], Folder):
+            return replace(found, listed=listed)
+    raise UsageError(
+        f"{listed.name} lists {redact(next(iter(listed.labels)))}, which is not in {redact(images)}. "
+        f"Name the folder: {split(listed.name)[1]}{LIST_ROOT}FOLDER"
+    )
+
+
+def _listed_files(listed: LabelList, folder: str, entries: dict[str, tuple[int, str]]) -> Resolved:
+    others = {key: line for key, line in listed.odd_lines.items() if not key.startswith("#")}
+    for key, line in others.items():
+        if not re.search(r"\.[A-Za-z]\w*$", key):
+            raise UsageError(f"{listed.name}, line {line}: {key!r} does not name an image in {redact(folder)}")
+    if not (labels := {key: name for key, name in listed.labels.items() if is_image_name(key)}):
+        raise UsageError(f"{listed.name} lists no images, but files such as {next(iter(listed.labels))}")
+    shard = Folder(File(folder, redact(folder)), keys=list(labels), listing=entries)
+    return Resolved([shard], replace(listed, labels=labels), passed_over=count_suffixes(list(others)))
+
+
+def _is_folder(location: str) -> bool:
+    if not is_remote(location):
+        return os.path.isdir(location)  # noqa: PTH112
+    name = split(location)[1]
+    if location.startswith("pipe:") or re.search(r"[{*]|\.zip/", location) or _kind_of(name) or is_image_name(name):
+        return False
+    if not is_http(location) or not name:
+        return True
+    try:  # only the server can say whether this is a folder or a tar file
+        return "." not in name and look_at(location).is_page
+    except Refused:
+        return True
+
+
+def _resolve_images(location: str) -> Resolved:
+    """A source that is not a list."""
+    inner = re.fullmatch(r"(.*?\.zip)/+(.*?)/*", location, re.IGNORECASE)
+    if inner and not location.startswith("pipe:") and (is_remote(location) or os.path.isfile(inner[1])):  # noqa: PTH113
+        return replace(_resolve_images(inner[1]), inner_folder=inner[2] or None)
+    if location.startswith("pipe:"):
+        return Resolved(_look_at_all(Tar, expand_braces(location)))
+    if is_remote(location) and not _is_folder(location):
+        urls = expand_braces(location)
+        if kind := _kind_named_by(urls[0]):  # then nothing need be listed
+            return _with_counts(Resolved(_look_at_all(kind, urls)), None)
+    elif is_http(location) and len(splits := read_manifest(location)) == 1:  # then no index page is needed
+        (counts,) = splits.values()
+        return Resolved(_look_at_all(Tar, list(counts)), counts=counts)
+    return _choose_files(list_files(location), redact(location))
+
+
+def _kind_named_by(url: str) -> type[Shard] | None:
+    """The kind of shard, if the URL names one file. On a server, a tar file may have any name."""
+    if not is_http(url):
+        return None if re.search(r"[*?\[]", url) else _kind_of(url)
+    place = url.partition("?")[0]
+    return None if "*" in place or place.endswith("/") or is_image_name(place) else _kind_of(place) or Tar
+
+
+def _choose_files(listing: Listing, source: str) -> Resolved:
+    """Take a listing's images or its shards, and count the rest."""
+    root, images = listing.root, [path for path in listing.paths if is_image_name(path)]
+    others = [path for path in listing.paths if not is_image_name(path)] if len(images) < len(listing.paths) else []
+    kind = next((kind for kind in KINDS if any(_kind_of(path) is kind for path in others)), None)
+    shards = [path for path in others if kind and _kind_of(path) is kind]
+    if kind is Parquet and re.search(r"-\d+-of-\d+", shards[0]):  # a Hugging Face set, whose images illustrate its page
+        images, others = [], listing.paths
+    if unfinished := [path for path in others if path.endswith(UNFINISHED)]:
+        _refuse_unfinished(split(join(root, unfinished[0]))[0])
+    if images and kind is Tar:
+        raise UsageError(f"{source} holds both shards ({shards[0]}) and images ({images[0]}). Name one by a pattern")
+    if images:
+        folder = Folder(File(root, redact(root)), keys=images, listing=listing.entries)
+        return Resolved([folder], passed_over=count_suffixes(others))
+    if not kind:
+        if {"features.json", "features.npy"} <= set(others):
+            raise UsageError(f"{source} holds features from `embed`, but this command needs the images themselves")
+        for path in others[:1000]:
+            _refuse_other_formats(path, f"{source} holds no images. Its {path}")
+        found = ", ".join(f"{count} {suffix}" for suffix, count in count_suffixes(others).most_common(8)) or "nothing"
+        raise Refused(f"{source} holds no images, and no tar, zip or Parquet files. It has {found}")
+    rest = [path for path in others if _kind_of(path) is not kind and not path.endswith((MANIFEST, PACK_INDEX))]
+    if is_remote(root) and not by_http(root):
+        opened = [kind(listed_file(join(root, path), *listing.entries[path])) for path in shards]
+    else:
+        opened = _look_at_all(kind, [join(root, path) for path in shards])
+    return _with_counts(Resolved(opened, passed_over=count_suffixes(rest)), shards if listing.is_whole_folder else None)
+
+
+def _look_at_all(kind: type[Shard], locations: list[str]) -> list[Shard]:
+    pool = ThreadPoolExecutor(_THREADS)
+    try:
+        return [kind(file) for file in pool.map(look_at, locations, range(len(locations)))]
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _refuse_unfinished(folder: str) -> None:
+    raise UsageError(f"{redact(folder)} is only partly packed. Run the same `dist-la pack` again to finish it")
+
+
+def _with_counts(found: Resolved, whole_folder: list[str] | None) -> Resolved:
+    """Add the manifests' counts. If the shards are all of a folder, with these paths, they must be one whole split."""
+    locations = {shard.file.location for shard in found.shards}
+    folders = {folder for folder, name in map(split, locations) if name.lower().endswith(Tar.SUFFIXES)}
+    for folder in folders:
+        if not is_remote(folder) and (Path(folder) / UNFINISHED).exists():
+            _refuse_unfinished(folder)
+    splits = {
+        f"the split '{name}' of {redact(folder)}": counts
+        for folder in folders
+        for name, counts in read_manifest(folder).items()
+        if not locations.isdisjoint(counts)
+    }
+    if whole_folder:
+        words = {word.lower() for path in whole_folder for word in re.findall("[A-Za-z]+", path)}
+        for mixed in (sorted(splits), sorted(words & _SPLIT_WORDS)):
+            if len(mixed) > 1:
+                raise UsageError(f"this source would mix {' and '.join(mixed)}. Name one by a folder or pattern")
+        if missing := sorted({location for counts in splits.values() for location in counts} - locations):
+            raise UsageError(f"{MANIFEST} lists {len(missing)} shards that are missing, such as {redact(missing[0])}")
+    return replace(found, counts={location: count for counts in splits.values() for location, count in counts.items()})

@@ -1,0 +1,103 @@
+"""What every kind of source provides: list the samples of a shard, and read some of them."""
+
+import posixpath
+import re
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar, Literal
+
+import numpy as np
+import xxhash
+
+from dist_la.config.data import ReadingSettings
+from dist_la.data.images.decode import Unreadable
+from dist_la.data.transport.file import File
+
+Content = bytes | Unreadable
+MAX_IMAGE_BYTES = 1 << 30
+WHOLE_GROUPS = 0  # as a block size: a read cannot start in the middle of a shard, or of a Parquet row group
+NO_DIGEST = 0
+
+# Where an image lies. A kind may add fields of its own.
+PLACE = [
+    ("shard", "<i4"),  # its number in the source, which the index fills in
+    ("offset", "<i8"),  # rises in the order of storage
+    ("size", "<i8"),  # bytes
+    ("digest", "<u8"),  # of the image's content, or NO_DIGEST if listing the shard does not give it
+    ("checksum", "<u8"),  # whatever else the kind has that changes with the image, or 0
+]
+
+
+def digest_of(content: bytes) -> int:
+    """The 64-bit number by which copies of a file are recognised."""
+    return xxhash.xxh3_64_intdigest(content)
+
+
+@dataclass
+class Samples:
+    """The images of one shard, in their order."""
+
+    keys: list[str]
+    names: list[str | None]  # of their classes
+    places: np.ndarray
+    # `declared` names come from a table of classes, and `given` ones from labels. The other two ask for names from
+    # the folders in the keys. With `shard`, the shard's own name may be the class instead.
+    naming: Literal["declared", "given", "folders", "shard"] = "given"
+    label_problem: str | None = None  # why the names cannot be used
+    passed_over: Counter[str] = field(default_factory=Counter)  # files that are not used, by suffix
+    groups: list[int] | None = None  # the lengths of the parts that no block may cross; by default there is one
+    is_shuffled: bool = False
+    header: bytes = b""  # whatever `read` needs to know about the whole shard
+    checksum: int = 0  # of a little of the content, for the fingerprint
+
+
+@dataclass(frozen=True)
+class Shard(ABC):
+    """One file of a source, or its folder of image files."""
+
+    SUFFIXES: ClassVar[tuple[str, ...]] = ()
+    KNOWS_SIZES: ClassVar[bool] = True  # or else an image's size is a mean, which changes with its neighbours
+    file: File
+    header: bytes = b""  # as `scan` found it
+
+    @abstractmethod
+    def scan(self, reading: ReadingSettings) -> Samples:
+        """List the images. A shard that is cut or corrupt is refused."""
+
+    @abstractmethod
+    def read(self, places: np.ndarray, keys: Iterable[str]) -> Iterator[Content]:
+        """The bytes of these images, whose offsets rise. A shard that has changed since `scan` ends the job."""
+
+    @property
+    def block(self) -> int | None:
+        """How many neighbouring images must be read together, or None if any number may be."""
+        return None
+
+    @property
+    def is_stream(self) -> bool:
+        """Whether every read has to start at the shard's first byte."""
+        return False
+
+    def stamps(self, places: np.ndarray, keys: Iterable[str]) -> np.ndarray:
+        """uint64 [n]: for each image a number that changes when its bytes may have, or 0 if there is no telling."""
+        if not self.file.identity:
+            return np.zeros(len(places), np.uint64)
+        return np.uint64(digest_of(self.file.identity.encode(errors="replace"))) + places["offset"].astype(np.uint64)
+
+    def describe(self, key: str) -> str:
+        return f"{key} in {self.file.name}"
+
+    @property
+    def stem(self) -> str:
+        """The file's name without its suffix."""
+        return re.sub(r"(?i)(\.tar)?\.\w+$", "", posixpath.basename(self.file.name))
+
+
+def count_suffixes(paths: Sequence[str]) -> Counter[str]:
+    return Counter(posixpath.splitext(path)[1].lower()[:12] or "without a suffix" for path in paths)
+
+
+def too_large() -> Unreadable:
+    return Unreadable(f"the file is over the limit of {MAX_IMAGE_BYTES:,} bytes")

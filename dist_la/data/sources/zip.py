@@ -1,0 +1,85 @@
+"""Zip archives of image files."""
+
+import struct
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from dist_la.config.data import ReadingSettings
+from dist_la.data.images.decode import Unreadable, is_clutter, is_image_name
+from dist_la.data.sources.shard import MAX_IMAGE_BYTES, PLACE, Content, Samples, Shard, count_suffixes, too_large
+from dist_la.data.transport.streams import open_file, read_spans, require_unchanged
+from dist_la.errors import UsageError
+
+# Before each file: a signature, the compression method, and the lengths of the name and the extra field that follow.
+_LOCAL_HEADER = struct.Struct("<4s4xH16xHH")
+_MAX_HEADER_BYTES = _LOCAL_HEADER.size + 2 * 0xFFFF
+_ENCRYPTED = 1  # a flag
+
+
+@dataclass(frozen=True)
+class Zip(Shard):
+    """Read without `zipfile`, which would load the archive's whole directory in every worker."""
+
+    SUFFIXES = (".zip",)
+
+    def scan(self, reading: ReadingSettings) -> Samples:
+        members = sorted(self._directory(), key=lambda member: member.header_offset)
+        starts = [*(member.header_offset for member in members), self.file.size]
+        keys, places, others = [], [], []
+        for member, (start, following) in zip(members, pairwise(starts), strict=True):
+            name = member.filename.replace("\\", "/")
+            if name.endswith("/") or is_clutter(name):
+                continue
+            if not is_image_name(name):
+                others.append(name)
+                continue
+            if member.flag_bits & _ENCRYPTED or member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                raise UsageError(
+                    f"{self.describe(name)} is encrypted, or not compressed by deflate. Unpack the archive"
+                )
+            stop = min(following, start + _MAX_HEADER_BYTES + member.compress_size, start + MAX_IMAGE_BYTES)
+            keys.append(name)
+            places.append((0, start, member.file_size, 0, member.CRC, stop))
+        table = np.array(places, [*PLACE, ("stop", "<i8")])
+        checksum = zlib.crc32(table["checksum"].tobytes())
+        return Samples(keys, [None] * len(keys), table, "shard", passed_over=count_suffixes(others), checksum=checksum)
+
+    def _directory(self) -> list[zipfile.ZipInfo]:
+        if not self.file.has_ranges:
+            raise UsageError(f"{self.file.name} needs a server that answers range requests. Download it first")
+        try:
+            with open_file(self.file, ahead=1 << 16) as stream:
+                try:  # macOS and Linux write names in UTF-8 without saying so
+                    members = zipfile.ZipFile(stream, metadata_encoding="utf-8").infolist()
+                except UnicodeDecodeError:
+                    members = zipfile.ZipFile(stream).infolist()
+        except (zipfile.BadZipFile, UnicodeDecodeError, NotImplementedError) as error:
+            raise UsageError(f"{self.file.name} is cut short, corrupt or not a zip file ({error})") from None
+        return members
+
+    def read(self, places: np.ndarray, keys: Iterable[str]) -> Iterator[Content]:
+        spans = read_spans(self.file, places["offset"].tolist(), places["stop"].tolist())
+        for span, size, checksum in zip(spans, places["size"].tolist(), places["checksum"].tolist(), strict=True):
+            if size > MAX_IMAGE_BYTES:
+                yield too_large()
+            elif (content := _unpack(span, size)) is not None and zlib.crc32(content) == checksum:
+                yield content
+            else:
+                require_unchanged(self.file)
+                yield Unreadable("it is corrupt in the archive")
+
+
+def _unpack(span: bytes, size: int) -> bytes | None:
+    try:
+        _, method, name_length, extra_length = _LOCAL_HEADER.unpack_from(span)
+        stored = span[_LOCAL_HEADER.size + name_length + extra_length :]
+        if method == zipfile.ZIP_STORED:
+            return stored[:size]
+        return zlib.decompressobj(-zlib.MAX_WBITS).decompress(stored, size + 1)
+    except (struct.error, zlib.error):
+        return None

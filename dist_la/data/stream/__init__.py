@@ -1,0 +1,1 @@
+"""Who reads which image when, and the workers that fill the batches."""

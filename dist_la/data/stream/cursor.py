@@ -1,0 +1,89 @@
+"""A training job's place in its stream of epochs."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+
+import numpy as np
+import torch
+
+from dist_la.config.data import StreamSettings
+from dist_la.data.images.views import Views
+from dist_la.data.index import Index
+from dist_la.data.stream.loader import Batch, check_unreadable, load, num_workers
+from dist_la.data.stream.plan import EpochSegment, Plan, continued
+from dist_la.runtime.world import World
+from dist_la.storage.checkpointer import Draft
+from dist_la.storage.checkpoints import Checkpoint
+
+
+class Cursor:
+    """Each of `ids` (by default all) comes once per epoch, also across `save` and `restore` on other ranks."""
+
+    def __init__(
+        self,
+        index: Index,
+        batch_size: int,
+        seed: int,
+        settings: StreamSettings,
+        world: World,
+        ids: np.ndarray | None = None,
+    ) -> None:
+        self.index, self._ids, self._batch_size = index, ids, batch_size
+        self._seed, self._settings, self._world = seed, settings, world
+        self.steps_per_epoch = -(-len(index if ids is None else ids) // batch_size)
+        self.step = 0
+        self.unreadable = 0  # in the epoch of the latest step
+        self._segments: list[EpochSegment] = []
+
+    @property
+    def epoch(self) -> int:
+        return self.step // self.steps_per_epoch
+
+    @property
+    def between_epochs(self) -> bool:
+        return self.step % self.steps_per_epoch == 0
+
+    @property
+    def key(self) -> tuple[int, int]:
+        """The random key of everything that is drawn in this epoch."""
+        return self._seed, self.epoch
+
+    @contextmanager
+    def rest_of_epoch(self, views: Views) -> Iterator[Iterator[Batch]]:
+        """This rank's batches. Call `advance` or `count_step` after each."""
+        if self.between_epochs:
+            self._segments, self.unreadable = [], 0
+        workers = num_workers(self._settings, self._world.device)
+        segment = EpochSegment.of(self.index, self._world.size, max(1, workers), self._settings.shuffle_buffer)
+        self._segments = continued(self._segments, segment)
+        plan = Plan.of_epoch(self.index, self._ids, self._batch_size, self._segments, self.key)
+        with load(plan, views, self._world, workers) as batches:
+            yield batches
+
+    def advance(self, batch: Batch, stop_requested: bool) -> bool:
+        """Count a step and its unreadable images, and say whether any rank has been told to stop.
+
+        Every rank calls this, and the host waits for its device.
+        """
+        news = torch.tensor([stop_requested, len(batch.unreadable)], device=self._world.device)
+        stopping, unreadable = self._world.reduce(news).tolist()
+        self.count_step()
+        self.count_unreadable(unreadable)
+        return bool(stopping)
+
+    def count_step(self) -> None:
+        self.step += 1
+        self._segments[-1] = replace(self._segments[-1], steps=self._segments[-1].steps + 1)
+
+    def count_unreadable(self, count: int) -> None:
+        """Add a step's unreadable images on all ranks to the epoch's, and stop the job if there are too many."""
+        self.unreadable += count
+        check_unreadable(self._settings, self.unreadable, self.index)
+
+    def save(self, name: str, draft: Draft) -> None:
+        draft.facts |= {"legs": [asdict(segment) for segment in self._segments], "unreadable": self.unreadable}
+
+    def restore(self, name: str, checkpoint: Checkpoint) -> None:
+        self.step, self.unreadable = checkpoint.step, checkpoint.facts["unreadable"]
+        self._segments = [EpochSegment(**segment) for segment in checkpoint.facts["legs"]]

@@ -1,0 +1,1 @@
+"""Work on feature vectors: the cache, nearest rows, and k-means."""

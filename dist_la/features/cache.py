@@ -1,0 +1,183 @@
+"""Features that were computed once, kept on the disk and found again by the content of their image.
+
+A folder stands for one way of embedding: the weights, the layer and the preprocessing. Its files are blocks of
+features with their images' digests, and never change. So nothing in the cache can go stale, and jobs can share it.
+"""
+
+import logging
+import os
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import PIL
+import torch
+
+from dist_la import __version__
+from dist_la.data.digests import NO_DIGEST, content_digests
+from dist_la.data.index import Index
+from dist_la.data.labels.class_names import some
+from dist_la.data.sources.scan import fingerprint_of
+from dist_la.data.sources.scan_cache import cache_folder
+from dist_la.data.stream.loader import check_unreadable
+from dist_la.encoders.extractor import Extractor
+from dist_la.errors import UsageError
+from dist_la.runtime.watchdog import enter_phase
+from dist_la.runtime.world import World
+from dist_la.storage import files
+
+log = logging.getLogger(__name__)
+
+SIZE_VARIABLE, DEFAULT_GB = "DIST_LA_FEATURE_CACHE_GB", 10.0
+_BLOCK_BYTES, _BLOCK_SECONDS = 64 << 20, 60  # a job that is killed loses no more than one block
+_ABANDONED_SECONDS = 3600
+
+Block = tuple[np.ndarray, np.ndarray]  # ids or digests [n], and features [n, D]
+
+
+class FeatureCache:
+    """The blocks of one way of embedding. Past the size limit, the blocks of any way that were used longest ago go."""
+
+    def __init__(self, extractor: Extractor, layer: str) -> None:
+        encoder = extractor.encoder
+        network = [encoder.fingerprint(), encoder.model.model_dump(mode="json"), layer, extractor.precision == "bf16"]
+        decoding = [encoder.image.identity(), __version__, PIL.__version__]
+        self.folder = cache_folder() / "features" / fingerprint_of([network, decoding])
+        try:
+            self.limit = int(float(os.environ.get(SIZE_VARIABLE) or DEFAULT_GB) * 1e9)
+        except (ValueError, OverflowError):
+            raise UsageError(f"{SIZE_VARIABLE} must be a number of gigabytes, or 0 to keep no features") from None
+
+    def blocks_with(self, wanted: np.ndarray) -> Iterator[Block]:
+        """The digests and features of each block that has one of the sorted digests `wanted`."""
+        for path in sorted(self.folder.glob("*.safetensors")) if self.limit > 0 else ():
+            try:
+                tensors, _ = files.read_tensors(path)
+            except UsageError:  # damaged, or just removed by another job
+                continue
+            digests = tensors["digests"].numpy().view(np.uint64)
+            if (wanted.take(np.searchsorted(wanted, digests), mode="clip") == digests).any():
+                with suppress(OSError):
+                    os.utime(path)
+                yield digests, tensors["vectors"].numpy()
+
+    def add(self, digests: np.ndarray, vectors: np.ndarray) -> None:
+        """A cache that cannot be written is reported, and the job goes on without it."""
+        tensors = {"digests": torch.from_numpy(digests.view(np.int64)), "vectors": torch.from_numpy(vectors)}
+        try:
+            files.write_tensors(self.folder / f"{uuid.uuid4().hex}.safetensors", tensors)
+        except (UsageError, OSError) as error:
+            log.warning("%s. Set DIST_LA_CACHE to another folder, or these features will be computed again", error)
+            self.limit = 0
+        else:
+            self._trim()
+
+    def _trim(self) -> None:
+        found: list[tuple[float, int, Path]] = []
+        for path in self.folder.parent.glob("*/*"):
+            with suppress(OSError):
+                status = path.stat()
+                if path.suffix == ".safetensors":
+                    found.append((status.st_mtime, status.st_size, path))
+                elif time.time() - status.st_mtime > _ABANDONED_SECONDS:  # half written by a job that was killed
+                    path.unlink()
+        total = 0
+        for _, size, path in sorted(found, reverse=True):
+            if (total := total + size) > self.limit:
+                with suppress(OSError):
+                    path.unlink()
+                    path.parent.rmdir()
+
+
+class _Wanted:
+    """The images that still lack features. Copies of one file get theirs together."""
+
+    def __init__(self, digests: np.ndarray) -> None:
+        self._order = np.argsort(digests, kind="stable")
+        self.digests, self._starts, self._counts = np.unique(
+            digests[self._order], return_index=True, return_counts=True
+        )
+        self._open = self.digests != NO_DIGEST
+
+    def serve(self, digests: np.ndarray, vectors: np.ndarray) -> Block:
+        """The ids of the waiting images that have one of these digests, and their rows of `vectors`."""
+        places = np.searchsorted(self.digests, digests).clip(max=len(self.digests) - 1)
+        rows = np.flatnonzero((self.digests[places] == digests) & self._open[places])
+        places, first = np.unique(places[rows], return_index=True)
+        self._open[places] = False
+        counts = self._counts[places]
+        within = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
+        return self._order[np.repeat(self._starts[places], counts) + within], vectors[np.repeat(rows[first], counts)]
+
+    def one_of_each(self) -> np.ndarray:
+        return self._order[self._starts[self._open]]
+
+
+class Digests(NamedTuple):
+    """An image that `pack` has shrunk counts as a copy of its original, but has features of its own."""
+
+    original: np.ndarray  # [N]
+    stored: np.ndarray  # [N] of the bytes that are decoded
+
+
+def digests_of(index: Index, world: World) -> Digests:
+    stored, listed = content_digests(index, world, as_stored=True), index.places["digest"]
+    return Digests(np.where(listed == NO_DIGEST, stored, listed), stored)
+
+
+def feature_blocks(
+    extractor: Extractor, index: Index, layer: str, digests: np.ndarray, known: Iterator[Block] | None = None
+) -> Iterator[Block]:
+    """Yield the id and features of each readable image once, in any order, and embed only those never seen before.
+
+    `digests` are those that `digests_of` gives as `stored`, and `known` has further ones with their features. Every
+    rank runs this to its end, but only the main rank is given anything.
+    """
+    world, wanted, cache = extractor.world, _Wanted(digests), FeatureCache(extractor, layer)
+    done = np.zeros(len(index), bool)
+    enter_phase("looking up features", unbounded=True)
+    for blocks in (known or (), cache.blocks_with(wanted.digests)) if world.is_main else ():
+        for block in blocks:
+            ids, vectors = wanted.serve(*block)
+            done[ids] = True
+            yield ids, vectors
+    # The loader is also sent to the missing files, so that it names them.
+    new = world.broadcast_object(np.union1d(wanted.one_of_each(), np.flatnonzero(digests == NO_DIGEST)))
+    for ids, vectors in _embed(extractor, index, layer, new):
+        if not np.isfinite(vectors).all():
+            raise UsageError(f"the features of {index.source} hold NaN or infinity, so the encoder is damaged")
+        if len(new) * vectors[0].nbytes <= cache.limit:
+            # A file that was replaced meanwhile must not leave its new features under its old digest.
+            same = (content_digests(index, ids=ids, as_stored=True) == digests[ids]) & (digests[ids] != NO_DIGEST)
+            cache.add(digests[ids[same]], vectors[same])
+        ids, vectors = wanted.serve(digests[ids], vectors)
+        done[ids] = True
+        yield ids, vectors
+    if world.is_main:
+        if len(copies := np.setdiff1d(np.flatnonzero(~done), new)):
+            log.warning("skipping %d copies of unreadable images: %s", len(copies), some([*map(index.key, copies[:9])]))
+        check_unreadable(extractor.loader, int((~done).sum()), index)
+
+
+def _embed(extractor: Extractor, index: Index, layer: str, ids: np.ndarray) -> Iterator[Block]:
+    """All ranks' batches, joined into blocks on the main rank."""
+    world, waiting, size, since = extractor.world, [], 0, time.monotonic()
+    for own_ids, own in extractor.batches(index, [layer], ids) if len(ids) else ():
+        batch = [world.concatenate(part)[0] for part in (own_ids, own[layer])]
+        if world.is_main and len(batch[0]):
+            waiting.append([part.cpu().numpy() for part in batch])
+            size += batch[1].nbytes
+        if waiting and (size >= _BLOCK_BYTES or time.monotonic() - since > _BLOCK_SECONDS):
+            yield _joined(waiting)
+            waiting, size, since = [], 0, time.monotonic()
+    if waiting:
+        yield _joined(waiting)
+
+
+def _joined(batches: list[list[np.ndarray]]) -> Block:
+    ids, vectors = zip(*batches, strict=True)
+    return np.concatenate(ids), np.concatenate(vectors)

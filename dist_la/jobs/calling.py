@@ -1,0 +1,31 @@
+"""Run a job. Commands, Python's verbs and submitted jobs all come this way."""
+
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+from dist_la.config import JobSettings, Settings, build
+from dist_la.config.arguments import settings_tree
+from dist_la.config.catalogue import JOBS, OTHER_COMMANDS, Job
+from dist_la.runtime.importing import importing
+
+
+def call(name: str, **given: Any) -> Any:
+    """Run the job of that name, such as "eval knn"."""
+    return run(job := JOBS[name], build(job.settings_class, settings_tree(job, given)))
+
+
+def module_of(job: Job) -> ModuleType:
+    with importing():
+        return import_module(f"dist_la.{job.module_name}")
+
+
+def run(job: Job, settings: Settings) -> Any:
+    module = module_of(job)
+    if job in OTHER_COMMANDS:
+        return module.run(settings)
+    from dist_la.runtime.context import job_context  # which imports torch
+
+    common = settings if isinstance(settings, JobSettings) else JobSettings(device="cpu")
+    with job_context(common, job.distributed) as context:
+        return module.run(settings, context)

@@ -1,0 +1,124 @@
+"""`dist-la clusters`: group similar images, and list each group with its most typical images first."""
+
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dist_la.bank.clustering import cluster
+from dist_la.bank.lloyd import means_of
+from dist_la.bank.memory import MemoryBank
+from dist_la.bank.seeding import Seeder
+from dist_la.config.explore import ClusterSettings
+from dist_la.config.locations import LIST_ROOT
+from dist_la.data.index import Index
+from dist_la.encoders.loading import locate
+from dist_la.errors import UsageError
+from dist_la.features.nearest import Rows, UnitRows, blocks
+from dist_la.runtime.context import Context
+from dist_la.runtime.randomness import sample
+from dist_la.runtime.watchdog import enter_phase
+from dist_la.runtime.world import World
+from dist_la.storage import outputs
+from dist_la.storage.tables import write_table
+from dist_la.stored.feature_folder import Features
+from dist_la.stored.lens import Lens, open_given_or_training
+from dist_la.stored.run import StoredRun
+from dist_la.stored.sources import Data
+
+log = logging.getLogger(__name__)
+
+HEADER = ("key", "cluster", "cosine", "label")
+_FITTED_ROWS, _FITTED_PER_CLUSTER = 50_000, 40  # k-means sees a sample of the larger of these two sizes
+_MOST_SEEDED = 1000  # more clusters start from random rows, of which every group then gets some
+
+
+@dataclass(frozen=True)
+class Members(Sequence[dict[str, Any]]):
+    """The file's rows. Each is made when it is asked for, since there may be many millions."""
+
+    images: Index | Features
+    order: np.ndarray
+    numbers: np.ndarray
+    cosines: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.order)
+
+    def __getitem__(self, place: Any) -> Any:
+        if isinstance(place, slice):
+            return [self[each] for each in range(len(self))[place]]
+        return dict(zip(HEADER, self.cells(place), strict=True))
+
+    def cells(self, place: int) -> tuple[str, int, float, str | None]:
+        id = int(self.order[place])
+        return self.images.key(id), int(self.numbers[id]), round(float(self.cosines[id]), 4), self.images.class_name(id)
+
+    def __repr__(self) -> str:
+        return f"<{len(self):,} images in {len(np.unique(self.numbers)):,} clusters>"
+
+
+def check(settings: ClusterSettings, context: Context) -> tuple[Lens, Data, StoredRun | None, Path]:
+    lens, data, bank = open_given_or_training(settings, settings.data, context.world)
+    if (settings.num_clusters or 0) > len(data):
+        raise UsageError(f"num_clusters={settings.num_clusters} is more than the {len(data)} images of {data.source}")
+    run = None if lens.classifier else locate(settings.encoder).run
+    inputs = (settings.data.source or "").split(LIST_ROOT)[:1]
+    outputs.check(out := settings.out or (run.path if run else Path.cwd()) / "clusters.csv", "clusters", inputs)
+    return lens, data, bank, out
+
+
+def run(settings: ClusterSettings, context: Context) -> Members:
+    """With its `label` column filled in, wholly or in part, the file is a labelled source."""
+    lens, data, bank, out = check(settings, context)
+    images: Index | Features
+    source: Rows
+    if bank:
+        images, source, numbers = data, bank, None if settings.num_clusters else bank.clusters
+    else:
+        images = lens.features(data)
+        source, numbers = UnitRows(images.vectors, context.world.device), None
+    if numbers is None:
+        count = min(source.size, settings.num_clusters or round(math.sqrt(source.size)))
+        numbers = _k_means(source, count, settings.seed)
+    cosines, numbers = _cosines_to_centres(source, numbers.long()).cpu().numpy(), numbers.cpu()
+    members = Members(images, np.lexsort((-cosines, numbers.numpy())), numbers.numpy(), cosines)
+    enter_phase("writing clusters", unbounded=True)
+    write_table(out, HEADER, map(members.cells, range(len(members))), "clusters")
+    log.info("wrote %d images in %d clusters to %s", len(members), len(numbers.unique()), out)
+    return members
+
+
+def _k_means(source: Rows, count: int, seed: int) -> Tensor:
+    """[N] each row's cluster. The centroids come from a sample, so that only the sample is ever in memory."""
+    fitted = source.rows(sample(np.arange(source.size), max(_FITTED_ROWS, _FITTED_PER_CLUSTER * count), seed))
+    enter_phase("clustering", unbounded=True)
+    bank, start = MemoryBank(fitted, len(fitted), World(device=fitted.device)), None  # even in a process group
+    if count <= _MOST_SEEDED:
+        start = _assign(fitted, Seeder(fitted, count, seed).centres(0))[None]
+    (numbers,) = cluster(bank, count, seed=seed, backend="sharded", start=start).labels
+    if len(fitted) == source.size:
+        return numbers
+    centroids = means_of(bank, numbers, count, (seed,)).centroids
+    return torch.cat([_assign(rows, centroids) for _, rows in blocks(source)])
+
+
+def _assign(rows: Tensor, centroids: Tensor) -> Tensor:
+    offsets = -centroids.square().sum(dim=1) / 2
+    return torch.cat([torch.addmm(offsets, part, centroids.T).argmax(dim=1) for part in rows.split(1024)])
+
+
+def _cosines_to_centres(source: Rows, numbers: Tensor) -> Tensor:
+    first = source.rows(np.zeros(1, np.int64))
+    sums = first.new_zeros(int(numbers.max()) + 1, first.shape[1])
+    for part, rows in blocks(source):
+        sums.index_add_(0, numbers[part], rows)
+    centres = F.normalize(sums)
+    return torch.cat([(rows * centres[numbers[part]]).sum(dim=1) for part, rows in blocks(source)])

@@ -1,0 +1,115 @@
+"""`dist-la neighbours`: list the images that are most like some given ones."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dist_la.config.explore import NeighbourSettings
+from dist_la.data.digests import content_digests, digest_of
+from dist_la.data.images.colour import to_float
+from dist_la.data.images.decode import Unreadable, decode
+from dist_la.data.images.views import CentreCrop
+from dist_la.data.sources.folder import Folder
+from dist_la.encoders.extractor import pooled
+from dist_la.errors import UsageError
+from dist_la.features.nearest import UnitRows, nearest
+from dist_la.runtime.context import Context
+from dist_la.runtime.watchdog import enter_phase
+from dist_la.storage import outputs
+from dist_la.storage.tables import write_table
+from dist_la.stored.feature_folder import Features
+from dist_la.stored.lens import Lens, open_given_or_training, printable
+from dist_la.stored.run import StoredRun
+from dist_la.stored.sources import Data
+
+log = logging.getLogger(__name__)
+
+HEADER = ("image", "rank", "cosine", "key", "label")
+_MOST_EMBEDDED = 20_000  # of a run's training images. With more, its bank says which are worth embedding.
+_CANDIDATES = 200
+
+Ranking = list[tuple[int, float]]  # rows of some features with their cosines, the nearest first
+
+
+class Matches(list[dict[str, Any]]):
+    def describe(self) -> str:
+        lines = []
+        for row in self:
+            if row["rank"] == 1:
+                lines.append(printable(row["image"]))
+            lines.append(f"  {row['cosine']:6.3f}  {printable(row['key'])}")
+        return "\n".join(lines)
+
+
+def check(settings: NeighbourSettings, context: Context) -> tuple[Lens, Data, StoredRun | None]:
+    lens, data, bank = open_given_or_training(settings, settings.data, context.world)
+    if settings.out:
+        outputs.check(settings.out, "neighbours", settings.query)
+    for path in settings.query:
+        enter_phase("reading the given images")
+        try:
+            decode(path.read_bytes(), 1, lens.encoder.image)
+        except (OSError, Unreadable) as error:
+            raise UsageError(f"cannot read {path}: {error}") from None
+    return lens, data, bank
+
+
+def run(settings: NeighbourSettings, context: Context) -> Matches:
+    lens, data, bank = check(settings, context)
+    if bank and bank.size > _MOST_EMBEDDED:
+        features, rankings = _search_through_bank(lens, bank, settings.query, settings.top)
+    else:
+        features = lens.features(data)
+        queries, digests = _embed_files(lens, settings.query)
+        _, found = nearest(queries, UnitRows(features.vectors, queries.device), settings.top)
+        rankings = [_rank(features, *each, settings.top) for each in zip(found, queries, digests, strict=True)]
+    rows = [
+        [str(path), rank, round(cosine, 4), features.key(row), features.class_name(row)]
+        for path, ranking in zip(settings.query, rankings, strict=True)
+        for rank, (row, cosine) in enumerate(ranking, 1)
+    ]
+    if settings.out:
+        write_table(settings.out, HEADER, rows, "neighbours")
+    return Matches(dict(zip(HEADER, row, strict=True)) for row in rows)
+
+
+def _search_through_bank(
+    lens: Lens, run: StoredRun, paths: tuple[Path, ...], top: int
+) -> tuple[Features, list[Ranking]]:
+    """The bank's rows are averages of old views, so they only name candidates, which are embedded to rank them."""
+    log.info("searching the run's bank for candidates. Give data= to compare with every image instead")
+    lens.extractor.settle_range(run.train)
+    queries, digests = _embed_files(lens, paths)
+    _, candidates = nearest(queries, run, max(_CANDIDATES, 3 * top))
+    ids = np.arange(run.size)
+    if isinstance(run.train.shards[0], Folder):  # only a file of the same size need be read to see if it is a copy
+        ids = ids[np.isin(run.train.places["size"], [path.stat().st_size for path in paths])]
+    copies = ids[np.isin(content_digests(run.train, ids=ids), digests)]
+    features = lens.features(run.train, np.union1d(candidates, copies))
+    own_rows = (np.flatnonzero(np.isin(features.ids, own)) for own in candidates)
+    return features, [_rank(features, *each, top) for each in zip(own_rows, queries, digests, strict=True)]
+
+
+def _rank(features: Features, rows: np.ndarray, query: Tensor, digest: np.uint64, top: int) -> Ranking:
+    """The best of `rows` for one query, after all exact copies of its file."""
+    rows = np.union1d(rows, np.flatnonzero(features.digests == digest))
+    cosines = (F.normalize(UnitRows(features.vectors).rows(rows).double()) * query.double().cpu()).sum(dim=1).numpy()
+    best = np.lexsort((-cosines, features.digests[rows] != digest))[:top]
+    return list(zip(rows[best].tolist(), cosines[best].tolist(), strict=True))
+
+
+def _embed_files(lens: Lens, paths: tuple[Path, ...]) -> tuple[Tensor, np.ndarray]:
+    """Unit features [Q, D] and digests [Q]. Each file is a batch of its own, since a batch changes the last digits."""
+    extractor, vectors, digests = lens.extractor, [], []
+    for path in paths:
+        enter_phase("embedding the given images")
+        crop = torch.from_numpy(CentreCrop(extractor.encoder.image).of_file(content := path.read_bytes()))
+        images = extractor.network.normalise(to_float(crop[None], extractor.world.device))
+        vectors.append(pooled(extractor.outputs(images, [lens.layer])[lens.layer]))
+        digests.append(digest_of(content))
+    return F.normalize(torch.cat(vectors)), np.array(digests, np.uint64)

@@ -1,0 +1,1 @@
+"""`dist-la suggest`: choose images to label."""

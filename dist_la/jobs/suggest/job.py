@@ -1,0 +1,186 @@
+"""`dist-la suggest`: choose the images that are most worth labelling, and write a page to label them on."""
+
+import logging
+import posixpath
+import re
+import shlex
+from dataclasses import dataclass, field
+from itertools import compress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dist_la.classifiers.preparation import Prepared
+from dist_la.config import flatten
+from dist_la.config.explore import SuggestSettings
+from dist_la.config.locations import LIST_ROOT, redact, split_list
+from dist_la.data.digests import NO_DIGEST
+from dist_la.data.labels.class_names import UNLABELLED, number_classes
+from dist_la.data.labels.lists import ABSENT, read_list
+from dist_la.encoders.loading import absolute_name
+from dist_la.errors import UsageError
+from dist_la.jobs.suggest.picking import Doubts, Reason, pick
+from dist_la.pages import label_page
+from dist_la.pages.thumbnails import Pictures
+from dist_la.runtime.context import Context
+from dist_la.runtime.randomness import sample
+from dist_la.runtime.watchdog import enter_phase
+from dist_la.storage import outputs
+from dist_la.storage.tables import write_table
+from dist_la.stored.classifier import Preparing, StoredClassifier
+from dist_la.stored.feature_folder import Features, StoredFeatures
+from dist_la.stored.lens import Lens
+from dist_la.stored.sources import Data, open_data
+
+log = logging.getLogger(__name__)
+
+LABELS, PAGE = "labels.csv", "label.html"
+_MOST_COVERING, _JUDGED_AT_ONCE = 20_000, 4096
+_UNLISTABLE = re.compile(r"^\s|\s$|[\\\r\n\ud800-\udfff]")  # what would not come back from a list as it went in
+
+
+class Suggestions(list[dict[str, Any]]):
+    """For each image its `key`, the `reason`, and any classifier's `guess` with its `probability`."""
+
+    def __init__(self, rows: list[dict[str, Any]], folder: Path, command: str) -> None:
+        super().__init__(rows)
+        self.labels, self.page, self._command = folder / LABELS, folder / PAGE, command
+
+    def describe(self) -> str:
+        return (
+            f"Suggested {len(self):,} images. Label them in a browser, on {self.page}\n"
+            f"Put the file that it saves in the place of {self.labels}, and then run:\n  {self._command}"
+        )
+
+
+@dataclass
+class _Seen:
+    """What the user has dealt with already."""
+
+    keys: set[str] = field(default_factory=set)
+    classes: list[str] = field(default_factory=list)
+
+
+def check(settings: SuggestSettings, context: Context) -> tuple[Lens, Data, _Seen]:
+    try:
+        outputs.require_free(settings.out, [LABELS, PAGE], "suggest")
+    except UsageError as error:
+        raise UsageError(f"{error}. Each round has a folder of its own, so that no typed label is lost") from None
+    data = open_data(settings.data.source, context.world, settings.data)
+    if settings.pictures and not isinstance(data, StoredFeatures):
+        raise UsageError("`pictures` is for a `data` that is the folder of `embed`. Leave it out")
+    return Lens.open(settings, settings.data, [data], context.world), data, _seen(settings, data)
+
+
+def run(settings: SuggestSettings, context: Context) -> Suggestions:
+    lens, data, seen = check(settings, context)
+    features, classifier = lens.features(data), lens.classifier
+    pictures = Pictures.find(lens.extractor, data, features, settings.pictures)
+    if pictures.index is None:
+        log.warning("the page will have no pictures. Say where the images lie: pictures=FOLDER")
+    enter_phase("choosing images", unbounded=True)
+    picks = _choose(features, np.array([key in seen.keys for key in features.keys]), lens, settings)
+    rows = np.array([row for row, _ in picks])
+    found: list[dict[str, Any]] = [
+        {"key": features.key(row), "reason": why, "guess": None, "probability": None} for row, why in picks
+    ]
+    if classifier:
+        for each, probabilities in zip(found, classifier.judge(features.vectors[rows]).probabilities, strict=True):
+            each["guess"] = classifier.classes[probabilities.argmax()]
+            each["probability"] = round(float(probabilities.max()), 3)
+    _, classes = number_classes([*seen.classes, *(classifier.classes if classifier else ())])
+    command = _next_command(settings, lens)
+    page = label_page.render(found, rows, features, pictures, classes, settings.out / LABELS, command)
+    write_table(settings.out / LABELS, ["key", "label"], [[each["key"], ""] for each in found], "suggest")
+    with outputs.writing(settings.out / PAGE, "suggest") as aside:
+        aside.write_text(page, encoding="utf-8")
+    return Suggestions(found, settings.out, command)
+
+
+def _seen(settings: SuggestSettings, data: Data) -> _Seen:
+    """The images that `data` labels or `exclude` names, and the classes that they have."""
+    seen, labelled = _Seen(), data.labels != UNLABELLED
+    keys = data.keys if isinstance(data, StoredFeatures) else data.keys()
+    is_list = _images_of(settings.data.source) != settings.data.source
+    if is_list and data.label_problem and not settings.ignore_labels:
+        raise UsageError(f"the labels of {data.source} cannot be used: {data.label_problem}")
+    if settings.ignore_labels is None and labelled.all() and not is_list:
+        log.info("every image of %s has a label or a folder, so those are ignored", data.source)
+    elif labelled.any() and not settings.ignore_labels:
+        log.info("%d images of %s have a label, and are left out", labelled.sum(), data.source)
+        seen = _Seen(set(compress(keys, labelled)), list(data.classes))
+    for path in settings.exclude:
+        listed, ids = read_list(str(path / LABELS if path.is_dir() else path), settings.data).find_in(keys, data.source)
+        seen.keys.update(keys[id] for id in ids[ids != ABSENT].tolist())
+        seen.classes += filter(None, listed.labels.values())
+    return seen
+
+
+def _images_of(source: str) -> str:
+    """Where a source's keys start: the part after `::`, the folder of a list that stands alone, or the source."""
+    listed, images = split_list(source)
+    return posixpath.dirname(source) if not listed and source.lower().endswith((".csv", ".tsv", ".txt")) else images
+
+
+def _choose(features: Features, is_seen: np.ndarray, lens: Lens, settings: SuggestSettings) -> list[tuple[int, Reason]]:
+    classifier, doubts = lens.classifier, None
+    candidates = _candidates(features, is_seen, classifier)
+    if len(candidates) < settings.count:
+        if not len(candidates):
+            raise UsageError(f"every image of {features.source} is labelled or excluded already")
+        log.warning("only %d images of %s are left to label", len(candidates), features.source)
+    if classifier:
+        preparation = classifier.preparation
+    else:  # as the classifier will that is fitted to these labels
+        encoder = lens.encoder
+        preparation = Preparing.suiting(encoder, lens.layer, features.vectors, bool(settings.layer)).module(encoder)
+    prepared = Prepared(features.vectors, preparation, lens.extractor.world.device)
+    covering = [prepared[sample(np.flatnonzero(is_seen), _MOST_COVERING)]]
+    if classifier:
+        if len(examples := classifier.examples):
+            covering.append(examples.x[sample(np.arange(len(examples)), _MOST_COVERING)].read())
+        parts = np.array_split(candidates, 1 + len(candidates) // _JUDGED_AT_ONCE)
+        columns = zip(*(_doubts(classifier, features.vectors[rows]) for rows in parts), strict=True)
+        doubts = Doubts(*map(np.concatenate, columns))
+    return pick(prepared.__getitem__, candidates, np.concatenate(covering), settings.count, doubts, settings.seed)
+
+
+def _candidates(features: Features, is_seen: np.ndarray, classifier: StoredClassifier | None) -> np.ndarray:
+    """The rows that may be suggested: one of each file's copies, and no copy of an image that has been seen."""
+    contents, allowed = features.digests, np.array([not _UNLISTABLE.search(key) for key in features.keys])
+    if not allowed.all():
+        name = features.key(int(allowed.argmin()))
+        log.warning("leaving out %d images whose names a list cannot hold, such as %a", (~allowed).sum(), name)
+    if (contents == NO_DIGEST).any():  # stored features of format 1, whose images are known only by their keys
+        contents, known = np.arange(len(features)), set(classifier.examples.keys if classifier else ())
+        is_seen = is_seen | np.array([key in known for key in features.keys])
+    elif classifier:
+        is_seen = is_seen | np.isin(contents, classifier.examples.digests)
+    if classifier and classifier.inherited:
+        log.warning("%s does not know its first examples. Name their list in `exclude`", classifier.folder)
+    rows = np.flatnonzero(allowed & ~np.isin(contents, contents[is_seen]))
+    return np.sort(rows[np.unique(contents[rows], return_index=True)[1]])
+
+
+def _doubts(classifier: StoredClassifier, vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    judgement = classifier.judge(vectors)
+    second, first = np.partition(np.pad(judgement.probabilities, ((0, 0), (1, 0))), -2)[:, -2:].T
+    return first - second, judgement.distance
+
+
+def _next_command(settings: SuggestSettings, lens: Lens) -> str:
+    """The command that takes this round's labels, with the settings under which it finds the same features."""
+    images = redact(_images_of(settings.data.source))
+    given = {"data": settings.data.model_dump(exclude_defaults=True, exclude={"source", "label_column"})}
+    if lens.classifier:
+        words, rest = ["add", str(lens.classifier.folder)], flatten(given)
+    else:
+        given["image"] = settings.image.model_dump() | {"value_range": lens.encoder.image.value_range}
+        words = ["fit", absolute_name(settings.encoder)]
+        rest = flatten(given) | {"layer": settings.layer, "out": "sorter"}
+    words.append(f"data={settings.out / LABELS}{LIST_ROOT}{images}")
+    for name, value in rest.items():
+        if value not in (None, {}):
+            words.append(f"{name}={','.join(map(str, value)) if isinstance(value, tuple) else value}")
+    return shlex.join(["dist-la", "classifier", *words])

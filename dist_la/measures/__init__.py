@@ -1,0 +1,1 @@
+"""Accuracies of features, and the copies and folds that keep them honest."""

@@ -1,0 +1,61 @@
+"""Clustering accuracy: how well k-means, which sees no labels, finds the classes."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch.nn.functional as F
+from scipy.optimize import linear_sum_assignment
+from scipy.special import entr
+
+from dist_la.bank.clustering import cluster
+from dist_la.bank.memory import MemoryBank
+from dist_la.bank.seeding import Seeder
+from dist_la.config.evaluate import DEFAULT_REPEATS
+from dist_la.errors import UsageError
+from dist_la.measures.knn import Points
+from dist_la.runtime.watchdog import enter_phase
+from dist_la.runtime.world import World
+from dist_la.storage.results import mean_interval
+
+_ITERATIONS = 20
+
+
+class Grouping(NamedTuple):
+    accuracy: float  # in percent, the mean over the repeats
+    interval: tuple[float, float]  # 95%, for the chance in k-means and in the choice of images
+    nmi: float  # normalised mutual information, in percent
+    num_clusters: int
+    num_images: int
+
+
+def clustering_accuracy(points: Points, world: World, repeats: int = DEFAULT_REPEATS, seed: int = 0) -> Grouping:
+    """Cluster the unit vectors of labelled `points` into as many clusters as they have classes. Every rank calls this.
+
+    An image counts as right if its cluster goes to its class, in the best pairing of clusters with classes.
+    """
+    enter_phase("k-means", unbounded=True)
+    points = points.gathered(world)
+    order = (points.ids if points.contents is None else points.contents).argsort(stable=True)
+    rows, truth = F.normalize(points.vectors[order]), points.labels[order].unique(return_inverse=True)[1].cpu().numpy()
+    if (num_clusters := len(np.unique(truth))) < 2:
+        raise UsageError("clustering accuracy needs images of at least two classes")
+    # Each rank runs whole repeats, so that their number changes nothing.
+    bank, seeder, mine = MemoryBank(rows, len(rows), World(device=world.device)), Seeder(rows, num_clusters, seed), {}
+    for repeat in range(world.rank, repeats, world.size):
+        start = (rows @ seeder.centres(repeat).T).argmax(dim=1)
+        mine[repeat] = (
+            cluster(bank, num_clusters, 1, _ITERATIONS, seed + repeat, "faiss", [start]).labels[0].cpu().numpy()
+        )
+    by_repeat = {repeat: labels for part in world.gather_objects(mine) for repeat, labels in part.items()}
+    scores = [_score(by_repeat[repeat], truth, num_clusters) for repeat in range(repeats)]
+    hits, nmi = np.array([each for each, _ in scores]), np.mean([each for _, each in scores])
+    interval = mean_interval(hits.mean(axis=0), hits.mean(axis=1))
+    return Grouping(round(100 * float(hits.mean()), 3), interval, round(100 * float(nmi), 3), num_clusters, len(rows))
+
+
+def _score(clusters: np.ndarray, classes: np.ndarray, count: int) -> tuple[np.ndarray, float]:
+    """Whether each image's cluster is paired with its class [N], and the normalised mutual information."""
+    shares = np.bincount(clusters * count + classes, minlength=count**2).reshape(count, count) / len(classes)
+    class_of_cluster = linear_sum_assignment(shares, maximize=True)[1]
+    entropies = entr(shares.sum(axis=0)).sum() + entr(shares.sum(axis=1)).sum()
+    return class_of_cluster[clusters] == classes, 2 * (1 - entr(shares).sum() / entropies)

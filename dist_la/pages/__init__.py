@@ -1,0 +1,1 @@
+"""The HTML pages that commands write, with their thumbnails and their style."""

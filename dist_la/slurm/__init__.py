@@ -1,0 +1,1 @@
+"""Submit jobs, requeue them, chain their evaluations, and show their state."""

@@ -1,0 +1,118 @@
+"""A submitted job: what it is to do, and the folder that records how it fares."""
+
+import os
+import shlex
+import shutil
+import subprocess
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+from dist_la.config import Settings
+from dist_la.config.profile import Profile
+from dist_la.errors import UsageError
+from dist_la.storage import files
+
+# Settings can hold secrets. The scheduler keeps a job's environment private, and across requeues.
+ORDER_VARIABLE = "DIST_LA_ORDER"
+START_MARK = "dist_la: starting"
+_QUEUED = ("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "SUSPENDED")
+
+
+class Order(Settings):
+    """All that a job needs to know. It is never written to a file."""
+
+    command: str
+    settings: dict[str, Any]  # with the recipe already read
+    profile: Profile
+    folder: Path  # the job's own
+    code: Path  # holds the copy of the package that it runs
+    directory: Path  # where relative paths start
+    evaluations: dict[str, tuple[str, dict[str, Any]]] = {}  # noqa: RUF012 (pydantic copies it)
+
+    @classmethod
+    def of_this_job(cls) -> "Order":
+        return cls.model_validate_json(os.environ[ORDER_VARIABLE])
+
+
+@dataclass(frozen=True)
+class JobFolder:
+    """Holds submitit's logs, `job.json` from whoever submitted, and `outcome.json` from the job itself."""
+
+    path: Path
+
+    def submission(self) -> dict[str, Any]:
+        return self._read("job.json")
+
+    def outcome(self) -> dict[str, Any]:
+        return self._read("outcome.json")
+
+    def note_submission(self, **facts: Any) -> None:
+        files.write_json(self.path / "job.json", facts)
+
+    def note_outcome(self, **facts: Any) -> None:
+        files.write_json(self.path / "outcome.json", self.outcome() | facts)
+
+    def forget(self) -> None:
+        """Make way for a new submission. The logs stay."""
+        for name in ("job.json", "outcome.json"):
+            files.remove(self.path / name)
+
+    def state(self) -> str | None:
+        """queued, running, done, stopped or failed; None if it was never submitted."""
+        if not (job := self.submission()):
+            return None
+        # The scheduler comes first: a job writes its outcome before it leaves the queue.
+        listed = slurm_state(job["id"]) if job["executor"] == "slurm" else _local_state(job["id"])
+        outcome = self.outcome().get("state")
+        if outcome in ("done", "failed") and listed not in _QUEUED:
+            return str(outcome)
+        if listed:
+            return "queued" if listed in _QUEUED or outcome == "requeued" else "running"
+        return "stopped" if outcome in ("stopped", "requeued", None) and not self.error() else "failed"
+
+    def error(self) -> str | None:
+        """The first error of the latest attempt: a rank's own, or else srun's word that one was killed."""
+        job_id, lines = self.submission().get("id"), []
+        for path in sorted(self.path.glob(f"{job_id}_*_log.err")):
+            lines += path.read_text(errors="replace").rpartition(START_MARK)[2].splitlines(keepends=True)
+        ours = next((place for place, line in enumerate(lines) if line.startswith("error: ")), None)
+        killed = [line for line in lines if line.startswith("srun: error") and "Killed" in line]
+        if ours is None:
+            return killed[0].strip() if killed else None
+        rest = takewhile(lambda line: not line.startswith(("srun:", "slurmstepd:", START_MARK)), lines[ours + 1 :])
+        return "".join([lines[ours].removeprefix("error: "), *rest]).strip()
+
+    def _read(self, name: str) -> dict[str, Any]:
+        return files.read_json(self.path / name) if (self.path / name).exists() else {}
+
+
+def slurm_state(job_id: str, waits: Sequence[float] = ()) -> str | None:
+    """As squeue has it, which needs no accounting database. None once the job has left the queue."""
+    state = ask_slurm(["squeue", "-h", "-j", job_id, "-o", "%T"], waits)
+    return state if state in (*_QUEUED, "RUNNING", "COMPLETING", "SIGNALING", "STAGE_OUT") else None
+
+
+def ask_slurm(words: list[str], waits: Sequence[float]) -> str:
+    """A command's output. A busy controller gets another try after each of `waits` seconds."""
+    if not shutil.which(words[0]):
+        raise UsageError(f"there is no {words[0]} here. Ask on the cluster")
+    for wait in (0, *waits):
+        time.sleep(wait)
+        answer = subprocess.run(words, capture_output=True, text=True)
+        if not answer.returncode or "Invalid job id" in answer.stderr:
+            return answer.stdout.strip()
+    raise UsageError(f"{shlex.join(words)} failed: {answer.stderr.strip()}")
+
+
+def _local_state(pid: str) -> str | None:
+    shown = subprocess.run(["ps", "-ww", "-o", "args=", "-p", pid], capture_output=True, text=True).stdout
+    return "RUNNING" if "submitit.local" in shown else None
+
+
+def jobs_folder(out: Path, is_run: bool) -> Path:
+    """Inside a run folder, and beside any other output."""
+    return out / "jobs" if is_run else out.with_name(f"{out.name}.jobs")

@@ -1,0 +1,85 @@
+"""What each rank of a submitted job runs.
+
+submitit's own requeue saves inside a signal handler of rank 0 alone, and ignores the SIGTERM of a
+preemption. Here a signal only sets a flag, the job saves at a step boundary, and `aftermath` requeues.
+"""
+
+import os
+import signal
+import sys
+import time
+import traceback
+from functools import partial
+
+from dist_la.runtime.caller import Caller
+from dist_la.runtime.program import as_program, show
+from dist_la.runtime.stop import STOP_SIGNALS, StopFlag, Stopped, die_with_parent
+
+
+def work(stop: StopFlag, signals: int) -> None:
+    """`signals` is a pipe that gets the number of each signal."""
+    # These imports take seconds, so they come after the signals are caught.
+    from dist_la.config import build
+    from dist_la.config.catalogue import JOBS
+    from dist_la.errors import UsageError
+    from dist_la.jobs import calling
+    from dist_la.slurm import evaluations
+    from dist_la.slurm.job import START_MARK, JobFolder, Order
+    from dist_la.storage.run_folder import RunFolder
+
+    print(START_MARK, time.ctime(), file=sys.stderr, flush=True)
+    order, environment = Order.of_this_job(), dict(os.environ)
+    _start_timekeeper(signals, 0.6 * order.profile.signal_delay_s)
+    os.chdir(order.directory)
+    if order.profile.executor == "local":
+        rank, size = environment["SUBMITIT_LOCAL_GLOBALID"], str(order.profile.num_ranks)
+        os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
+    is_main = os.environ.get("RANK", os.environ.get("SLURM_PROCID")) == "0"
+    note = JobFolder(order.folder).note_outcome if is_main else lambda **_: None
+    run = RunFolder(order.folder.parents[1])
+    after_saving = partial(evaluations.after_saving, run, order, environment) if order.evaluations else None
+
+    with as_program(Caller(owns_process=True, stop=stop, after_saving=after_saving)):
+        try:
+            note(state="running")
+            result = calling.run(job := JOBS[order.command], build(job.settings_class, order.settings))
+            if is_main:
+                show(result)
+                if order.evaluations:
+                    evaluations.after_training(run, order, environment)
+            note(state="done")
+        except Stopped:
+            note(state="stopped")  # and exit with 0, or srun would kill the ranks that are still leaving
+        except UsageError:
+            raise
+        except Exception:
+            sys.exit(f"error: {traceback.format_exc()}")
+
+
+def _start_timekeeper(signals: int, seconds: float) -> None:
+    """Kill this rank if it is still here `seconds` after a stop signal, while the job can still be requeued.
+
+    That takes a process of its own. A rank that is stuck in a C call runs no signal handler, and maybe no thread.
+    """
+    rank = os.getpid()
+    if os.fork():
+        return
+    try:
+        die_with_parent()
+        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        while os.read(signals, 1)[0] not in STOP_SIGNALS:
+            pass
+        time.sleep(seconds)
+        os.write(2, b"error: the job could not save in time. Raise timeout_min or signal_delay_s\n")
+        os.kill(rank, signal.SIGKILL)
+    finally:
+        os._exit(0)
+
+
+if __name__ == "__main__":
+    flag, (reading, writing) = StopFlag(until_exit=True), os.pipe()
+    os.set_blocking(writing, False)
+    signal.set_wakeup_fd(writing)  # Python's C handler writes there at once, whatever the interpreter is doing
+    with flag.catching_signals():
+        work(flag, reading)
+    sys.exit()  # submitit would try to pickle this module as the result

@@ -1,0 +1,1 @@
+"""Read what jobs have stored: runs, classifiers and folders of features."""

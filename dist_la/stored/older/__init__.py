@@ -1,0 +1,1 @@
+"""Convert what older formats hold, on loading, so that no other module has to know them."""

@@ -1,0 +1,137 @@
+"""A run as it lies on the disk: its weights, its bank, and the images that the bank's rows stand for."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dist_la.config import build
+from dist_la.config.data import MovedData, ReadingSettings
+from dist_la.config.locations import from_storage
+from dist_la.data.index import Index, open_index
+from dist_la.encoders.encoder import Encoder
+from dist_la.encoders.loading import Origin, load_encoder, locate
+from dist_la.errors import UsageError
+from dist_la.runtime.world import World
+from dist_la.storage import files
+from dist_la.storage.checkpoints import STATE, list_checkpoints, require_sound
+from dist_la.stored.gallery import choose_gallery
+from dist_la.stored.run_images import open_run_list
+
+_WHAT_TO_READ = ("member", "label_field", "image_column", "label_column", "trust_labels")
+_WINDOW = 1 << 16  # rows of a bank's file that are mapped into memory at a time
+
+
+def reading_of_run(data: Mapping[str, Any]) -> ReadingSettings:
+    """Of a run's stored `data` section, the settings that decide which images and labels a source has."""
+    return build(ReadingSettings, {name: data[name] for name in _WHAT_TO_READ if name in data})
+
+
+@dataclass
+class StoredRun:
+    """Each part is read on first use, in one process, and raises `UsageError` if the run lacks it.
+
+    The bank stays on the disk: `rows` reads only those that are asked for.
+    """
+
+    path: Path  # a run folder, or one of its checkpoints
+    data: MovedData = field(default_factory=MovedData)
+    world: World = field(default_factory=World)
+
+    @cached_property
+    def origin(self) -> Origin:
+        return locate(self.path)
+
+    @cached_property
+    def checkpoint(self) -> Path:
+        """The one that goes with the weights, or the newest if the run has kept better weights than that one's."""
+        if self.origin.checkpoint:
+            return self.origin.checkpoint
+        if not (self.origin.run and (checkpoints := list_checkpoints(self.origin.run.checkpoints))):
+            raise UsageError(f"{self.path} is not a checkpoint or a run with one. An export holds no bank")
+        return checkpoints[-1]
+
+    @cached_property
+    def state(self) -> dict[str, Any]:
+        return files.read_json(self.checkpoint / STATE)
+
+    @cached_property
+    def encoder(self) -> Encoder:
+        return load_encoder(self.origin.weights or self.path).place(self.world.device)
+
+    @cached_property
+    def train(self) -> Index:
+        """The training images with the ids that the run gave them, also if the source has gained or lost some."""
+        stored = self.state["settings"]["data"]
+        source = self.data.train or from_storage(stored["train"], "data.train")
+        folder, fingerprint = self.checkpoint.parents[1], self.state.get("fingerprint", "")
+        return open_run_list(source, folder, fingerprint, reading=reading_of_run(stored))
+
+    @cached_property
+    def val(self) -> Index | None:
+        return self._open_optional("val")
+
+    @cached_property
+    def labelled(self) -> Index | None:
+        """The images that vote in kNN, as during training."""
+        return choose_gallery(self.train, self.val, self._open_optional("gallery"))
+
+    def _open_optional(self, name: str) -> Index | None:
+        given, stored = getattr(self.data, name), self.state["settings"]["data"]
+        if not (given or stored[name]):
+            return None
+        return open_index(given or from_storage(stored[name], f"data.{name}"), reading=reading_of_run(stored))
+
+    @property
+    def has_bank(self) -> bool:
+        """Whether the weights have a bank, and each of its rows has been written at least once."""
+        return bool(self._bank_files) and self._has_seen_every_image
+
+    @cached_property
+    def size(self) -> int:
+        """The number of rows in the bank."""
+        if not self._bank_files:
+            raise UsageError(f"{self.path} holds no bank that goes with its weights")
+        if not self._has_seen_every_image:
+            raise UsageError(f"{self.path} has not finished its first epoch, so part of its bank is still random")
+        require_sound(self.checkpoint, "bank", self.world)
+        return int(files.read_tensors(self._bank_files[0])[1]["size"])
+
+    def rows(self, ids: Iterable[int]) -> Tensor:
+        """[n, D] the bank's unit rows with these ids, on the device."""
+        return self._read("rows", np.asarray(ids if isinstance(ids, np.ndarray) else list(ids))).to(self.world.device)
+
+    @cached_property
+    def clusters(self) -> Tensor | None:
+        """[N] each row's cluster in the first of the run's latest clusterings, or None if it has made none."""
+        ids = np.arange(self.size)
+        if "labels" not in files.read_tensors(self._bank_files[0])[0]:
+            return None
+        parts = [self._read("labels", part)[:, 0].clone() for part in np.split(ids, ids[1 << 20 :: 1 << 20])]
+        return torch.cat(parts).to(self.world.device)
+
+    @cached_property
+    def _bank_files(self) -> list[Path]:
+        return sorted(self.checkpoint.glob("bank-*.safetensors")) if self.origin.checkpoint else []
+
+    @property
+    def _has_seen_every_image(self) -> bool:
+        settings, size = self.state["settings"], files.read_tensors(self._bank_files[0])[1]["size"]
+        return bool(self.state["step"] * settings["batch_size"] >= size or settings["init_from"])
+
+    def _read(self, name: str, ids: np.ndarray) -> Tensor:
+        """Row `id` is row `id // W` in the file of rank `id % W`. A file is mapped anew for each window of rows,
+        since the pages of a map stay in memory as long as it does."""
+        num_windows = self.size // _WINDOW + 1
+        places, ranks = np.divmod(ids.astype(np.int64), len(self._bank_files))
+        windows = ranks * num_windows + places // _WINDOW
+        order, like = np.argsort(windows, kind="stable"), files.read_tensors(self._bank_files[0])[0][name]
+        found = like.new_empty(len(ids), like.shape[1])
+        for part in np.split(order, np.flatnonzero(np.diff(windows[order])) + 1) if len(ids) else ():
+            found[part] = files.read_tensors(self._bank_files[ranks[part[0]]])[0][name][places[part]]
+        return found

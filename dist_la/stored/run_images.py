@@ -1,0 +1,167 @@
+"""A run keeps its own list of images, so that an id names the same image while the source gains and loses files."""
+
+import json
+import logging
+from collections import Counter
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import safetensors
+import torch
+
+from dist_la.config.data import ReadingSettings
+from dist_la.data.digests import NO_DIGEST, content_digests
+from dist_la.data.images.decode import is_image_name
+from dist_la.data.index import Index, open_index, split_keys
+from dist_la.data.labels.lists import ABSENT
+from dist_la.data.stream.plan import cheap_sample
+from dist_la.errors import UsageError
+from dist_la.runtime.world import World
+from dist_la.storage import files
+from dist_la.stored.older.index import find_format_1_index
+
+log = logging.getLogger(__name__)
+
+RUN_LIST = "images.safetensors"
+_PROBES = 8  # images whose content is compared, to tell other data that has the same names and sizes
+
+
+def save_run_list(index: Index, folder: Path) -> None:
+    """Write the list into the run folder, unless it is there. Only the main rank calls this."""
+    if index.by_format_1_rules or _saved_fingerprint(folder) == index.fingerprint:
+        return
+    probes = cheap_sample(index, _PROBES)
+    arrays = {
+        "key_bytes": index.key_bytes,
+        "key_bounds": index.key_bounds,
+        "group_bounds": index.group_bounds,
+        "labels": index.labels,
+        "sizes": index.places["size"],
+        "marks": _marks(index).view(np.int64),
+        "probes": probes,
+        "probe_digests": content_digests(index, ids=probes).view(np.int64),
+    }
+    tensors = {name: torch.from_numpy(array.copy()) for name, array in arrays.items()}
+    about = {"fingerprint": index.fingerprint, "classes": index.classes, "marks_are_digests": _has_digests(index)}
+    files.write_tensors(folder / RUN_LIST, tensors, **about)
+
+
+def open_run_list(
+    source: str, folder: Path, fingerprint: str, world: World | None = None, reading: ReadingSettings | None = None
+) -> Index:
+    """Open `source` with the ids that it had for the run in `folder`, whose checkpoints hold `fingerprint`.
+
+    Images that have gone are unreadable, new ones are left out, and the labels are today's. Other data is refused.
+    Every rank calls this.
+    """
+    world, reading = world or World(), reading or ReadingSettings()
+    index = open_index(source, world, reading)
+    if index.fingerprint == fingerprint:
+        return index
+    if world.broadcast_object(_saved_fingerprint(folder) == fingerprint if world.is_main else None):
+        found: Index = world.broadcast_object(_as_listed(index, folder) if world.is_main else None)
+        return found
+    if older := find_format_1_index(source, index, fingerprint, world, reading):
+        return older
+    raise UsageError(
+        f"{index.source} does not hold the images, in the order and with the labels, that {folder} was trained on. "
+        "To carry its weights over to new data, use init_from with another `out`"
+    )
+
+
+def _saved_fingerprint(folder: Path) -> str | None:
+    damaged = (OSError, safetensors.SafetensorError, ValueError, KeyError, TypeError, RecursionError)
+    with suppress(*damaged), safetensors.safe_open(folder / RUN_LIST, "pt") as file:
+        return str(json.loads(file.metadata()["dist_la"])["fingerprint"])
+    return None
+
+
+def _has_digests(index: Index) -> bool:
+    return bool(index.places["digest"].any())
+
+
+def _marks(index: Index) -> np.ndarray:
+    """The surest sign of each image that the index has: its digest, or else its time, version or CRC."""
+    return np.ascontiguousarray(index.places["digest" if _has_digests(index) else "checksum"])
+
+
+@dataclass(frozen=True)
+class _Images:
+    keys: list[str]
+    sizes: list[int]
+    marks: list[int]
+
+    def by_name_alone(self) -> "_Images":
+        """Without the sizes of the images that have a file name of their own, and not a row's or a repeat's number."""
+        repeated = {key.rpartition("#")[0] for key in self.keys}
+        named = (is_image_name(key) and key not in repeated for key in self.keys)
+        return replace(self, sizes=[0 if own else size for own, size in zip(named, self.sizes, strict=True)])
+
+
+def _as_listed(index: Index, folder: Path) -> Index:
+    tensors, about = files.read_tensors(folder / RUN_LIST)
+    saved = {name: tensor.numpy() for name, tensor in tensors.items()}
+    keys = split_keys(saved["key_bytes"], saved["key_bounds"])
+    before = _Images(keys, saved["sizes"].tolist(), saved["marks"].view(np.uint64).tolist())
+    now = _Images(index.keys(), index.places["size"].tolist(), _marks(index).tolist())
+    if not index.shards[0].KNOWS_SIZES:
+        before, now = before.by_name_alone(), now.by_name_alone()
+    ids = _match(before, now, by_digest=about["marks_are_digests"] and _has_digests(index))
+    missing = np.flatnonzero(ids == ABSENT)
+
+    probes = saved["probes"][ids[saved["probes"]] != ABSENT]
+    digests = saved["probe_digests"].view(np.uint64)[ids[saved["probes"]] != ABSENT]
+    changed = probes[(content_digests(index, ids=ids[probes]) != digests) & (digests != NO_DIGEST)]
+    if 2 * len(missing) > len(ids) or 2 * len(changed) > max(1, len(probes)):
+        example = f"{keys[changed[0]]} has other content" if len(changed) else f"{keys[missing[0]]} is not among them"
+        raise UsageError(
+            f"{index.source} does not hold the images that {folder} was trained on: {example}. "
+            "To carry its weights over to new data, use init_from with another `out`"
+        )
+    if len(missing):
+        words = "%d of the run's %d images are missing from %s or have changed, such as %s. They count as unreadable"
+        log.warning(words, len(missing), len(ids), index.source, keys[missing[0]])
+    if len(new := np.setdiff1d(np.arange(len(index)), ids)):
+        words = "leaving out %d images of %s that are new since the run began, such as %s"
+        log.warning(words, len(new), index.source, now.keys[new[0]])
+
+    classes = set(index.classes)
+    old_names = [name if name in classes else None for name in [*about["classes"], None]]
+    rows = list(zip(ids.tolist(), keys, saved["labels"].tolist(), strict=True))
+    names = [old_names[label] if id == ABSENT else index.class_name(id) for id, _, label in rows]
+    listed = index.rearranged(ids, [key if id == ABSENT else now.keys[id] for id, key, _ in rows], names)
+    return replace(listed, fingerprint=about["fingerprint"], group_bounds=saved["group_bounds"])
+
+
+def _match(before: _Images, now: _Images, by_digest: bool) -> np.ndarray:
+    """For each image of `before`, its position in `now`, or ABSENT. It may have moved to another class's folder."""
+
+    def name(images: _Images, id: int) -> str:
+        return images.keys[id].rpartition("/")[2]
+
+    traits: list[Callable[[_Images, int], Hashable]] = [lambda images, id: (images.keys[id], images.marks[id])]
+    if by_digest:
+        traits.append(lambda images, id: images.marks[id])
+    else:  # a copy has other times, so these are tried from the surest to the least sure
+        traits = [
+            lambda images, id: (images.keys[id], images.sizes[id], images.marks[id]),
+            lambda images, id: (name(images, id), images.sizes[id], images.marks[id]),
+            lambda images, id: (images.keys[id], images.sizes[id]),
+            lambda images, id: (name(images, id), images.sizes[id]),
+        ]
+    ids, unused = np.full(len(before.keys), ABSENT), list(range(len(now.keys)))
+    for trait in traits:
+        wanted = {id: trait(before, id) for id in np.flatnonzero(ids == ABSENT).tolist()}
+        offered: dict[Hashable, list[int]] = {}
+        for id in reversed(unused):
+            offered.setdefault(trait(now, id), []).append(id)
+        rivals = Counter(wanted.values())
+        for id, value in wanted.items():
+            # Copies can stand in for each other. Images that merely look alike cannot.
+            if (candidates := offered.get(value)) and (by_digest or len(candidates) == rivals[value] == 1):
+                ids[id] = candidates.pop()
+        unused = sorted(id for candidates in offered.values() for id in candidates)
+    return ids

@@ -1,0 +1,125 @@
+"""The features of whatever a command was given as `data`: images, the folder of `embed`, or a list over either."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import compress
+from tempfile import TemporaryFile
+
+import numpy as np
+
+from dist_la.config.data import LoaderSettings
+from dist_la.config.images import EncoderJobSettings
+from dist_la.config.locations import LIST_ROOT, redact, split_list
+from dist_la.data.index import Index, open_index
+from dist_la.data.labels.class_names import UNLABELLED, doubt_about, number_classes, some
+from dist_la.data.labels.lists import ABSENT, read_list
+from dist_la.data.labels.matching import require_labels
+from dist_la.data.sources.scan_cache import cache_folder
+from dist_la.encoders.extractor import Extractor
+from dist_la.encoders.loading import Origin, open_encoder
+from dist_la.encoders.saved import SavedEncoder
+from dist_la.errors import UsageError
+from dist_la.features.cache import digests_of, feature_blocks
+from dist_la.runtime.world import World
+from dist_la.stored.feature_folder import Features, StoredFeatures
+
+log = logging.getLogger(__name__)
+
+Data = Index | StoredFeatures
+_MOST_BYTES_IN_MEMORY = 1 << 30
+
+
+def open_data(source: str, world: World | None = None, reading: LoaderSettings | None = None) -> Data:
+    """Find the keys and labels of a source, without embedding anything. Every rank calls this."""
+    listed, images = split_list(source)
+    if not StoredFeatures.lie_in(images):
+        return open_index(source, world, reading)
+    stored, reading = StoredFeatures.open(images), reading or LoaderSettings()
+    if listed is not None:
+        stored = _apply_list(stored, listed, reading)
+    elif set(stored.classes) <= set(stored.about.get("classes", ())):  # these were judged when it was embedded
+        return stored
+    doubt = None if reading.trust_labels else doubt_about(stored.classes)
+    if problem := stored.label_problem or (doubt and f"{doubt}, or set trust_labels=true if the names are right"):
+        return replace(stored, classes=[], labels=np.full(len(stored), UNLABELLED, np.int32), label_problem=problem)
+    return stored
+
+
+def _apply_list(stored: StoredFeatures, location: str, reading: LoaderSettings) -> StoredFeatures:
+    """The listed rows, in the list's order and with its labels."""
+    listed, ids = read_list(location, reading).find_in([*stored.keys, *stored.unreadable], stored.source)
+    source, found = f"{redact(location)}{LIST_ROOT}{stored.source}", (ids != ABSENT) & (ids < len(stored))
+    if lacking := dict(compress(listed.labels.items(), ~found)):
+        log.warning("skipping %d images that %s lacks: %s", len(lacking), stored.source, some([*lacking]))
+    names = list(compress(listed.labels.values(), found))
+    part = replace(stored.take(ids[found], names), ids=np.arange(len(names)))
+    if len(lacking) > max(1, reading.max_unreadable * len(ids)) or not names:
+        raise UsageError(
+            f"{len(lacking)} of the {len(ids)} images in {listed.name} have no features in {stored.source}. "
+            f"Embed them, or raise max_unreadable from {reading.max_unreadable:g}"
+        )
+    return replace(part, source=source, unreadable=lacking, label_problem=listed.problem)
+
+
+def encoder_for(settings: EncoderJobSettings, sets: Sequence[Data], world: World) -> tuple[SavedEncoder, Origin]:
+    """The job's encoder, with the preprocessing of any stored features among `sets`. Every rank calls this."""
+    stored = next((data for data in sets if isinstance(data, StoredFeatures)), None)
+    image = (stored.image if stored else {}) | settings.image.model_dump(exclude_none=True)
+    return open_encoder(settings.encoder, image, world, stored.about if stored else None)
+
+
+def features_of(
+    extractor: Extractor, data: Data, layer: str, labelled_only: bool = False, ids: np.ndarray | None = None
+) -> Features:
+    """The features of the readable images of `data`. An image that this encoder has seen is not embedded again.
+
+    `labelled_only` leaves out the images without a label, and refuses a source that has none. `ids`, which rise,
+    choose some images. Every rank calls this, and they share the work, but only the main rank is sure to get rows.
+    """
+    ids = np.arange(len(data)) if ids is None else ids
+    if labelled_only:
+        if not data.classes:
+            require_labels(data)
+        ids = ids[data.labels[ids] != UNLABELLED]
+    if isinstance(data, StoredFeatures):
+        data.check(extractor.encoder, layer)
+        unreadable = {key: name for key, name in data.unreadable.items() if name or not labelled_only}
+        return replace(data if len(ids) == len(data) else data.take(ids), unreadable=unreadable)
+    extractor.settle_range(data)
+    found = _features_of_images(extractor, data if len(ids) == len(data) else data.take(ids), layer)
+    return replace(found, ids=ids[found.ids])
+
+
+def _features_of_images(extractor: Extractor, index: Index, layer: str) -> Features:
+    digests, stored = digests_of(index, extractor.world)
+    vectors, readable = np.zeros((0, 0), np.float32), np.zeros(len(index), bool)
+    for ids, block in feature_blocks(extractor, index, layer, stored):
+        if not len(vectors):
+            vectors = _allocate(len(index), block.shape[1])
+        vectors[ids], readable[ids] = block, True
+    kept = np.flatnonzero(readable)
+    for row in np.flatnonzero(kept != np.arange(len(kept))).tolist():  # close the gaps, in place
+        vectors[row] = vectors[kept[row]]
+    labels, classes = number_classes([index.class_name(id) for id in kept.tolist()])
+    keys = list(compress(index.keys(), readable))
+    lost = np.flatnonzero(~readable).tolist() if extractor.world.is_main else []
+    unreadable = {index.key(id): index.class_name(id) for id in lost}
+    return Features(index.source, vectors[: len(kept)], kept, keys, labels, classes, digests[kept], unreadable)
+
+
+def _allocate(num_rows: int, width: int) -> np.ndarray:
+    """A large array lies in a nameless file beside the cache, since /tmp may be memory too."""
+    if 4 * num_rows * width <= _MOST_BYTES_IN_MEMORY:
+        return np.empty((num_rows, width), np.float32)
+    try:
+        cache_folder().mkdir(parents=True, exist_ok=True)
+        with TemporaryFile(dir=cache_folder()) as file:
+            for _ in range(0, 4 * num_rows * width, 1 << 24):  # a disk that fills under a mapped file kills the process
+                file.write(bytes(1 << 24))
+            file.flush()
+            return np.memmap(file, np.float32, "r+", shape=(num_rows, width))
+    except OSError as error:
+        raise UsageError(
+            f"cannot keep the features in {cache_folder()}: {error.strerror}. Set DIST_LA_CACHE to another folder"
+        ) from None
