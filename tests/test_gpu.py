@@ -21,8 +21,8 @@ from dist_la.storage.checkpoints import list_checkpoints, step_of
 from dist_la.storage.metrics import read_metrics
 from tests.jobs.train.test_faults import die, with_fault
 from tests.support import as_command_line, assert_same_checkpoint, run, run_on_ranks, train_words
+from tools.benchmarks.trace_step import Recorder, Step, trace
 from tools.ranks import Ranks
-from tools.trace_step import Recorder, Step, trace
 
 
 def own_loop(device):

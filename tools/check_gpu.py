@@ -24,13 +24,13 @@ TOY_STEP = "--ranks 2 --clusters 100 --backbone small --size 16 --batches 8,16 -
 # The module and its arguments, those of a rehearsal, and the limit in seconds.
 PARTS = [
     ("pytest -q -rs tests/test_gpu.py -k cuda", "pytest -q tests/test_gpu.py -k all_gpus", 120),
-    ("tools.benchmark_step", f"{TOY_BANK} {TOY_STEP}", 150),
+    ("tools.benchmarks.step", f"{TOY_BANK} {TOY_STEP}", 150),
     ("pytest -q -rs --ignore tests/test_gpu.py -k cuda", "pytest -q tests/optim", 130),
-    ("tools.benchmark_neighbours", f"{TOY_BANK} --k 64", 30),
-    ("tools.benchmark_clustering", "--rows 20000 --clusters 100", 40),
-    ("tools.benchmark_loader", "--batch 4 --batches 1 --rounds 1 --warm-up 0", 60),
-    ("tools.benchmark_online", "--rounds 1", 30),
-    ("tools.benchmark_scale --ranks 1,2", "--rows 40000 --steps 1", 40),
+    ("tools.benchmarks.neighbours", f"{TOY_BANK} --k 64", 30),
+    ("tools.benchmarks.clustering", "--rows 20000 --clusters 100", 40),
+    ("tools.benchmarks.loader", "--batch 4 --batches 1 --rounds 1 --warm-up 0", 60),
+    ("tools.benchmarks.online", "--rounds 1", 30),
+    ("tools.benchmarks.scale --ranks 1,2", "--rows 40000 --steps 1", 40),
 ]
 
 

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from tools import benchmark_classifiers, compare_classifiers
+from tools.benchmarks import classifiers as benchmark
+from tools.comparisons import classifiers as comparison
 
 
 def table(text):
@@ -17,14 +18,14 @@ def test_comparison(blobs, tmp_path, capsys):
         np.save(tmp_path / name / "features.npy", x.astype(np.float32))
         (tmp_path / name / "items.csv").write_text("key,label\n" + "".join(f"{i},c{c}\n" for i, c in enumerate(y)))
         (tmp_path / name / "features.json").write_text('{"format": 1, "data": ""}')
-    compare_classifiers.main([str(tmp_path / "train"), str(tmp_path / "test"), "--draws=1"])
+    comparison.main([str(tmp_path / "train"), str(tmp_path / "test"), "--draws=1"])
     rows = table(capsys.readouterr().out)
     assert float(rows["`NCMML()`"][0]) > float(rows["`NCM()`"][0])
     assert rows["all"][2] == rows["`NCM()`"][0] and rows["A refit"][2] == rows["`NCMML()`"][0] and "10" in rows
 
 
 def test_benchmark(tmp_path, capsys):
-    benchmark_classifiers.main(["--classes=20", "--examples=1000", "--width=16", "--steps=7", f"--scratch={tmp_path}"])
+    benchmark.main(["--classes=20", "--examples=1000", "--width=16", "--steps=7", f"--scratch={tmp_path}"])
     rows = table(capsys.readouterr().out)
     assert rows["NCMML, full objective"][0] == "7"
     assert float(rows["NCMML, full objective"][-1]) > 50 / 20 and "NCMML" in rows

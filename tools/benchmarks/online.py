@@ -1,4 +1,4 @@
-"""Time a step of Supervised Contrastive Replay against a plain fp32 loop: python -m tools.benchmark_online
+"""Time a step of Supervised Contrastive Replay against a plain fp32 loop: python -m tools.benchmarks.online
 
 Both have the same network, 10 new and 100 replayed images, and a view of its own for each. The plain loop
 runs in a process of its own, because our jobs tune the allocator.
@@ -15,7 +15,7 @@ from torchvision.models.resnet import BasicBlock
 
 from dist_la import OnlineLearner
 from dist_la.losses.supervised import supervised_contrast
-from tools.measuring import arguments, race
+from tools.benchmarks.measuring import arguments, race
 
 VIEW = transforms.Compose(
     [

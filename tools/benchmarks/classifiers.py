@@ -1,6 +1,6 @@
 """Time NCMML beside logistic regression, and at the paper's scale, and print Markdown tables.
 
-    python -m tools.benchmark_classifiers [--features FOLDER]
+    python -m tools.benchmarks.classifiers [--features FOLDER]
 
 The race is run on labelled features from `dist-la embed`, or else on 20,000 synthetic ones. At the paper's scale the
 classes are Gaussian with one covariance, so that part measures what gradient steps cost and not what they are worth.
@@ -26,8 +26,8 @@ from sklearn.preprocessing import StandardScaler
 
 from dist_la.classifiers import NCMML
 from dist_la.classifiers.protocols import accuracy
-from tools.compare_classifiers import read_folder
-from tools.peers import one_thread
+from tools.benchmarks.peers import one_thread
+from tools.comparisons.classifiers import read_folder
 
 
 class Gaussians:

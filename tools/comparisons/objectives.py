@@ -1,6 +1,6 @@
 """What each loss makes of a frozen encoder's features, as `train adapt epochs=0` would, beside the simple rivals.
 
-python -m tools.compare_objectives TRAIN TEST [init_from=timm:resnet18.a1_in1k ...]
+python -m tools.comparisons.objectives TRAIN TEST [init_from=timm:resnet18.a1_in1k ...]
 
 Both sources need labels, which only the scoring reads. The backbone runs once, for all rows and seeds. The figures
 are those of `eval knn` and `eval fewshot`, for each seed.

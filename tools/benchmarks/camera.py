@@ -1,6 +1,6 @@
 """Time `embed` on 12-megapixel JPEGs against a plain timm loop, and compare their features.
 
-python -m tools.benchmark_camera [--images FOLDER]    # photographs; else two that scikit-learn has
+python -m tools.benchmarks.camera [--images FOLDER]    # photographs; else two that scikit-learn has
 
 Photographs under 12 megapixels are enlarged to that and given a sensor's noise, which makes files of a camera's size.
 The plain loop is a DataLoader with timm's own transform and a worker for each core. Both load the network each round.
@@ -22,7 +22,7 @@ from torchvision.datasets import ImageFolder
 import dist_la
 from dist_la.data.images.views import CentreCrop
 from dist_la.runtime.hardware import cores_per_rank
-from tools.measuring import arguments, race
+from tools.benchmarks.measuring import arguments, race
 
 SIZE = 4032, 3024
 

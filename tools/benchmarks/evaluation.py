@@ -1,8 +1,8 @@
 """Each evaluation beside what a user would write with scikit-learn, faiss, NumPy and timm.
 
-python -m tools.benchmark_evaluation --features FOLDER    # FOLDER/train and FOLDER/test are outputs of `embed`
-python -m tools.benchmark_evaluation --images FOLDER      # ... or hold a folder of images for each class
-python -m tools.benchmark_evaluation --gallery 1281167    # kNN on made-up features of ImageNet's number
+python -m tools.benchmarks.evaluation --features FOLDER    # FOLDER/train and FOLDER/test are outputs of `embed`
+python -m tools.benchmarks.evaluation --images FOLDER      # ... or hold a folder of images for each class
+python -m tools.benchmarks.evaluation --gallery 1281167    # kNN on made-up features of ImageNet's number
 
 `--features` times each method on a small and a large part of the set. `--images` times whole commands.
 """
@@ -31,9 +31,9 @@ from dist_la.measures.few_shot import few_shot_accuracy
 from dist_la.measures.grouping import clustering_accuracy
 from dist_la.runtime.world import World
 from dist_la.stored.feature_folder import StoredFeatures
-from tools.compare_classifiers import tuned_logistic_regression
-from tools.measuring import arguments, timed, working_memory
-from tools.peers import one_thread
+from tools.benchmarks.measuring import arguments, timed, working_memory
+from tools.benchmarks.peers import one_thread
+from tools.comparisons.classifiers import tuned_logistic_regression
 
 K, TEMPERATURE, SHOTS, CPU = knn.DEFAULT_K, knn.DEFAULT_TEMPERATURE, 5, torch.device("cpu")
 MODEL, SIZE = "resnet18.a1_in1k", 64

@@ -1,6 +1,6 @@
 """Time a real run's start, its saves and its resumption, with a million images and with ten million.
 
-python -m tools.benchmark_start [--rows 10000,1000000,10000000] [--recipe imagenet-resnet50]
+python -m tools.benchmarks.start [--rows 10000,1000000,10000000] [--recipe imagenet-resnet50]
 
 One rank holds the whole bank. The shards are hard links to one small shard, with an index that gives each image a key
 of its own. So the index, the bank and the checkpoints have their real sizes: ten million need 20 GB of disk.
@@ -27,7 +27,7 @@ from dist_la.data.transport.file import look_at
 from dist_la.jobs.train.loop import Loop
 from dist_la.runtime.hardware import keep_freed_memory
 from dist_la.storage.checkpointer import Checkpointer
-from tools.measuring import arguments, resident, timed
+from tools.benchmarks.measuring import arguments, resident, timed
 
 SHARD = 1250
 TINY_STEPS = {"batch_size": 8, "image": {"size": 32}, "monitor": {"images": 0}, "method": "ir"}

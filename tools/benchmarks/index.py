@@ -1,6 +1,6 @@
 """Time what grows with the number of images: indexing, opening a cached index, and one rank's plan for an epoch.
 
-python -m tools.benchmark_index [--rows 1000000,10000000] [--ranks 64]
+python -m tools.benchmarks.index [--rows 1000000,10000000] [--ranks 64]
 
 Scanning is timed on real shards. The large indexes repeat those shards' tables, since only the tables are read
 afterwards. The plan is timed against sorting all ids, which gives the same order.
@@ -23,7 +23,7 @@ from dist_la.data.sources.scan_cache import Tables, cached
 from dist_la.data.stream.plan import EpochSegment, Plan, cheap_sample
 from dist_la.runtime.randomness import uniform
 from dist_la.runtime.world import World
-from tools.measuring import arguments
+from tools.benchmarks.measuring import arguments
 
 SHARD = 1250
 

@@ -1,6 +1,6 @@
 """Count what a training step asks of a GPU, on a machine that has none.
 
-python -m tools.trace_step
+python -m tools.benchmarks.trace_step
 
 `Loop.train_step` runs on fake CUDA tensors, which have shapes but no values, as one rank of a fake process group.
 Any value that the host reads from them raises an error. Autograd and DDP need a real GPU, so here the backward pass
@@ -27,8 +27,8 @@ from dist_la.jobs.train import loop
 from dist_la.runtime.hardware import has_bf16
 from dist_la.runtime.readback import Readback
 from dist_la.runtime.world import World
-from tools.bare_loop import bare_loop, settings_of
-from tools.measuring import PAPER_ROWS
+from tools.benchmarks.bare_loop import bare_loop, settings_of
+from tools.benchmarks.measuring import PAPER_ROWS
 
 GPU = torch.device("cuda", 0)
 

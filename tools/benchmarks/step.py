@@ -1,7 +1,7 @@
 """What Local Aggregation adds to training, with its share of the clustering.
 
-python -m tools.benchmark_step              # the paper's step against a supervised one, on all of a node's GPUs
-python -m tools.benchmark_step --run RUN    # that run's own epochs with LA against those before, from its metrics
+python -m tools.benchmarks.step              # the paper's step against a supervised one, on all of a node's GPUs
+python -m tools.benchmarks.step --run RUN    # that run's own epochs with LA against those before, from its metrics
 """
 
 import io
@@ -24,8 +24,8 @@ from dist_la.runtime.context import job_context
 from dist_la.runtime.hardware import autocast
 from dist_la.runtime.parallel import data_parallel
 from dist_la.storage.metrics import read_metrics
-from tools.bare_loop import bare_loop, settings_of
-from tools.measuring import PAPER_ROWS, arguments, clustered_bank, race, spread, timed
+from tools.benchmarks.bare_loop import bare_loop, settings_of
+from tools.benchmarks.measuring import PAPER_ROWS, arguments, clustered_bank, race, spread, timed
 from tools.ranks import Ranks
 
 

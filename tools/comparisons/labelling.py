@@ -1,7 +1,7 @@
 """Play the labeller, and compare the accuracy with that of random images and logistic regression.
 
-    python -m tools.compare_labelling runs/a eurosat/train eurosat/test --save eurosat.json
-    python -m tools.compare_labelling --plot docs/labelling.png EuroSAT=eurosat.json CIFAR-100=cifar100.json
+    python -m tools.comparisons.labelling runs/a eurosat/train eurosat/test --save eurosat.json
+    python -m tools.comparisons.labelling --plot docs/labelling.png EuroSAT=eurosat.json CIFAR-100=cifar100.json
 
 The labeller answers `suggest` with each image's true class: first two images for each class, and then further rounds
 from the classifier, through `classifier fit` and `classifier add`. It does so with the run, and with the network that

@@ -1,6 +1,6 @@
-"""Each verb from Python and from the command line, on a small and a large input, beside its peer in tools/peers.py.
+"""Each verb from Python and from the command line, on a small and a large input, beside its peer in peers.py.
 
-    python -m tools.benchmark_verbs --images FOLDER
+    python -m tools.benchmarks.verbs --images FOLDER
 
 FOLDER has a folder per class. The large input has `--large` of its images and a fifth as many to test on. Each cell is
 one run with an empty cache. From Python, the libraries are loaded already; a command loads them anew.
@@ -21,8 +21,8 @@ from PIL import Image
 
 from dist_la.config.arguments import find_command, parse
 from dist_la.jobs import calling
-from tools import peers
-from tools.measuring import arguments, timed
+from tools.benchmarks import peers
+from tools.benchmarks.measuring import arguments, timed
 
 ENCODER = f"timm:{peers.NETWORK}"
 SIZE = f"image.size={peers.SIZE} image.crop_fraction=1"
@@ -76,7 +76,9 @@ def measure_all(work, names, commands_too, device):
     os.environ["DIST_LA_CACHE"], seconds = str(work / "cache"), {}
     for name in names:
         pairs = [(partial(getattr(peers, name), work), partial(call, VERBS[name]))]
-        pairs += [(partial(command, "tools.peers", name, work), partial(command, "dist_la", *VERBS[name].split()))]
+        pairs += [
+            (partial(command, "tools.benchmarks.peers", name, work), partial(command, "dist_la", *VERBS[name].split()))
+        ]
         seconds[name] = [[measure(work, name, each, device) for each in pair] for pair in pairs[: 1 + commands_too]]
         print(
             work.name, name, *(f"{theirs:.2f} s against our {ours:.2f};" for theirs, ours in seconds[name]), flush=True
@@ -87,8 +89,8 @@ def measure_all(work, names, commands_too, device):
 def main():
     args = arguments(__doc__, images=None, small=500, large=20_000, only=",".join(VERBS), python_only=False)
     logging.getLogger("dist_la").setLevel(logging.WARNING)
-    os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])
-    compileall.compile_dir(Path(__file__).parents[1] / "dist_la", quiet=1)  # as installing a package does
+    os.environ["PYTHONPATH"] = str(Path(__file__).parents[2])
+    compileall.compile_dir(Path(__file__).parents[2] / "dist_la", quiet=1)  # as installing a package does
     paths, names = sorted(args.images.absolute().glob("*/*")), args.only.split(",")
     random.Random(0).shuffle(paths)
     with TemporaryDirectory() as scratch:

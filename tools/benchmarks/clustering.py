@@ -1,9 +1,9 @@
 """Time the sharded clustering against the paper's procedure: faiss, 20 iterations from random rows.
 
-python -m tools.benchmark_clustering                                   # a synthetic bank that drifts between epochs
-python -m tools.benchmark_clustering --rows 300000 --clusters 10000    # about three minutes on two cores
-python -m tools.benchmark_clustering --rows 1281167 --clusters 30000 --repeats 10 --epochs 2 --alone
-python -m tools.benchmark_clustering --run RUN --clusters 2500         # the banks of its last checkpoints
+python -m tools.benchmarks.clustering                                   # a synthetic bank that drifts between epochs
+python -m tools.benchmarks.clustering --rows 300000 --clusters 10000    # about three minutes on two cores
+python -m tools.benchmarks.clustering --rows 1281167 --clusters 30000 --repeats 10 --epochs 2 --alone
+python -m tools.benchmarks.clustering --run RUN --clusters 2500         # the banks of its last checkpoints
 
 Ours clusters each epoch's bank as training does: at first from random rows, then with one clustering in four starting
 afresh. On the last bank, ours from random rows and the paper's procedure make `--peer-repeats` clusterings each.
@@ -20,7 +20,7 @@ from dist_la.bank.lloyd import means_of
 from dist_la.bank.storage import load_bank
 from dist_la.runtime.world import World
 from dist_la.storage.checkpoints import list_checkpoints
-from tools.measuring import arguments, timed
+from tools.benchmarks.measuring import arguments, timed
 
 
 def drifting_banks(args):

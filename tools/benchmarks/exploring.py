@@ -1,6 +1,6 @@
 """A further round of `suggest`, and the search of `duplicates`, each beside what one would write with the libraries.
 
-    python -m tools.benchmark_exploring --images 100000 --rows 200000
+    python -m tools.benchmarks.exploring --images 100000 --rows 200000
 
 The images are small synthetic ones and the network is tiny, since neither command embeds anything here. The rows are
 synthetic too: tight groups inside broad ones, in a space of few directions, with a near copy for one in a hundred.
@@ -24,7 +24,7 @@ from dist_la.config.model import ModelSettings
 from dist_la.encoders.encoder import Encoder
 from dist_la.features.nearest import UnitRows
 from dist_la.measures.pairs import NEIGHBOURS, nearest_pairs
-from tools.measuring import arguments, timed
+from tools.benchmarks.measuring import arguments, timed
 
 WIDTH, PEER_QUERIES = 512, 2000
 

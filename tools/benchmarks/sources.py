@@ -1,6 +1,6 @@
 """Time an epoch over a remote source, against stock webdataset and `datasets`' streaming, and count its traffic.
 
-python -m tools.benchmark_sources [--images FOLDER]   # its JPEGs, repeated; else two photographs at ImageNet's size
+python -m tools.benchmarks.sources [--images FOLDER]   # its JPEGs, repeated; else two photographs at ImageNet's size
 
 A server in another process adds `--latency` to each request and each new connection. An epoch ends in batches
 with the paper's augmentation, made by a worker for each core.
@@ -29,9 +29,9 @@ from dist_la.data.stream.cursor import Cursor
 from dist_la.encoders.encoder import Encoder
 from dist_la.runtime.hardware import cores_per_rank
 from dist_la.runtime.world import World
-from tools.benchmark_loader import AUGMENT, IMAGE, STOCK, jpeg
+from tools.benchmarks.loader import AUGMENT, IMAGE, STOCK, jpeg
+from tools.benchmarks.measuring import arguments, spread, timed
 from tools.loopback import FileServer, write_parquet
-from tools.measuring import arguments, spread, timed
 
 
 def jpegs(args):

@@ -1,6 +1,6 @@
 """Print Markdown tables of the class-mean classifiers' accuracy beside scikit-learn's linear ones.
 
-    python -m tools.compare_classifiers TRAIN_DIR TEST_DIR [--tables labels methods adding small]
+    python -m tools.comparisons.classifiers TRAIN_DIR TEST_DIR [--tables labels methods adding small]
 
 Each folder is an output of `dist-la embed` for labelled images. `labels` is what `classifier fit` makes of few or
 many labels, `methods` compares the estimators, `adding` tests classes added later, and `small` classes of few images.

@@ -1,4 +1,4 @@
-"""Measure a rank's memory and the bytes that it sends in a step, on real CPU ranks: python -m tools.benchmark_scale
+"""Measure a rank's memory and the bytes that it sends in a step, on real CPU ranks: python -m tools.benchmarks.scale
 
 The step is the search, the loss and the bank's update, with a fixed batch over all ranks. The bytes are all that
 crossed the loopback interface meanwhile, with TCP's headers, so keep other local traffic away.
@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from dist_la import MemoryBank, local_aggregation_loss
 from dist_la.config import JobSettings
 from dist_la.runtime.context import job_context
-from tools.measuring import PAPER_ROWS, arguments, clustered_bank, held_memory, working_memory
+from tools.benchmarks.measuring import PAPER_ROWS, arguments, clustered_bank, held_memory, working_memory
 from tools.ranks import Ranks
 
 

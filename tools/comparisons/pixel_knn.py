@@ -1,4 +1,4 @@
-"""kNN accuracy of centred raw pixels, the baseline of an encoder: python -m tools.pixel_knn TRAIN VAL"""
+"""kNN accuracy of centred raw pixels, the baseline of an encoder: python -m tools.comparisons.pixel_knn TRAIN VAL"""
 
 import argparse
 

@@ -1,6 +1,6 @@
 """Time the loader, from shard to finished batch, against a stock webdataset and torchvision pipeline.
 
-python -m tools.benchmark_loader [--images FOLDER]    # full-size JPEGs, which are repeated; else two photographs
+python -m tools.benchmarks.loader [--images FOLDER]    # full-size JPEGs, which are repeated; else two photographs
 
 Both have the paper's augmentation, a worker for each core, and one thread in the main process. Two more lines time
 dist_la alone: on the same images packed with `max_side`, and without its changes of colour. Those run on the GPU where
@@ -32,7 +32,7 @@ from dist_la.data.stream.cursor import Cursor
 from dist_la.encoders.encoder import Encoder
 from dist_la.runtime.hardware import cores_per_rank
 from dist_la.runtime.world import World
-from tools.measuring import arguments, race
+from tools.benchmarks.measuring import arguments, race
 
 IMAGE, AUGMENT = ImageSettings(), AugmentSettings()
 STOCK = transforms.Compose(

@@ -1,6 +1,6 @@
 """Plant resized and recompressed copies of real images, and count how many `duplicates` finds.
 
-    python -m tools.compare_duplicates timm:resnet18.a1_in1k eurosat/train --size 64
+    python -m tools.comparisons.duplicates timm:resnet18.a1_in1k eurosat/train --size 64
 
 Each kind of copy is looked for `against` the whole source. The peer is the usual rule, a limit of 0.95 on the
 features' cosine.

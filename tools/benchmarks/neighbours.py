@@ -1,7 +1,7 @@
 """Time the neighbour step (search, loss and backward) against a dense one, faiss's search, and the bare product.
 
-python -m tools.benchmark_neighbours [--run RUN]
-python -m tools.benchmark_neighbours --large 10000000 --share 0.016    # against the exact search; needs 8 GB
+python -m tools.benchmarks.neighbours [--run RUN]
+python -m tools.benchmarks.neighbours --large 10000000 --share 0.016    # against the exact search; needs 8 GB
 
 The bank is synthetic and clustered. With --run it is a trained one: that run's embeddings of as many
 augmented views of its images as make --rows. The sampled search looks at --share of the rows, with the `neighbours`
@@ -22,7 +22,7 @@ from dist_la.data.stream.loader import load
 from dist_la.data.stream.plan import EpochSegment, Plan
 from dist_la.runtime.hardware import autocast, has_bf16
 from dist_la.runtime.world import World
-from tools.measuring import PAPER_ROWS, arguments, clustered_bank, race, working_memory
+from tools.benchmarks.measuring import PAPER_ROWS, arguments, clustered_bank, race, working_memory
 
 
 @torch.no_grad()

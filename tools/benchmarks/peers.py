@@ -1,6 +1,6 @@
 """What a user would write in place of each verb, with timm, scikit-learn, faiss or webdataset.
 
-Run one as `python -m tools.peers NAME FOLDER`, in a folder that tools/benchmark_verbs.py has laid out.
+Run one as `python -m tools.benchmarks.peers NAME FOLDER`, in a folder that tools/benchmarks/verbs.py has laid out.
 """
 
 import csv
