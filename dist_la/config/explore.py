@@ -8,7 +8,7 @@ from dist_la.config.images import EncoderJobSettings
 from dist_la.config.locations import Source
 
 
-class LensSettings(EncoderJobSettings):
+class FeatureSpaceSettings(EncoderJobSettings):
     encoder: str
     """Any encoder (a run folder, a checkpoint, an export, timm:<name>), or a classifier's folder."""
     layer: str | None = None
@@ -27,7 +27,7 @@ class GivenOrTrainingData(MovedData, LoaderSettings):
     `data=` is short for this setting."""
 
 
-class SuggestSettings(LensSettings):
+class SuggestSettings(FeatureSpaceSettings):
     out: Location
     """The folder for this round: label.html to label on, and labels.csv with the images' keys."""
     count: int = Field(30, ge=1, le=2000)
@@ -43,7 +43,7 @@ class SuggestSettings(LensSettings):
     """Where the images lie, if `data` is the folder of `embed` and they have moved since."""
 
 
-class NeighbourSettings(LensSettings):
+class NeighbourSettings(FeatureSpaceSettings):
     query: tuple[Location, ...] = Field(min_length=1)
     """The image files to find neighbours for."""
     top: int = Field(10, ge=1, le=10_000)
@@ -53,7 +53,7 @@ class NeighbourSettings(LensSettings):
     data: GivenOrTrainingData
 
 
-class ClusterSettings(LensSettings):
+class ClusterSettings(FeatureSpaceSettings):
     out: Location | None = None
     """The CSV file to write; by default clusters.csv in the run folder, or in the working folder if there is no run."""
     num_clusters: PositiveInt | None = None
@@ -62,7 +62,7 @@ class ClusterSettings(LensSettings):
     data: GivenOrTrainingData
 
 
-class DuplicateSettings(LensSettings):
+class DuplicateSettings(FeatureSpaceSettings):
     data: GivenData
     against: Source | None = None
     """Other images, or their features, in which to look for copies of `data`. By default it looks within `data`."""

@@ -22,16 +22,16 @@ from dist_la.data.index import Index
 from dist_la.encoders.loading import locate
 from dist_la.errors import UsageError
 from dist_la.features.nearest import Rows, UnitRows, blocks
+from dist_la.features.of_images import Features
 from dist_la.runtime.context import Context
 from dist_la.runtime.randomness import sample
 from dist_la.runtime.watchdog import enter_phase
 from dist_la.runtime.world import World
 from dist_la.storage import outputs
 from dist_la.storage.tables import write_table
-from dist_la.stored.feature_folder import Features
-from dist_la.stored.lens import Lens, open_given_or_training
+from dist_la.stored.feature_space import FeatureSpace, open_given_or_training
+from dist_la.stored.given_data import Data
 from dist_la.stored.run import StoredRun
-from dist_la.stored.sources import Data
 
 log = logging.getLogger(__name__)
 
@@ -65,25 +65,25 @@ class Members(Sequence[dict[str, Any]]):
         return f"<{len(self):,} images in {len(np.unique(self.numbers)):,} clusters>"
 
 
-def check(settings: ClusterSettings, context: Context) -> tuple[Lens, Data, StoredRun | None, Path]:
-    lens, data, bank = open_given_or_training(settings, settings.data, context.world)
+def check(settings: ClusterSettings, context: Context) -> tuple[FeatureSpace, Data, StoredRun | None, Path]:
+    space, data, bank = open_given_or_training(settings, settings.data, context.world)
     if (settings.num_clusters or 0) > len(data):
         raise UsageError(f"num_clusters={settings.num_clusters} is more than the {len(data)} images of {data.source}")
-    run = None if lens.classifier else locate(settings.encoder).run
+    run = None if space.classifier else locate(settings.encoder).run
     inputs = (settings.data.source or "").split(LIST_ROOT)[:1]
     outputs.check(out := settings.out or (run.path if run else Path.cwd()) / "clusters.csv", "clusters", inputs)
-    return lens, data, bank, out
+    return space, data, bank, out
 
 
 def run(settings: ClusterSettings, context: Context) -> Members:
     """With its `label` column filled in, wholly or in part, the file is a labelled source."""
-    lens, data, bank, out = check(settings, context)
+    space, data, bank, out = check(settings, context)
     images: Index | Features
     source: Rows
     if bank:
         images, source, numbers = data, bank, None if settings.num_clusters else bank.clusters
     else:
-        images = lens.features(data)
+        images = space.features(data)
         source, numbers = UnitRows(images.vectors, context.world.device), None
     if numbers is None:
         count = min(source.size, settings.num_clusters or round(math.sqrt(source.size)))

@@ -12,14 +12,15 @@ from dist_la.config.explore import DuplicateSettings
 from dist_la.data.digests import NO_DIGEST
 from dist_la.errors import UsageError
 from dist_la.features.nearest import UnitRows
+from dist_la.features.of_images import Features
 from dist_la.measures.pairs import copies_among, nearest_pairs
 from dist_la.pages.thumbnails import Pictures
 from dist_la.runtime.context import Context
+from dist_la.runtime.messages import printable
 from dist_la.storage import outputs
 from dist_la.storage.tables import write_table
-from dist_la.stored.feature_folder import Features
-from dist_la.stored.lens import Lens, printable
-from dist_la.stored.sources import Data, open_data
+from dist_la.stored.feature_space import FeatureSpace
+from dist_la.stored.given_data import Data, open_data
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +38,7 @@ class Duplicates(list[dict[str, Any]]):
         return "\n".join([self.summary, *lines, *["  ... The file that `out` names has all pairs"] * (len(self) > 10)])
 
 
-def check(settings: DuplicateSettings, context: Context) -> tuple[Lens, list[Data]]:
+def check(settings: DuplicateSettings, context: Context) -> tuple[FeatureSpace, list[Data]]:
     sources = [source for source in (settings.data.source, settings.against) if source]
     if settings.out:
         if settings.out == (sheet := settings.out.with_suffix(".html")):
@@ -45,13 +46,13 @@ def check(settings: DuplicateSettings, context: Context) -> tuple[Lens, list[Dat
         for path in (settings.out, sheet):
             outputs.check(path, "duplicates", sources)
     sets = [open_data(source, context.world, settings.data) for source in sources]
-    return Lens.open(settings, settings.data, sets, context.world), sets
+    return FeatureSpace.open(settings, settings.data, sets, context.world), sets
 
 
 def run(settings: DuplicateSettings, context: Context) -> Duplicates:
-    lens, sets = check(settings, context)
-    features = [lens.features(data) for data in sets]
-    pictures = [Pictures.find(lens.extractor, *each) for each in zip(sets, features, strict=True)]
+    space, sets = check(settings, context)
+    features = [space.features(data) for data in sets]
+    pictures = [Pictures.find(space.extractor, *each) for each in zip(sets, features, strict=True)]
     first, second = features[0], features[-1]  # the same, without `against`
     exact, near = _exact_copies(first, second), _near_copies(features, pictures, settings.min_cosine)
 

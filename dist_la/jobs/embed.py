@@ -13,7 +13,7 @@ from dist_la.errors import UsageError
 from dist_la.runtime.context import Context
 from dist_la.storage.locks import locked
 from dist_la.stored.feature_folder import StoredFeatures, store_features
-from dist_la.stored.sources import encoder_for
+from dist_la.stored.given_data import encoder_for
 
 log = logging.getLogger(__name__)
 

@@ -18,14 +18,15 @@ from dist_la.data.sources.folder import Folder
 from dist_la.encoders.extractor import pooled
 from dist_la.errors import UsageError
 from dist_la.features.nearest import UnitRows, nearest
+from dist_la.features.of_images import Features
 from dist_la.runtime.context import Context
+from dist_la.runtime.messages import printable
 from dist_la.runtime.watchdog import enter_phase
 from dist_la.storage import outputs
 from dist_la.storage.tables import write_table
-from dist_la.stored.feature_folder import Features
-from dist_la.stored.lens import Lens, open_given_or_training, printable
+from dist_la.stored.feature_space import FeatureSpace, open_given_or_training
+from dist_la.stored.given_data import Data
 from dist_la.stored.run import StoredRun
-from dist_la.stored.sources import Data
 
 log = logging.getLogger(__name__)
 
@@ -46,26 +47,26 @@ class Matches(list[dict[str, Any]]):
         return "\n".join(lines)
 
 
-def check(settings: NeighbourSettings, context: Context) -> tuple[Lens, Data, StoredRun | None]:
-    lens, data, bank = open_given_or_training(settings, settings.data, context.world)
+def check(settings: NeighbourSettings, context: Context) -> tuple[FeatureSpace, Data, StoredRun | None]:
+    space, data, bank = open_given_or_training(settings, settings.data, context.world)
     if settings.out:
         outputs.check(settings.out, "neighbours", settings.query)
     for path in settings.query:
         enter_phase("reading the given images")
         try:
-            decode(path.read_bytes(), 1, lens.encoder.image)
+            decode(path.read_bytes(), 1, space.encoder.image)
         except (OSError, Unreadable) as error:
             raise UsageError(f"cannot read {path}: {error}") from None
-    return lens, data, bank
+    return space, data, bank
 
 
 def run(settings: NeighbourSettings, context: Context) -> Matches:
-    lens, data, bank = check(settings, context)
+    space, data, bank = check(settings, context)
     if bank and bank.size > _MOST_EMBEDDED:
-        features, rankings = _search_through_bank(lens, bank, settings.query, settings.top)
+        features, rankings = _search_through_bank(space, bank, settings.query, settings.top)
     else:
-        features = lens.features(data)
-        queries, digests = _embed_files(lens, settings.query)
+        features = space.features(data)
+        queries, digests = _embed_files(space, settings.query)
         _, found = nearest(queries, UnitRows(features.vectors, queries.device), settings.top)
         rankings = [_rank(features, *each, settings.top) for each in zip(found, queries, digests, strict=True)]
     rows = [
@@ -79,18 +80,18 @@ def run(settings: NeighbourSettings, context: Context) -> Matches:
 
 
 def _search_through_bank(
-    lens: Lens, run: StoredRun, paths: tuple[Path, ...], top: int
+    space: FeatureSpace, run: StoredRun, paths: tuple[Path, ...], top: int
 ) -> tuple[Features, list[Ranking]]:
     """The bank's rows are averages of old views, so they only name candidates, which are embedded to rank them."""
     log.info("searching the run's bank for candidates. Give data= to compare with every image instead")
-    lens.extractor.settle_range(run.train)
-    queries, digests = _embed_files(lens, paths)
+    space.extractor.settle_range(run.train)
+    queries, digests = _embed_files(space, paths)
     _, candidates = nearest(queries, run, max(_CANDIDATES, 3 * top))
     ids = np.arange(run.size)
     if isinstance(run.train.shards[0], Folder):  # only a file of the same size need be read to see if it is a copy
         ids = ids[np.isin(run.train.places["size"], [path.stat().st_size for path in paths])]
     copies = ids[np.isin(content_digests(run.train, ids=ids), digests)]
-    features = lens.features(run.train, np.union1d(candidates, copies))
+    features = space.features(run.train, np.union1d(candidates, copies))
     own_rows = (np.flatnonzero(np.isin(features.ids, own)) for own in candidates)
     return features, [_rank(features, *each, top) for each in zip(own_rows, queries, digests, strict=True)]
 
@@ -103,13 +104,13 @@ def _rank(features: Features, rows: np.ndarray, query: Tensor, digest: np.uint64
     return list(zip(rows[best].tolist(), cosines[best].tolist(), strict=True))
 
 
-def _embed_files(lens: Lens, paths: tuple[Path, ...]) -> tuple[Tensor, np.ndarray]:
+def _embed_files(space: FeatureSpace, paths: tuple[Path, ...]) -> tuple[Tensor, np.ndarray]:
     """Unit features [Q, D] and digests [Q]. Each file is a batch of its own, since a batch changes the last digits."""
-    extractor, vectors, digests = lens.extractor, [], []
+    extractor, vectors, digests = space.extractor, [], []
     for path in paths:
         enter_phase("embedding the given images")
         crop = torch.from_numpy(CentreCrop(extractor.encoder.image).of_file(content := path.read_bytes()))
         images = extractor.network.normalise(to_float(crop[None], extractor.world.device))
-        vectors.append(pooled(extractor.outputs(images, [lens.layer])[lens.layer]))
+        vectors.append(pooled(extractor.outputs(images, [space.layer])[space.layer]))
         digests.append(digest_of(content))
     return F.normalize(torch.cat(vectors)), np.array(digests, np.uint64)

@@ -14,8 +14,8 @@ import numpy as np
 
 from dist_la.data.digests import NO_DIGEST
 from dist_la.features.nearest import UnitRows, nearest
+from dist_la.features.of_images import Features
 from dist_la.pages.thumbnails import Pictures
-from dist_la.stored.feature_folder import Features
 
 _SIMILAR, _SEARCHED = 6, 24  # more are searched than shown, since some may be copies
 _SIDE, _SIMILAR_SIDE = 640, 160

@@ -24,10 +24,10 @@ from dist_la.data.stream.plan import Route
 from dist_la.data.stream.reader import Content, read
 from dist_la.encoders.extractor import Extractor
 from dist_la.errors import UsageError
+from dist_la.features.of_images import Features
 from dist_la.runtime.progress import Progress
 from dist_la.runtime.watchdog import enter_phase
-from dist_la.stored.feature_folder import Features
-from dist_la.stored.sources import Data
+from dist_la.stored.given_data import Data
 
 log = logging.getLogger(__name__)
 

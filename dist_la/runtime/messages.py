@@ -29,3 +29,8 @@ def showing_messages(warnings_only: bool = False) -> Iterator[None]:
         if warnings_only:
             log.setLevel(logging.WARNING)
         yield
+
+
+def printable(name: str) -> str:
+    """The name with its control characters escaped, so that a terminal shows them and does not obey them."""
+    return name if name.isprintable() else ascii(name)

@@ -1,4 +1,4 @@
-"""The features of a set of images, and the folder in which `embed` stores them."""
+"""The folder in which `embed` stores features."""
 
 import os
 from collections import deque
@@ -13,13 +13,14 @@ from dist_la.config import as_stored, build
 from dist_la.config.images import ImageSettings
 from dist_la.data.digests import NO_DIGEST
 from dist_la.data.index import Index
-from dist_la.data.labels.class_names import UNLABELLED, number_classes
+from dist_la.data.labels.class_names import number_classes
 from dist_la.data.sources.scan import fingerprint_of
 from dist_la.encoders.encoder import Encoder
 from dist_la.encoders.extractor import Extractor
 from dist_la.encoders.saved import SavedEncoder
 from dist_la.errors import UsageError
 from dist_la.features.cache import Block, digests_of, feature_blocks
+from dist_la.features.of_images import Features
 from dist_la.runtime.watchdog import enter_phase
 from dist_la.storage import files, outputs
 from dist_la.storage.tables import read_columns, write_table
@@ -28,40 +29,6 @@ VECTORS, ITEMS, DIGESTS, ABOUT = "features.npy", "items.csv", "digests.npy", "fe
 _UNFINISHED = ".embedding"
 _HEADER_BYTES = 128  # of any two-dimensional .npy file
 _BLOCK_ROWS = 1 << 14
-
-
-@dataclass(frozen=True)
-class Features:
-    """One row for each readable image of a source, in the source's order."""
-
-    source: str  # without secrets
-    vectors: np.ndarray  # [N, D] float32, memory-mapped if large
-    ids: np.ndarray  # [N] the images' positions in the index or the folder that they came from
-    keys: list[str]
-    labels: np.ndarray  # [N] positions in `classes`, or UNLABELLED
-    classes: list[str]  # those that the rows have
-    digests: np.ndarray  # [N] uint64, equal for copies of a file. A folder of format 1 has NO_DIGEST throughout.
-    unreadable: dict[str, str | None]  # the key and class name of each image that has no row
-
-    def __len__(self) -> int:
-        return len(self.keys)
-
-    def key(self, row: int) -> str:
-        return self.keys[row]
-
-    def class_name(self, row: int) -> str | None:
-        return None if self.labels[row] == UNLABELLED else self.classes[self.labels[row]]
-
-    def class_names(self) -> np.ndarray:
-        """[N] of a set that is fully labelled."""
-        return np.array(self.classes)[self.labels]
-
-    def take(self, rows: np.ndarray, names: Sequence[str | None] | None = None) -> Self:
-        """These rows in this order, with their own class names or with `names`."""
-        labels, classes = number_classes([*map(self.class_name, rows)] if names is None else names)
-        vectors = self.vectors if np.array_equal(rows, np.arange(len(self))) else self.vectors[rows]
-        keys, ids, digests = [self.keys[row] for row in rows.tolist()], self.ids[rows], self.digests[rows]
-        return replace(self, vectors=vectors, ids=ids, keys=keys, labels=labels, classes=classes, digests=digests)
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from dist_la.jobs.classifier.inputs import Distinct, embed, require_all_classes
 from dist_la.jobs.classifier.learning import Outcome, changing, counted, holdings, updated
 from dist_la.runtime.context import Context
 from dist_la.stored.classifier import ENCODER, StoredClassifier
-from dist_la.stored.sources import Data, open_data
+from dist_la.stored.given_data import Data, open_data
 
 log = logging.getLogger(__name__)
 

@@ -17,7 +17,7 @@ from dist_la.runtime.context import Context
 from dist_la.storage import files, outputs
 from dist_la.stored.classifier import EVALUATION, StoredClassifier
 from dist_la.stored.examples import Batch
-from dist_la.stored.sources import Data, open_data
+from dist_la.stored.given_data import Data, open_data
 
 log = logging.getLogger(__name__)
 

@@ -19,7 +19,7 @@ from dist_la.storage import outputs
 from dist_la.stored.classifier import ABOUT, ENCODER, STATE, Preparing, StoredClassifier
 from dist_la.stored.examples import KnownExamples
 from dist_la.stored.feature_folder import StoredFeatures
-from dist_la.stored.sources import Data, encoder_for, features_of, open_data
+from dist_la.stored.given_data import Data, encoder_for, features_of, open_data
 
 COMMAND = "classifier fit"
 

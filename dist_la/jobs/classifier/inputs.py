@@ -10,20 +10,20 @@ from dist_la.data.digests import NO_DIGEST, digest_of
 from dist_la.data.labels.class_names import some
 from dist_la.encoders.extractor import Extractor
 from dist_la.errors import UsageError
+from dist_la.features import of_images
 from dist_la.runtime.watchdog import enter_phase
 from dist_la.runtime.world import World
-from dist_la.stored import feature_folder
 from dist_la.stored.classifier import StoredClassifier
 from dist_la.stored.examples import Batch
 from dist_la.stored.feature_folder import StoredFeatures
-from dist_la.stored.sources import Data, features_of
+from dist_la.stored.given_data import Data, features_of
 
 log = logging.getLogger(__name__)
 
 
 def embed(
     classifier: StoredClassifier, data: Data, settings: UseSettings, world: World, labelled_only: bool
-) -> feature_folder.Features:
+) -> of_images.Features:
     """The features of `data`, from the classifier's own encoder."""
     extractor = Extractor(classifier.encoder, world, settings.data, settings.precision, settings.batch_size)
     if classifier.preparing is None and not isinstance(data, StoredFeatures):
@@ -42,7 +42,7 @@ class Distinct:
     contradicted: int  # images whose copies have other labels, of which none is kept
 
     @classmethod
-    def of(cls, found: feature_folder.Features, classifier: StoredClassifier, label: str | None = None) -> "Distinct":
+    def of(cls, found: of_images.Features, classifier: StoredClassifier, label: str | None = None) -> "Distinct":
         """`label` is the class of all the images, in place of their own."""
         if not len(found):
             raise UsageError(f"no labelled image of {found.source} can be read")

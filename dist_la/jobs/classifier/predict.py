@@ -19,7 +19,7 @@ from dist_la.storage import outputs
 from dist_la.storage.tables import write_table
 from dist_la.stored.classifier import StoredClassifier
 from dist_la.stored.feature_folder import StoredFeatures
-from dist_la.stored.sources import Data, open_data
+from dist_la.stored.given_data import Data, open_data
 
 COMMAND = "classifier predict"
 UNSURE, UNFAMILIAR = "unsure", "unfamiliar"

@@ -21,14 +21,15 @@ from dist_la.data.sources.scan import fingerprint_of
 from dist_la.encoders.extractor import Extractor
 from dist_la.encoders.loading import locate
 from dist_la.errors import UsageError
+from dist_la.features.of_images import Features
 from dist_la.jobs.evaluate.results import Findings, evaluate_once
 from dist_la.jobs.evaluate.sets import open_sets
 from dist_la.jobs.evaluate.subject import Subject, run_of
 from dist_la.measures.copies import Copies, ImageSet, contents_of, from_digests, same_features, sketch
 from dist_la.measures.knn import Points
 from dist_la.runtime.world import World
-from dist_la.stored.feature_folder import Features, StoredFeatures
-from dist_la.stored.sources import Data, encoder_for, features_of
+from dist_la.stored.feature_folder import StoredFeatures
+from dist_la.stored.given_data import Data, encoder_for, features_of
 
 log = logging.getLogger(__name__)
 

@@ -14,9 +14,9 @@ from dist_la.runtime.world import World
 from dist_la.storage import files
 from dist_la.storage.checkpoints import STATE, require_sound
 from dist_la.stored.gallery import choose_gallery
+from dist_la.stored.given_data import Data, open_data
 from dist_la.stored.run import reading_of_run
 from dist_la.stored.run_images import open_run_list
-from dist_la.stored.sources import Data, open_data
 
 _SOURCES = {"source", "train", "val"}
 

@@ -25,8 +25,8 @@ from dist_la.measures.knn import Points
 from dist_la.models.backbone import POOLED
 from dist_la.runtime.randomness import uniform
 from dist_la.runtime.world import World
+from dist_la.stored.given_data import features_of
 from dist_la.stored.run import StoredRun
-from dist_la.stored.sources import features_of
 
 MOST_ROWS, _MOST_EMBEDDED = 200_000, 2000
 

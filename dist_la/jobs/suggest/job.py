@@ -20,6 +20,7 @@ from dist_la.data.labels.class_names import UNLABELLED, number_classes
 from dist_la.data.labels.lists import ABSENT, read_list
 from dist_la.encoders.loading import absolute_name
 from dist_la.errors import UsageError
+from dist_la.features.of_images import Features
 from dist_la.jobs.suggest.picking import Doubts, Reason, pick
 from dist_la.pages import label_page
 from dist_la.pages.thumbnails import Pictures
@@ -29,9 +30,9 @@ from dist_la.runtime.watchdog import enter_phase
 from dist_la.storage import outputs
 from dist_la.storage.tables import write_table
 from dist_la.stored.classifier import Preparing, StoredClassifier
-from dist_la.stored.feature_folder import Features, StoredFeatures
-from dist_la.stored.lens import Lens
-from dist_la.stored.sources import Data, open_data
+from dist_la.stored.feature_folder import StoredFeatures
+from dist_la.stored.feature_space import FeatureSpace
+from dist_la.stored.given_data import Data, open_data
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +63,7 @@ class _Seen:
     classes: list[str] = field(default_factory=list)
 
 
-def check(settings: SuggestSettings, context: Context) -> tuple[Lens, Data, _Seen]:
+def check(settings: SuggestSettings, context: Context) -> tuple[FeatureSpace, Data, _Seen]:
     try:
         outputs.require_free(settings.out, [LABELS, PAGE], "suggest")
     except UsageError as error:
@@ -70,17 +71,17 @@ def check(settings: SuggestSettings, context: Context) -> tuple[Lens, Data, _See
     data = open_data(settings.data.source, context.world, settings.data)
     if settings.pictures and not isinstance(data, StoredFeatures):
         raise UsageError("`pictures` is for a `data` that is the folder of `embed`. Leave it out")
-    return Lens.open(settings, settings.data, [data], context.world), data, _seen(settings, data)
+    return FeatureSpace.open(settings, settings.data, [data], context.world), data, _seen(settings, data)
 
 
 def run(settings: SuggestSettings, context: Context) -> Suggestions:
-    lens, data, seen = check(settings, context)
-    features, classifier = lens.features(data), lens.classifier
-    pictures = Pictures.find(lens.extractor, data, features, settings.pictures)
+    space, data, seen = check(settings, context)
+    features, classifier = space.features(data), space.classifier
+    pictures = Pictures.find(space.extractor, data, features, settings.pictures)
     if pictures.index is None:
         log.warning("the page will have no pictures. Say where the images lie: pictures=FOLDER")
     enter_phase("choosing images", unbounded=True)
-    picks = _choose(features, np.array([key in seen.keys for key in features.keys]), lens, settings)
+    picks = _choose(features, np.array([key in seen.keys for key in features.keys]), space, settings)
     rows = np.array([row for row, _ in picks])
     found: list[dict[str, Any]] = [
         {"key": features.key(row), "reason": why, "guess": None, "probability": None} for row, why in picks
@@ -90,7 +91,7 @@ def run(settings: SuggestSettings, context: Context) -> Suggestions:
             each["guess"] = classifier.classes[probabilities.argmax()]
             each["probability"] = round(float(probabilities.max()), 3)
     _, classes = number_classes([*seen.classes, *(classifier.classes if classifier else ())])
-    command = _next_command(settings, lens)
+    command = _next_command(settings, space)
     page = label_page.render(found, rows, features, pictures, classes, settings.out / LABELS, command)
     write_table(settings.out / LABELS, ["key", "label"], [[each["key"], ""] for each in found], "suggest")
     with outputs.writing(settings.out / PAGE, "suggest") as aside:
@@ -123,8 +124,10 @@ def _images_of(source: str) -> str:
     return posixpath.dirname(source) if not listed and source.lower().endswith((".csv", ".tsv", ".txt")) else images
 
 
-def _choose(features: Features, is_seen: np.ndarray, lens: Lens, settings: SuggestSettings) -> list[tuple[int, Reason]]:
-    classifier, doubts = lens.classifier, None
+def _choose(
+    features: Features, is_seen: np.ndarray, space: FeatureSpace, settings: SuggestSettings
+) -> list[tuple[int, Reason]]:
+    classifier, doubts = space.classifier, None
     candidates = _candidates(features, is_seen, classifier)
     if len(candidates) < settings.count:
         if not len(candidates):
@@ -133,9 +136,9 @@ def _choose(features: Features, is_seen: np.ndarray, lens: Lens, settings: Sugge
     if classifier:
         preparation = classifier.preparation
     else:  # as the classifier will that is fitted to these labels
-        encoder = lens.encoder
-        preparation = Preparing.suiting(encoder, lens.layer, features.vectors, bool(settings.layer)).module(encoder)
-    prepared = Prepared(features.vectors, preparation, lens.extractor.world.device)
+        encoder = space.encoder
+        preparation = Preparing.suiting(encoder, space.layer, features.vectors, bool(settings.layer)).module(encoder)
+    prepared = Prepared(features.vectors, preparation, space.extractor.world.device)
     covering = [prepared[sample(np.flatnonzero(is_seen), _MOST_COVERING)]]
     if classifier:
         if len(examples := classifier.examples):
@@ -169,14 +172,14 @@ def _doubts(classifier: StoredClassifier, vectors: np.ndarray) -> tuple[np.ndarr
     return first - second, judgement.distance
 
 
-def _next_command(settings: SuggestSettings, lens: Lens) -> str:
+def _next_command(settings: SuggestSettings, space: FeatureSpace) -> str:
     """The command that takes this round's labels, with the settings under which it finds the same features."""
     images = redact(_images_of(settings.data.source))
     given = {"data": settings.data.model_dump(exclude_defaults=True, exclude={"source", "label_column"})}
-    if lens.classifier:
-        words, rest = ["add", str(lens.classifier.folder)], flatten(given)
+    if space.classifier:
+        words, rest = ["add", str(space.classifier.folder)], flatten(given)
     else:
-        given["image"] = settings.image.model_dump() | {"value_range": lens.encoder.image.value_range}
+        given["image"] = settings.image.model_dump() | {"value_range": space.encoder.image.value_range}
         words = ["fit", absolute_name(settings.encoder)]
         rest = flatten(given) | {"layer": settings.layer, "out": "sorter"}
     words.append(f"data={settings.out / LABELS}{LIST_ROOT}{images}")

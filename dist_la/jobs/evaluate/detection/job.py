@@ -39,7 +39,7 @@ from dist_la.runtime.randomness import uniform
 from dist_la.runtime.watchdog import enter_phase
 from dist_la.runtime.world import World
 from dist_la.storage.checkpointer import Checkpointer, Stateful, Weights, require_finite_loss
-from dist_la.stored.sources import encoder_for
+from dist_la.stored.given_data import encoder_for
 
 T = TypeVar("T")
 _MAX_GRADIENT_NORM = 10.0  # self-supervised features come at any scale, and the new heads start at none

@@ -1,4 +1,4 @@
-"""What the commands of this package start from: an encoder, the layer whose features count, and the images."""
+"""What `suggest`, `neighbours`, `clusters` and `duplicates` start from: an encoder, one of its layers, and images."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,25 +8,26 @@ import numpy as np
 
 from dist_la.config import read_yaml
 from dist_la.config.data import LoaderSettings
-from dist_la.config.explore import GivenOrTrainingData, LensSettings
+from dist_la.config.explore import FeatureSpaceSettings, GivenOrTrainingData
 from dist_la.config.locations import from_storage
 from dist_la.config.model import EMBEDDING
 from dist_la.encoders.extractor import Extractor
 from dist_la.encoders.loading import locate
 from dist_la.encoders.saved import SavedEncoder
 from dist_la.errors import UsageError
+from dist_la.features.of_images import Features
 from dist_la.models.backbone import POOLED
 from dist_la.runtime.world import World
 from dist_la.storage.run_folder import RunFolder
 from dist_la.stored.classifier import StoredClassifier
-from dist_la.stored.feature_folder import Features, StoredFeatures
+from dist_la.stored.feature_folder import StoredFeatures
+from dist_la.stored.given_data import Data, encoder_for, features_of, open_data
 from dist_la.stored.run import StoredRun, reading_of_run
-from dist_la.stored.sources import Data, encoder_for, features_of, open_data
 
 
 @dataclass(frozen=True)
-class Lens:
-    """Turns images into the features that are compared."""
+class FeatureSpace:
+    """An encoder and one of its layers, whose features say how alike two images are."""
 
     encoder: SavedEncoder
     extractor: Extractor  # which runs `encoder`
@@ -35,8 +36,13 @@ class Lens:
 
     @classmethod
     def open(
-        cls, settings: LensSettings, loader: LoaderSettings, sets: Sequence[Data], world: World, layer: str = POOLED
-    ) -> "Lens":
+        cls,
+        settings: FeatureSpaceSettings,
+        loader: LoaderSettings,
+        sets: Sequence[Data],
+        world: World,
+        layer: str = POOLED,
+    ) -> "FeatureSpace":
         """Load the encoder as the stored features among `sets` need it. `layer` holds if nothing else names one."""
         stored = [data for data in sets if isinstance(data, StoredFeatures)]
         if classifier := _open_classifier(settings.encoder, world):
@@ -60,12 +66,12 @@ class Lens:
 
 
 def open_given_or_training(
-    settings: LensSettings, given: GivenOrTrainingData, world: World
-) -> tuple[Lens, Data, StoredRun | None]:
-    """The lens and the images. The run is returned too if the rows of its bank can stand for their features."""
+    settings: FeatureSpaceSettings, given: GivenOrTrainingData, world: World
+) -> tuple[FeatureSpace, Data, StoredRun | None]:
+    """The space and the images. The run is returned too if the rows of its bank can stand for their features."""
     if given.source:
         data = open_data(given.source, world, given)
-        return Lens.open(settings, given, [data], world), data, None
+        return FeatureSpace.open(settings, given, [data], world), data, None
     origin = None if _open_classifier(settings.encoder, world) else locate(settings.encoder)
     run = StoredRun(origin.checkpoint, given, world) if origin and origin.checkpoint else None
     if run and run.has_bank:
@@ -77,15 +83,10 @@ def open_given_or_training(
     else:
         raise UsageError(f"{settings.encoder} is not a run, so it has no training images. Name some: data=FOLDER")
     # Training has accepted these images, and those that have gone since are named and left out.
-    lens = Lens.open(settings, given.model_copy(update={"max_unreadable": 1}), [data], world, EMBEDDING)
-    return lens, data, run if lens.layer == EMBEDDING and not settings.image.model_dump(exclude_none=True) else None
+    space = FeatureSpace.open(settings, given.model_copy(update={"max_unreadable": 1}), [data], world, EMBEDDING)
+    return space, data, run if space.layer == EMBEDDING and not settings.image.model_dump(exclude_none=True) else None
 
 
 def _open_classifier(name: str, world: World) -> StoredClassifier | None:
     is_classifier = StoredClassifier.lies_in(name) and not RunFolder(Path(name).expanduser()).record.exists()
     return StoredClassifier.open(name, world.device) if is_classifier else None
-
-
-def printable(name: str) -> str:
-    """A key as a terminal may be given it."""
-    return name if name.isprintable() else ascii(name)

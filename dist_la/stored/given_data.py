@@ -4,7 +4,6 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import compress
-from tempfile import TemporaryFile
 
 import numpy as np
 
@@ -12,22 +11,20 @@ from dist_la.config.data import LoaderSettings
 from dist_la.config.images import EncoderJobSettings
 from dist_la.config.locations import LIST_ROOT, redact, split_list
 from dist_la.data.index import Index, open_index
-from dist_la.data.labels.class_names import UNLABELLED, doubt_about, number_classes, some
+from dist_la.data.labels.class_names import UNLABELLED, doubt_about, some
 from dist_la.data.labels.lists import ABSENT, read_list
 from dist_la.data.labels.matching import require_labels
-from dist_la.data.sources.scan_cache import cache_folder
 from dist_la.encoders.extractor import Extractor
 from dist_la.encoders.loading import Origin, open_encoder
 from dist_la.encoders.saved import SavedEncoder
 from dist_la.errors import UsageError
-from dist_la.features.cache import digests_of, feature_blocks
+from dist_la.features.of_images import Features, features_of_images
 from dist_la.runtime.world import World
-from dist_la.stored.feature_folder import Features, StoredFeatures
+from dist_la.stored.feature_folder import StoredFeatures
 
 log = logging.getLogger(__name__)
 
 Data = Index | StoredFeatures
-_MOST_BYTES_IN_MEMORY = 1 << 30
 
 
 def open_data(source: str, world: World | None = None, reading: LoaderSettings | None = None) -> Data:
@@ -87,39 +84,5 @@ def features_of(
         unreadable = {key: name for key, name in data.unreadable.items() if name or not labelled_only}
         return replace(data if len(ids) == len(data) else data.take(ids), unreadable=unreadable)
     extractor.settle_range(data)
-    found = _features_of_images(extractor, data if len(ids) == len(data) else data.take(ids), layer)
+    found = features_of_images(extractor, data if len(ids) == len(data) else data.take(ids), layer)
     return replace(found, ids=ids[found.ids])
-
-
-def _features_of_images(extractor: Extractor, index: Index, layer: str) -> Features:
-    digests, stored = digests_of(index, extractor.world)
-    vectors, readable = np.zeros((0, 0), np.float32), np.zeros(len(index), bool)
-    for ids, block in feature_blocks(extractor, index, layer, stored):
-        if not len(vectors):
-            vectors = _allocate(len(index), block.shape[1])
-        vectors[ids], readable[ids] = block, True
-    kept = np.flatnonzero(readable)
-    for row in np.flatnonzero(kept != np.arange(len(kept))).tolist():  # close the gaps, in place
-        vectors[row] = vectors[kept[row]]
-    labels, classes = number_classes([index.class_name(id) for id in kept.tolist()])
-    keys = list(compress(index.keys(), readable))
-    lost = np.flatnonzero(~readable).tolist() if extractor.world.is_main else []
-    unreadable = {index.key(id): index.class_name(id) for id in lost}
-    return Features(index.source, vectors[: len(kept)], kept, keys, labels, classes, digests[kept], unreadable)
-
-
-def _allocate(num_rows: int, width: int) -> np.ndarray:
-    """A large array lies in a nameless file beside the cache, since /tmp may be memory too."""
-    if 4 * num_rows * width <= _MOST_BYTES_IN_MEMORY:
-        return np.empty((num_rows, width), np.float32)
-    try:
-        cache_folder().mkdir(parents=True, exist_ok=True)
-        with TemporaryFile(dir=cache_folder()) as file:
-            for _ in range(0, 4 * num_rows * width, 1 << 24):  # a disk that fills under a mapped file kills the process
-                file.write(bytes(1 << 24))
-            file.flush()
-            return np.memmap(file, np.float32, "r+", shape=(num_rows, width))
-    except OSError as error:
-        raise UsageError(
-            f"cannot keep the features in {cache_folder()}: {error.strerror}. Set DIST_LA_CACHE to another folder"
-        ) from None

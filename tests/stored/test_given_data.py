@@ -11,9 +11,9 @@ from dist_la.data.digests import digest_of
 from dist_la.encoders.extractor import Extractor
 from dist_la.errors import UsageError
 from dist_la.features import cache as feature_cache
+from dist_la.features import of_images as features
 from dist_la.runtime.world import World
-from dist_la.stored import sources as features
-from dist_la.stored.sources import features_of, open_data
+from dist_la.stored.given_data import features_of, open_data
 from tests.support import picture, run
 
 
