@@ -1,11 +1,9 @@
 """label.html: one file with the pictures, the style and the script, which needs no server and loads nothing."""
 
-import base64
 import hashlib
 import json
 import os
 from collections.abc import Mapping, Sequence
-from importlib import resources
 from pathlib import Path
 from string import Template
 from typing import Any
@@ -15,6 +13,7 @@ import numpy as np
 from dist_la.data.digests import NO_DIGEST
 from dist_la.features.nearest import UnitRows, nearest
 from dist_la.features.of_images import Features
+from dist_la.pages.frame import framed, read_asset
 from dist_la.pages.thumbnails import Pictures
 
 _SIMILAR, _SEARCHED = 6, 24  # more are searched than shown, since some may be copies
@@ -53,13 +52,9 @@ def render(
         "items": items,
         "similar": {row: {"key": features.key(row), "picture": picture} for row, picture in sorted(small.items())},
     }
-    folder = resources.files("dist_la.pages")
-    script = (folder / "label.js").read_text(encoding="utf-8")
-    return Template((folder / "label.html").read_text(encoding="utf-8")).substitute(
-        script=script,
-        script_digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        round=json.dumps(content).replace("<", "\\u003c"),  # so that no name can end the element that holds it
-    )
+    as_json = json.dumps(content).replace("<", "\\u003c")  # so that no name can end the element that holds it
+    body = Template(read_asset("label.html")).substitute(round=as_json)
+    return framed("Label images", body, "labelling", read_asset("label.js"))
 
 
 def _similar(features: Features, rows: np.ndarray) -> list[list[int]]:

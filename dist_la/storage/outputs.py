@@ -37,6 +37,11 @@ def writing(path: Path, command: str) -> Iterator[Path]:
         files.write_json(_receipt(path), {"command": command, "digests": [new, old]})
 
 
+def write_bytes(path: Path, content: bytes, command: str) -> None:
+    with writing(path, command) as aside:
+        aside.write_bytes(content)
+
+
 def require_free(folder: Path, names: Iterable[str], command: str) -> None:
     """Refuse to start a folder of outputs, such as a run or a classifier, over files that have its files' `names`."""
     for name in names:

@@ -11,7 +11,7 @@ import torch
 import dist_la
 from dist_la.config.data import MovedData
 from dist_la.errors import UsageError
-from dist_la.jobs.report import samples, storing
+from dist_la.jobs.report import job, samples
 from dist_la.jobs.report.density import measure_density
 from dist_la.jobs.report.pictures import class_map, cluster_images, nearest_images
 from dist_la.jobs.report.records import Records
@@ -177,26 +177,12 @@ def test_only_an_unchanged_report_is_replaced(finished_run, tmp_path, caplog):
         run("report", finished_run, f"out={page}")
     assert page.read_text() == "mine"
 
-    storing.store(page := tmp_path / "report.html", "first", {"a.svg": b"1", "b.svg": b"1", "c.svg": b"1"})
+    job._store_figures(tmp_path, {"a.svg": b"1", "b.svg": b"1", "c.svg": b"1"})
     for name in ("b.svg", "c.svg", "d.svg"):
-        (tmp_path / "report-figures" / name).write_text("mine")
-    storing.check(page)
-    storing.store(page, "second", {"a.svg": b"2", "b.svg": b"2", "d.svg": b"2"})
-    assert [path.read_text() for path in sorted(tmp_path.glob("report-figures/*.svg"))] == ["2", "mine", "mine", "mine"]
-    assert page.read_text() == "second" and caplog.text.count("a figure is in the page alone") == 2
-
-
-def test_a_page_of_format_1_is_replaced_although_it_has_no_receipt(page, tmp_path):
-    old = tmp_path / "report.html"
-    old.write_text(re.sub('<meta name="generator".*\n', "", page.read_text()))
-    shutil.copytree(
-        page.parent / "report-figures", folder := tmp_path / "report-figures", ignore=lambda *_: [".dist_la"]
-    )
-    (folder / "density.svg").write_text("redrawn")
-    storing.check(old)
-    storing.store(old, "new", {"curves.svg": b"new", "curves.png": b"new"})
-    assert {path.name for path in folder.glob("[!.]*")} == {"curves.svg", "curves.png", "density.svg", "density.png"}
-    assert old.read_text() == (folder / "curves.png").read_text() == "new"
+        (tmp_path / name).write_text("mine")
+    job._store_figures(tmp_path, {"a.svg": b"2", "b.svg": b"2", "d.svg": b"2"})
+    assert [path.read_text() for path in sorted(tmp_path.glob("*.svg"))] == ["2", "mine", "mine", "mine"]
+    assert caplog.text.count("a figure is in the page alone") == 2
 
 
 def test_a_small_labelled_set_serves_unlabelled_training_images(data, tmp_path):

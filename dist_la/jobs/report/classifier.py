@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from dist_la.jobs.report.drawing import COLOURS, draw_confusions, panels, shortened
-from dist_la.pages.page import Block, Headline, Picture, Table
+from dist_la.pages.page import Block, Chart, Headline, Table
 from dist_la.storage.results import with_interval
 from dist_la.stored.classifier import StoredClassifier
 
@@ -51,7 +51,7 @@ def details(classifier: StoredClassifier, prefix: str) -> Iterator[Block]:
             else "each class"
         )
         caption = f"Accuracy of {which}, {where}. In brackets is the number of images; a line is a 95% interval."
-        yield Picture(f"{prefix}classes", _by_class(tested[:_DRAWN_CLASSES]), caption)
+        yield Chart(f"{prefix}classes", _by_class(tested[:_DRAWN_CLASSES]), caption)
     cells = [[row["label"], f"{row['count']:,}", _accuracy(row)] for row in rows]
     yield Table(["Class", "Images", "Accuracy (%)"], cells, folded=f"All {len(rows):,} classes, as a table")
     if mistakes := scores.get("confusions"):
@@ -87,7 +87,7 @@ def _confusions(scores: Scores, classes: list[str], prefix: str, where: str) -> 
     listed = sum(each["count"] for each in scores["confusions"])
     partial = listed < round(scores["tested"] * (1 - scores["top1"] / 100))
     caption = f"What the images of each class were taken for, {where}." + " The rarest mistakes are left out." * partial
-    yield Picture(f"{prefix}confusion", figure, caption)
+    yield Chart(f"{prefix}confusion", figure, caption)
 
 
 def _summary(title: str, scores: Scores) -> list[str]:

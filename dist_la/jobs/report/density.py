@@ -8,7 +8,7 @@ import numpy as np
 from dist_la.errors import UsageError
 from dist_la.jobs.report.drawing import add_legend, panels, stroke
 from dist_la.jobs.report.samples import TrainingSample
-from dist_la.pages.page import Block, Picture
+from dist_la.pages.page import Block, Chart
 from dist_la.runtime.randomness import sample
 
 _LOCAL, _BACKGROUND = 30, (1000, 4096)  # ranks among an image's neighbours
@@ -57,4 +57,4 @@ def density(banks: Mapping[str, TrainingSample], all_runs: Sequence[str]) -> Ite
     add_legend(figure, handles)
     ranks = "; ".join(dict.fromkeys(each.ranks for each in measured.values()))
     caption = f"An image's mean cosine to its near and to its farther neighbours ({ranks}). "
-    yield Picture("density", figure, caption + "Local Aggregation aims at a high local density on a low background.")
+    yield Chart("density", figure, caption + "Local Aggregation aims at a high local density on a low background.")

@@ -13,7 +13,7 @@ from PIL import Image, ImageOps
 from scipy.spatial.distance import pdist, squareform
 from sklearn.manifold import smacof
 
-from dist_la.pages.page import legible
+from dist_la.pages.frame import legible
 
 # Okabe and Ito's, which stay apart under the common kinds of colour blindness.
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#000000", "#cc79a7", "#56b4e9", "#d55e00", "#f0e442")

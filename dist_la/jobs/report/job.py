@@ -6,7 +6,8 @@ A part that a run cannot supply is replaced by the reason.
 import logging
 import os
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import matplotlib
@@ -14,14 +15,14 @@ import matplotlib
 from dist_la.config.commands import ReportSettings
 from dist_la.data.labels.class_names import some
 from dist_la.errors import UsageError
-from dist_la.jobs.report import classifier, pictures, records, storing, stream, verdict
+from dist_la.jobs.report import classifier, pictures, records, stream, verdict
 from dist_la.jobs.report.density import density
 from dist_la.jobs.report.drawing import STYLE
 from dist_la.jobs.report.records import Records
 from dist_la.jobs.report.samples import TrainingSample
 from dist_la.pages.page import Block, Page
 from dist_la.runtime.context import Context
-from dist_la.storage import files
+from dist_la.storage import files, outputs
 from dist_la.storage.run_folder import PREDICTIONS, RunFolder
 from dist_la.stored.classifier import StoredClassifier
 from dist_la.stored.run import StoredRun
@@ -41,7 +42,9 @@ def check(settings: ReportSettings, context: Context) -> tuple[dict[str, Path], 
     out = settings.out or paths[0]
     if out.is_file() and out.suffix.lower() not in (".html", ".htm"):
         raise UsageError(f"out={out} is a file. Name a folder, or a page that ends in .html")
-    storing.check(out := out if out.suffix.lower() in (".html", ".htm") else out / "report.html")
+    outputs.check(out := out if out.suffix.lower() in (".html", ".htm") else out / "report.html", "report")
+    if (folder := _figures_folder(out)).is_file():
+        raise UsageError(f"the report's figures go into {folder}, which is a file. Move it, or choose another `out`")
     above = os.path.commonpath([path.parent for path in paths])
     alike = len({path.name for path in paths}) < len(paths)
     return {str(path.relative_to(above)) if alike else path.name: path for path in paths}, out
@@ -79,9 +82,27 @@ def run(settings: ReportSettings, context: Context) -> Path:
         page.add_section("Density", density(samples, [run.name for run in runs]))
         page.add_section("Training", [*records.overview(runs), *records.curves(runs)])
         page.add_section("Time", records.timings(runs))
-    storing.store(out, page.html(), page.figures)
-    log.info("the report is %s, and its figures are in %s", out, storing.figures_folder(out))
+    _store_figures(_figures_folder(out), page.figures)
+    page.write(out, "report")
+    log.info("the report is %s, and its figures are in %s", out, _figures_folder(out))
     return out
+
+
+def _figures_folder(page: Path) -> Path:
+    return page.with_name(f"{page.stem}-figures")
+
+
+def _store_figures(folder: Path, figures: Mapping[str, bytes]) -> None:
+    """`figures` are by file name. Those of an earlier report go, and one that someone has changed stays."""
+    for name in outputs.names_in(folder) - figures.keys():
+        with suppress(UsageError):
+            outputs.check(folder / name, "report")
+            files.remove(folder / name)
+    for name, content in figures.items():
+        try:
+            outputs.write_bytes(folder / name, content, "report")
+        except UsageError as error:
+            log.warning("a figure is in the page alone: %s", error)
 
 
 def _pictures(

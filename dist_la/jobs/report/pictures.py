@@ -13,7 +13,7 @@ from dist_la.jobs.report.drawing import choose_classes, image_map, image_rows, s
 from dist_la.jobs.report.samples import TrainingSample, embed, thumbnails
 from dist_la.measures import knn
 from dist_la.measures.copies import contents_of
-from dist_la.pages.page import Block, Picture
+from dist_la.pages.page import Block, Chart
 from dist_la.runtime.randomness import sample
 from dist_la.stored.run import StoredRun
 
@@ -55,7 +55,7 @@ def nearest_images(rows: TrainingSample, prefix: str) -> Iterator[Block]:
             xlabel = "the image, then its nearest training images"
             figure = image_rows(lines, [titles[place] for place in shown], xlabel, apart=True)
             counted = f": {len(places)} of a sample of {len(own_ids)}, {how}" if how else ""
-            yield Picture(f"{prefix}nearest-{kind.split()[0]}", figure, f"{kind.capitalize()} images{counted}.{notes}")
+            yield Chart(f"{prefix}nearest-{kind.split()[0]}", figure, f"{kind.capitalize()} images{counted}.{notes}")
 
 
 def _by_vote(
@@ -94,7 +94,7 @@ def class_map(rows: TrainingSample, prefix: str, wanted: Sequence[str]) -> Itera
     titles = [(names or ["unlabelled"])[number] for number in points.labels]
     figure = image_map(points.vectors.cpu().numpy(), [images[id] for id in points.ids.tolist()], titles)
     caption = "Images, placed so that their distances follow those in the embedding, as far as a plane allows."
-    yield Picture(f"{prefix}map", figure, caption + " The setting classes= chooses other classes." * bool(names))
+    yield Chart(f"{prefix}map", figure, caption + " The setting classes= chooses other classes." * bool(names))
 
 
 def cluster_images(rows: TrainingSample, prefix: str) -> Iterator[Block]:
@@ -114,4 +114,4 @@ def cluster_images(rows: TrainingSample, prefix: str) -> Iterator[Block]:
     titles = [f"cluster {number}\n{sizes[number]:,} images" for number in shown]
     figure = image_rows([[images[id] for id in row] for row in members], titles, "members, drawn at random")
     caption = f"{len(shown)} of the {len(by_size):,} clusters of {origin}, from large to small."
-    yield Picture(f"{prefix}clusters", figure, caption)
+    yield Chart(f"{prefix}clusters", figure, caption)

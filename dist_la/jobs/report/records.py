@@ -10,7 +10,7 @@ import numpy as np
 
 from dist_la.config import read_yaml
 from dist_la.jobs.report.drawing import COLOURS, add_legend, panels, shortened, stroke
-from dist_la.pages.page import Block, Picture, Table
+from dist_la.pages.page import Block, Chart, Table
 from dist_la.storage.metrics import read_metrics
 from dist_la.storage.results import in_words, results_of
 from dist_la.storage.run_folder import RunFolder
@@ -103,7 +103,7 @@ def _over_epochs(name: str, titles: Mapping[str, str], runs: list[Records], capt
                 )
         axes.set(xlabel="epoch", ylabel=shortened(titles[metric], 28))
     add_legend(figure, handles)
-    yield Picture(name, figure, caption)
+    yield Chart(name, figure, caption)
 
 
 def _phases(runs: list[Records]) -> Iterator[Block]:
@@ -119,7 +119,7 @@ def _phases(runs: list[Records]) -> Iterator[Block]:
     axes.set_yticks(range(len(names)), [shortened(name.removeprefix("seconds/"), 20) for name in names])
     axes.set(xlabel="seconds in all, on the main rank", ylabel="phase", ylim=(len(names) - 0.5, -0.5))
     add_legend(figure, bars)
-    yield Picture("phases", figure, "Time per phase. A GPU's work counts in the phase that waits for it.")
+    yield Chart("phases", figure, "Time per phase. A GPU's work counts in the phase that waits for it.")
 
 
 def evaluations(runs: list[Records]) -> Iterator[Block]:
@@ -178,4 +178,4 @@ def _lines(
     axes.set_xticks(range(len(ticks)), [shortened(tick, 16) for tick in ticks])
     axes.set(xlabel=xlabel, ylabel=ylabel)
     add_legend(figure, handles)
-    yield Picture(name, figure, caption)
+    yield Chart(name, figure, caption)

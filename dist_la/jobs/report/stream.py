@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from dist_la.data.images.colour import to_float
 from dist_la.jobs.report.drawing import add_legend, choose_classes, draw_confusions, image_map, panels, stroke
-from dist_la.pages.page import Block, Picture
+from dist_la.pages.page import Block, Chart
 from dist_la.runtime.randomness import sample
 from dist_la.storage import files
 from dist_la.storage.run_folder import LEARNER, PREDICTIONS
@@ -32,9 +32,7 @@ def accuracy_by_task(run: StoredRun, prefix: str) -> Iterator[Block]:
     over_time.set(xlabel="tasks learned", ylabel="mean accuracy on them (%)", xticks=ticks, ylim=(0, None))
     at_end.set(xlabel="task", ylabel=f"accuracy after task {len(tests)} (%)", xticks=ticks, ylim=(0, None))
     add_legend(figure, handles)
-    yield Picture(
-        f"{prefix}tasks", figure, "Accuracy among all classes so far. A rise to the last task is recency bias."
-    )
+    yield Chart(f"{prefix}tasks", figure, "Accuracy among all classes so far. A rise to the last task is recency bias.")
 
 
 def confusions(run: StoredRun, prefix: str) -> Iterator[Block]:
@@ -51,7 +49,7 @@ def confusions(run: StoredRun, prefix: str) -> Iterator[Block]:
         scale = draw_confusions(axes, shares, count, about["classes"])
         axes.set(title=_NAMES[readout], xlabel="predicted class, in the order of arrival", ylabel="true class")
     figure.colorbar(scale, ax=all_axes, label="share of the true class (%)", shrink=0.8)
-    yield Picture(f"{prefix}confusion", figure, "At the latest test. Recency bias darkens the columns on the right.")
+    yield Chart(f"{prefix}confusion", figure, "At the latest test. Recency bias darkens the columns on the right.")
 
 
 @torch.no_grad()
@@ -64,6 +62,6 @@ def buffer_map(run: StoredRun, prefix: str, wanted: Sequence[str]) -> Iterator[B
     pixels = tensors["images"][slots]
     features = F.normalize(run.encoder(run.encoder.normalise(to_float(pixels, run.world.device))))
     figure = image_map(features.cpu().numpy(), list(pixels.numpy()), names[slots].tolist())
-    yield Picture(
+    yield Chart(
         f"{prefix}buffer", figure, "The buffer's exemplars of some classes, placed by their features' distances."
     )
