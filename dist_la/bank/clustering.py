@@ -13,6 +13,7 @@ from dist_la.bank.lloyd import Lloyd, means_of
 from dist_la.bank.memory import MemoryBank
 from dist_la.config.method import Backend
 from dist_la.errors import UsageError
+from dist_la.runtime.progress import with_progress
 
 log = logging.getLogger(__name__)
 
@@ -97,7 +98,7 @@ class _Task:
 
 def _by_lloyd(bank: MemoryBank, tasks: list[_Task], labels: Tensor) -> None:
     lloyd = Lloyd(bank)
-    for task, found in zip(tasks, labels, strict=True):
+    for task, found in zip(with_progress(tasks, "clustering", "repeat"), labels, strict=True):
         found.copy_(lloyd.run(task.num_clusters, task.iterations, task.seed, task.start))
 
 
@@ -109,7 +110,8 @@ def _by_faiss(bank: MemoryBank, tasks: list[_Task], labels: Tensor) -> None:
         if number % world.size == world.rank:
             mine[number] = means.centroids if means else None
     rows = _gather_rows(bank, keep=bool(mine))
-    done = {number: _kmeans(rows, tasks[number], centroids, world.device) for number, centroids in mine.items()}
+    numbers = with_progress(mine, "clustering", "repeat")
+    done = {number: _kmeans(rows, tasks[number], mine[number], world.device) for number in numbers}
     for number, found in enumerate(labels):
         whole = done.pop(number) if number in done else labels.new_empty(bank.size)
         found.copy_(world.broadcast(whole, source=number % world.size)[world.rank :: world.size])

@@ -22,16 +22,11 @@ _STEM_IMAGES, _FEATURE_IMAGES = 512, 4096
 
 @torch.no_grad()
 def run_network(
-    extractor: Extractor,
-    network: Callable[[Tensor], Tensor],
-    index: Index,
-    crop: Views,
-    ids: np.ndarray,
-    check_stop: Callable[[], None] = lambda: None,
+    extractor: Extractor, network: Callable[[Tensor], Tensor], index: Index, crop: Views, ids: np.ndarray
 ) -> tuple[Tensor, Tensor]:
     """The readable ones of `ids` [n], and what `network` makes of their views [views, n, C], the same on all ranks.
 
-    `network` is a part of the extractor's encoder. `check_stop` is called after each batch.
+    `network` is a part of the extractor's encoder.
     """
     world, found_ids, outputs = extractor.world, [], []
     precision = "bf16" if extractor.precision == "bf16" else "fp32"
@@ -41,7 +36,6 @@ def run_network(
                 vectors = network(images.flatten(0, 1)).float().unflatten(0, (crop.count, -1))
             outputs.append(vectors.transpose(0, 1)[batch_ids >= 0])
             found_ids.append(batch_ids[batch_ids >= 0].to(world.device))
-            check_stop()
     all_ids, order = world.concatenate(torch.cat(found_ids))[0].sort()  # an order that any number of ranks gives
     return all_ids, world.concatenate(torch.cat(outputs))[0][order].transpose(0, 1)
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
-from dist_la.runtime.stop import StopFlag
+from dist_la.runtime.stop import StopFlag, Stopped
 
 
 @dataclass(frozen=True)
@@ -13,6 +13,7 @@ class Caller:
     owns_process: bool = False  # if so, the job may tune the allocator for good, and a hang may end the process
     stop: StopFlag = field(default_factory=StopFlag)
     after_saving: Callable[[], None] | None = None  # called on the main rank whenever a checkpoint is whole
+    on_stop: Callable[[Stopped], None] = lambda stop: None  # called before a stop ends all ranks' processes at once
 
 
 _current: ContextVar[Caller] = ContextVar("caller")

@@ -4,7 +4,7 @@ import os
 import random
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 
 import torch
@@ -47,11 +47,12 @@ def job_context(settings: JobSettings, distributed: bool = True) -> Iterator[Con
     world = World(placement.rank, placement.size, choose_device(settings.device))
     if caller.owns_process:
         keep_freed_memory()
-    watchdog = Watchdog(world, settings.hang_seconds, may_exit=caller.owns_process or world.size > 1)
+    watchdog = Watchdog(world, settings.hang_seconds, caller.owns_process or world.size > 1, caller.on_stop)
     with (
         showing_messages(warnings_only=not world.is_main),
         _tuned_torch(world.device, settings.seed),
         connected(placement, world, watchdog) if world.size > 1 else watchdog.watching(),
+        caller.stop.catching_signals(at_once=True) if caller.owns_process else nullcontext(),
     ):
         yield Context(world, caller.stop, watchdog, caller.after_saving)
 

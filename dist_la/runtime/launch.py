@@ -73,7 +73,7 @@ def connected(placement: Placement, world: World, watchdog: Watchdog) -> Iterato
     # torchrun keeps one store across restarts, with the addresses and the errors of dead ranks in it.
     prefix = f"dist_la/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_job_numbers)}"
     store = dist.PrefixStore(prefix, _meet(placement, max(watchdog.limit, 300)))
-    own_group, on_gpu, stopped = not dist.is_initialized(), world.device.type == "cuda", False
+    own_group, on_gpu, stopped = not dist.is_initialized(), world.device.type == "cuda", None
     with watchdog.watching(store.clone()):
         enter_phase("connecting")
         if own_group:
@@ -89,14 +89,16 @@ def connected(placement: Placement, world: World, watchdog: Watchdog) -> Iterato
         enter_phase("start-up", unbounded=True)
         try:
             yield
-        except Stopped as stop:  # all ranks raise it at the same step, so they can still part in order
-            stopped = True
+        except Stopped as stop:
+            if not stop.saved:
+                raise
+            stopped = stop  # all ranks raise it at the same step, so they can still part in order
             traceback.clear_frames(stop.__traceback__)  # which hold the job's DDP, and so the group
         _part(world)
     if own_group:
         dist.destroy_process_group()
     if stopped:
-        raise Stopped
+        raise stopped
 
 
 def _part(world: World) -> None:

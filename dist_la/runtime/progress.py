@@ -3,54 +3,77 @@
 import logging
 import sys
 import time
-from typing import Any
+from collections.abc import Collection, Iterator
+from typing import Any, TypeVar
 
 from tqdm import tqdm
 
 log = logging.getLogger(__name__)
-_LOG_SECONDS = 30
+T = TypeVar("T")
+LOG_SECONDS = 30
+_last_shown = 0.0  # when any progress was last drawn or logged
 
 
 class _Bar(tqdm):
     monitor_interval = 0  # or tqdm would leave a thread behind
 
 
-class Progress:
-    """Shows nothing on ranks whose log is silenced."""
+def break_silence(phase: str, job_began: float) -> None:
+    """Name the phase that a job is in, if it has shown no progress for long."""
+    global _last_shown
+    if (now := time.monotonic()) - max(_last_shown, job_began) > 1.5 * LOG_SECONDS:
+        _last_shown = now
+        log.info("still at work after %s: %s", tqdm.format_interval(now - job_began), phase)
 
-    def __init__(self, title: str, total: int, done: int = 0, unit: str = "step") -> None:
+
+class Progress:
+    """Work that ends when it has converged has no `total`, and gets no estimate. Silenced ranks show nothing."""
+
+    def __init__(self, title: str, total: int | None, done: int = 0, unit: str = "step") -> None:
         self._title, self._total, self._first, self._done, self._unit = title, total, done, done, unit
         self._start = self._logged = time.monotonic()
-        self._note = ""
-        shown = (sys.stderr.isatty() or type(sys.stderr).__module__.startswith("ipykernel")) and log.isEnabledFor(
-            logging.INFO
-        )
+        self.note = ""  # shown beside the count
+        watched = sys.stderr.isatty() or type(sys.stderr).__module__.startswith("ipykernel")
         self._bar = _Bar(
             desc=title,
             total=total,
             initial=done,
-            unit=unit,
-            disable=not shown,
+            bar_format=("{l_bar}{bar}|" if total else "{desc}:") + " {unit}",
+            unit="",
+            disable=not (watched and log.isEnabledFor(logging.INFO)),
             dynamic_ncols=True,
             leave=False,
-            smoothing=0,
         )
 
-    def note(self, text: str) -> None:
-        self._note = text
-        self._bar.set_postfix_str(text, refresh=False)
-
-    def advance(self, count: int = 1) -> None:
-        self._done += count
+    def advance(self, count: int = 1, seconds_left: float | None = None) -> None:
+        """Without `seconds_left`, the work that remains is taken to go at the pace so far."""
+        global _last_shown
+        self._done, now = self._done + count, time.monotonic()
+        if self._bar.disable and now - self._logged < LOG_SECONDS:
+            return
+        words = [f"{self._unit} {self._done}"]
+        if self._total:
+            if seconds_left is None:
+                seconds_left = (now - self._start) / max(1, self._done - self._first) * (self._total - self._done)
+            words = [f"{words[0]} of {self._total}", f"{tqdm.format_interval(seconds_left)} left"]
+        self._bar.unit = text = ", ".join(filter(None, [*words, self.note]))
         self._bar.update(count)
-        if self._bar.disable and (now := time.monotonic()) - self._logged > _LOG_SECONDS:
-            self._logged = now
-            left = (now - self._start) / max(1, self._done - self._first) * (self._total - self._done)
-            where = f"{self._title}: {self._unit} {self._done} of {self._total}, {tqdm.format_interval(left)} left"
-            log.info("%s", ", ".join(filter(None, [where, self._note])))
+        self._logged = _last_shown = now
+        if self._bar.disable:
+            log.info("%s: %s", self._title, text)
+
+    def close(self) -> None:
+        self._bar.close()
 
     def __enter__(self) -> "Progress":
         return self
 
     def __exit__(self, *error: Any) -> None:
-        self._bar.close()
+        self.close()
+
+
+def with_progress(items: Collection[T], title: str, unit: str) -> Iterator[T]:
+    with Progress(title, len(items), unit=unit) as progress:
+        for item in items:
+            yield item
+            progress.advance()

@@ -1,4 +1,7 @@
-"""Stop signals. A signal only sets a flag; the loop saves at its next step boundary."""
+"""Stop signals. In a training loop a signal only sets a flag, and the loop saves at its next step boundary.
+
+Wherever there is nothing new to save, the signal ends the job at once.
+"""
 
 import ctypes
 import signal
@@ -15,10 +18,15 @@ EXIT_STOPPED = 75  # EX_TEMPFAIL: not finished, and running the command again wi
 
 
 class Stopped(KeyboardInterrupt):
-    """The job has saved its work and left, because Ctrl-C or another signal asked it to."""
+    """Ctrl-C or another signal has ended the job. The message says what it has kept.
 
-    def __str__(self) -> str:
-        return "stopped and saved. Run the same job again to resume it"
+    `saved` is true if all ranks have agreed on a last step, and have saved it.
+    """
+
+    def __init__(self, saved: bool = True) -> None:
+        kept = "stopped and saved" if saved else "stopped before the end"
+        super().__init__(f"{kept}. Run the same job again to finish it")
+        self.saved = saved
 
 
 class StopFlag:
@@ -29,24 +37,37 @@ class StopFlag:
     """
 
     def __init__(self, until_exit: bool = False) -> None:
-        self.requested, self._until_exit = False, until_exit
+        self.requested, self._until_exit, self._at_once = False, until_exit, False
 
     @contextmanager
-    def catching_signals(self) -> Iterator[None]:
-        """In this block, a stop signal sets `requested`. Outside Python's main thread, no signal arrives."""
+    def catching_signals(self, at_once: bool = False) -> Iterator[None]:
+        """In this block, a stop signal sets `requested`, and with `at_once` it also raises `Stopped`.
+
+        Of nested blocks the innermost counts. Outside Python's main thread, no signal arrives.
+        """
         numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
-        before = {number: signal.signal(number, self._handle) for number in numbers}
+        before, outer = {number: signal.signal(number, self._handle) for number in numbers}, self._at_once
         try:
+            self._at_once = at_once
+            self._leave_if_asked()
             yield
         finally:
+            self._at_once = outer
             if not (self.requested and self._until_exit):
                 for number, handler in before.items():
                     signal.signal(number, handler or signal.SIG_DFL)
+        self._leave_if_asked()
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
-        if self.requested and number == signal.SIGINT:
+        if not self.requested:
+            self.requested = True
+            self._leave_if_asked()
+        elif number == signal.SIGINT:
             raise KeyboardInterrupt  # a second Ctrl-C does not wait for the save
-        self.requested = True
+
+    def _leave_if_asked(self) -> None:
+        if self.requested and self._at_once:
+            raise Stopped(saved=False)
 
 
 @contextmanager

@@ -5,6 +5,7 @@ threads keep watch, and the ranks tell each other of errors through the rendezvo
 """
 
 import ctypes
+import json
 import os
 import signal
 import sys
@@ -19,6 +20,8 @@ from typing import NoReturn
 import torch.distributed as dist
 
 from dist_la.errors import UsageError
+from dist_la.runtime.progress import break_silence
+from dist_la.runtime.stop import EXIT_STOPPED, Stopped
 from dist_la.runtime.world import World
 
 _POLL_SECONDS = 0.5
@@ -55,13 +58,14 @@ class Watchdog:
     It does so by ending the process if it `may_exit`, and otherwise by raising `UsageError` in the job's thread.
     """
 
-    def __init__(self, world: World, limit: float, may_exit: bool) -> None:
-        self.limit, self._world, self._may_exit = limit, world, may_exit
+    def __init__(self, world: World, limit: float, may_exit: bool, on_stop: Callable[[Stopped], None]) -> None:
+        self.limit, self._world, self._may_exit, self._on_stop = limit, world, may_exit, on_stop
         self.phase = _Phase("start-up", time.monotonic(), unbounded=True)
         self.record_error: Callable[[str], None] = lambda message: None  # a run sets this, to keep the first error
         self._store: dist.Store | None = None
         self._thread, self._done = threading.get_ident(), threading.Event()
         self._neighbour, self._neighbour_seen = (world.rank + 1) % world.size, time.monotonic()
+        self._began = time.monotonic()
         self._cause = ""  # of an interruption
 
     @contextmanager
@@ -74,6 +78,11 @@ class Watchdog:
         except _Interruption:
             self.record_error(self._cause)
             raise UsageError(self._cause) from None
+        except Stopped as stop:
+            if store:  # the other ranks may be waiting in a collective
+                self._on_stop(stop)
+                self._exit_with_all_ranks(str(stop), EXIT_STOPPED)
+            raise
         except Exception as error:
             message = str(error) if isinstance(error, UsageError) else "".join(traceback.format_exception(error))
             if store:
@@ -124,6 +133,7 @@ class Watchdog:
                 awake_since = now
             if self._store and now - max(self._neighbour_seen, awake_since) > self.limit - 4 * _POLL_SECONDS:
                 self.end_job(f"rank {self._neighbour} has hung: no sign of life during '{phase.name}' (hang_seconds)")
+            break_silence(phase.name, self._began)
             if not phase.unbounded and now - max(phase.since, awake_since) > self.limit:
                 self.end_job(f"the job has hung: no progress in '{phase.name}' for {self.limit:g} s (hang_seconds)")
 
@@ -133,10 +143,12 @@ class Watchdog:
         while not self._done.wait(_POLL_SECONDS):
             try:
                 if self._store.check(["error"]):
-                    cause = _last_line(self._store.get("error").decode())
+                    status, message, _ = json.loads(self._store.get("error"))
                     if self._world.is_main:  # it holds the store, without which the others would blame their own errors
                         time.sleep(3 * _POLL_SECONDS)
-                    _leave(f"rank {self._world.rank} stops, because {cause}")
+                    if status == EXIT_STOPPED:
+                        os._exit(status)
+                    _leave(f"rank {self._world.rank} stops, because {_last_line(message)}")
                 self._store.add(f"beats/{self._world.rank}", 1)
                 if beats != (beats := self._store.add(f"beats/{self._neighbour}", 0)):
                     self._neighbour_seen = time.monotonic()
@@ -146,25 +158,29 @@ class Watchdog:
                     self.record_error(message := f"rank {self._world.rank} lost rank 0 during '{self.phase.name}'")
                     _leave(message)
 
-    def _exit_with_all_ranks(self, message: str) -> NoReturn:
-        """Only the rank whose error came first prints and records it."""
-        message = f"rank {self._world.rank} failed: {message}" if self._store else message
-        first = [message]
+    def _exit_with_all_ranks(self, message: str, status: int = 1) -> NoReturn:
+        """Only the rank whose error or stop came first prints and records it."""
+        failed = status != EXIT_STOPPED
+        message = f"rank {self._world.rank} failed: {message}" if self._store and failed else message
+        first = mine = json.dumps([status, message, self._world.rank])
 
         def claim() -> None:
+            nonlocal first
             if self._store:
                 with suppress(dist.DistError):
-                    first[0] = self._store.compare_set("error", "", message).decode()
+                    first = self._store.compare_set("error", "", mine).decode()
 
         claiming = threading.Thread(target=claim, daemon=True)
         claiming.start()
         claiming.join(timeout=3)
-        if first[0] == message:
+        if first == mine and failed:
             self.record_error(message)
             print(f"error: {message}", file=sys.stderr, flush=True)
+        elif first == mine:
+            print(message, file=sys.stderr, flush=True)
         if self._store:
             time.sleep(3 * _POLL_SECONDS)  # keep the store and the connections open until everyone has heard
-        os._exit(1)
+        os._exit(json.loads(first)[0])
 
 
 def _last_line(message: str) -> str:

@@ -6,10 +6,13 @@ import shutil
 import subprocess
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 from dist_la.config import Settings
 from dist_la.config.profile import Profile
@@ -109,8 +112,10 @@ def ask_slurm(words: list[str], waits: Sequence[float]) -> str:
 
 
 def _local_state(pid: str) -> str | None:
-    shown = subprocess.run(["ps", "-ww", "-o", "args=", "-p", pid], capture_output=True, text=True).stdout
-    return "RUNNING" if "submitit.local" in shown else None
+    with suppress(psutil.Error):
+        if "submitit.local" in " ".join(psutil.Process(int(pid)).cmdline()):
+            return "RUNNING"
+    return None
 
 
 def jobs_folder(out: Path, is_run: bool) -> Path:

@@ -39,7 +39,11 @@ def work(stop: StopFlag, signals: int) -> None:
     run = RunFolder(order.folder.parents[1])
     after_saving = partial(evaluations.after_saving, run, order, environment) if order.evaluations else None
 
-    with as_program(Caller(owns_process=True, stop=stop, after_saving=after_saving)):
+    def note_stop(stop: Stopped) -> None:
+        if is_main or not stop.saved:  # without a save, any rank may be the first to leave
+            JobFolder(order.folder).note_outcome(state="stopped", saved=stop.saved)
+
+    with as_program(Caller(owns_process=True, stop=stop, after_saving=after_saving, on_stop=note_stop)):
         try:
             note(state="running")
             result = calling.run(job := JOBS[order.command], build(job.settings_class, order.settings))
@@ -48,8 +52,8 @@ def work(stop: StopFlag, signals: int) -> None:
                 if order.evaluations:
                     evaluations.after_training(run, order, environment)
             note(state="done")
-        except Stopped:
-            note(state="stopped")  # and exit with 0, or srun would kill the ranks that are still leaving
+        except Stopped as stopped:
+            note_stop(stopped)  # and exit with 0, or srun would kill the ranks that are still leaving
         except UsageError:
             raise
         except Exception:

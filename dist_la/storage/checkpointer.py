@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
@@ -109,6 +110,10 @@ class Checkpointer:
         self._pending = Save(self._folder, step, draft.facts, parts, world, keep_for_good)
         if not self._background:
             self.finish()
+
+    def nothing_to_save(self) -> AbstractContextManager[None]:
+        """For long work right after a save. A stop signal ends it at once, unless that save is still under way."""
+        return self._context.stop.catching_signals(at_once=not self._pending)
 
     @property
     def is_writing(self) -> bool:

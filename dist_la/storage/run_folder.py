@@ -18,9 +18,10 @@ from dist_la.config import RUN_CONFIG, RUN_RECORD, Settings, as_stored, flatten
 from dist_la.errors import UsageError
 from dist_la.runtime import hardware
 from dist_la.runtime.context import Context
+from dist_la.runtime.stop import Stopped
 from dist_la.runtime.world import World
 from dist_la.storage import files, outputs
-from dist_la.storage.checkpoints import Checkpoint, RunKind, latest_checkpoint
+from dist_la.storage.checkpoints import Checkpoint, RunKind, latest_checkpoint, list_checkpoints, step_of
 from dist_la.storage.locks import locked
 from dist_la.storage.metrics import METRICS
 
@@ -90,7 +91,10 @@ class RunFolder(os.PathLike[str]):
 
     @contextmanager
     def claimed(self, kind: RunKind, context: Context) -> Iterator[None]:
-        """Be the only job that writes here, and keep the job's first error here. Every rank calls this."""
+        """Be the only job that writes here, and record here how the job ends. Every rank calls this.
+
+        A stop signal ends the block at once, unless a loop within it catches the signals.
+        """
         with ExitStack() as stack:
             if context.world.is_main:
                 stack.enter_context(locked(self.path))
@@ -98,7 +102,17 @@ class RunFolder(os.PathLike[str]):
             context.world.barrier()
             if context.watchdog:
                 context.watchdog.record_error = partial(self._record_error, context.world.rank)
-            yield
+            try:
+                with context.stop.catching_signals(at_once=True):
+                    yield
+            except Stopped as stop:
+                if self.read_record().get("state") == "running" and (context.world.is_main or not stop.saved):
+                    self.update(state="stopped")
+                if not stop.saved:
+                    steps = [step_of(path) for path in list_checkpoints(self.checkpoints)]
+                    kept = f"{self.path} is saved up to step {steps[-1]}" if steps else "Nothing was saved yet"
+                    stop.args = (f"stopped. {kept}. Run the same job again to finish it",)
+                raise
 
     def _record_error(self, rank: int, message: str) -> None:
         with suppress(UsageError):  # the error may well be a full disk

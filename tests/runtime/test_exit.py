@@ -84,7 +84,7 @@ def test_a_finished_job_waits_for_its_last_call_to_a_slow_store():
             time.sleep(3)  # longer than a job that has failed would wait
             return super().check(keys)
 
-    with Watchdog(World(), limit=60, may_exit=False).watching(SlowStore()):
+    with Watchdog(World(), limit=60, may_exit=False, on_stop=print).watching(SlowStore()):
         assert calling.wait(30)
     assert set(threading.enumerate()) <= threads
 

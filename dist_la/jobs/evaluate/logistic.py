@@ -48,7 +48,7 @@ def fit_tuned(train: Points, held_out: Tensor, num_classes: int, world: World) -
     problem, check = _Problem(train, num_classes, world), train.where(held_out)
     solution = best = train.vectors.new_zeros(train.vectors.shape[1] + 1, num_classes)
     best_place, best_score = 0, -1
-    with Progress("choosing the penalty", len(PENALTIES), unit="fit") as progress:
+    with Progress("choosing the penalty", None, unit="fit") as progress:
         for place, penalty in enumerate(PENALTIES):
             solution = problem.solve(solution, penalty, used=~held_out, tolerance=1e-3)
             if (score := int(problem.model(solution).hits(check, world)[0])) > best_score:

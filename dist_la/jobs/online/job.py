@@ -51,13 +51,13 @@ def run(settings: OnlineSettings, context: Context) -> RunFolder:
     """The first seed's run is `out` itself, and the others are run folders in `out/repeats`."""
     folder = RunFolder(settings.out)
     with folder.claimed("online", context), context.stop.catching_signals():
-        passes = [_pass_over_stream(settings, folder, context)]
+        passes = [_pass_over_stream(settings, context)]
         _write_results(passes)
         for seed in range(settings.seed + 1, settings.seed + settings.repeats):
             out = settings.out / "repeats" / f"seed-{seed}"
             with locked(out):
                 repeat = settings.model_copy(update={"seed": seed, "out": out, "repeats": 1})
-                passes.append(_pass_over_stream(repeat, folder, context))
+                passes.append(_pass_over_stream(repeat, context))
                 _write_results(passes[-1:])
                 RunFolder(out).update(state="done")
             _write_results(passes)
@@ -65,8 +65,8 @@ def run(settings: OnlineSettings, context: Context) -> RunFolder:
     return folder
 
 
-def _pass_over_stream(settings: OnlineSettings, top: RunFolder, context: Context) -> "Pass":
-    """Start or resume one seed's run, and take it to its last step. `top` is the folder that speaks for all seeds."""
+def _pass_over_stream(settings: OnlineSettings, context: Context) -> "Pass":
+    """Start or resume one seed's run, and take it to its last step."""
     (stream, learner), folder = check(settings, context), RunFolder(settings.out)
     current = Pass(stream, context, learner)
     data = {"fingerprint": stream.train.fingerprint, "images": len(stream.train), "classes": len(stream.train.classes)}
@@ -77,8 +77,7 @@ def _pass_over_stream(settings: OnlineSettings, top: RunFolder, context: Context
     with MetricsLog(folder.path, current.step) as metrics, Progress("stream", current.last_step, current.step) as bar:
         while current.step < current.last_step:
             if context.should_stop():
-                for each in {folder, top}:
-                    each.update(state="stopped")
+                folder.update(state="stopped")
                 raise Stopped
             current.learn_task(metrics, bar)
     if current.step:
@@ -140,13 +139,14 @@ class Pass:
                     losses.clear()
                 if leaving:
                     break
-                if self.step % self.settings.checkpoint.every_steps == 0:
+                if self.step % self.settings.checkpoint.every_steps == 0 or self.step == end - 1:
                     self._checkpointer.save(self.step)
         if self.step == end:
-            if self.settings.reviews:
-                enter_phase("reviewing", unbounded=True)
-                self.learner.review()
-            self.tests.append(self.test(task))
+            with self._checkpointer.nothing_to_save():  # but for one step
+                if self.settings.reviews:
+                    enter_phase("reviewing", unbounded=True)
+                    self.learner.review()
+                self.tests.append(self.test(task))
             means = {name: fmean(test["accuracy"]) for name, test in self.tests[-1].items()}
             metrics.write(self.step, self.step / total, {f"{name}/top1": mean for name, mean in means.items()})
             log.info("after task %d: %s", task + 1, ", ".join(f"{mean:.1f}% by {name}" for name, mean in means.items()))

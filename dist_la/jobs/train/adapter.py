@@ -1,7 +1,7 @@
 """Train an encoder's adapter on features that are extracted once. That takes seconds, as the backbone is not run."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -27,39 +27,34 @@ _SEARCHED_ROWS = 10_000  # in each step; the rows of a larger sample take turns
 _KMEANS_ITERATIONS = 5
 
 
-def fit_adapter(
-    extractor: Extractor, index: Index, settings: TrainSettings, check_stop: Callable[[], None]
-) -> tuple[Tensor, Tensor]:
+def fit_adapter(extractor: Extractor, index: Index, settings: TrainSettings) -> tuple[Tensor, Tensor]:
     """Train the adapter on a sample of the images. Returns their ids [n] and the adapter's embeddings [n, D].
 
     Every rank calls this. They share the extraction, and then each trains on the whole sample.
     """
     adapter, world = extractor.network.adapter, extractor.world
     assert adapter
-    ids, summaries = stored_views(extractor, index, settings, check_stop)
+    ids, summaries = stored_views(extractor, index, settings)
     adapter.calibrate(summaries[0])
     for _ in train_adapter(adapter, torch.stack([adapter.whiten(view) for view in summaries]), settings):
         enter_phase("training the adapter")
-        check_stop()
     world.broadcast_from_main(adapter.state_dict().values())  # on GPUs, the ranks' copies drift apart
     with torch.no_grad():
         return ids, adapter.embed(adapter.whiten(summaries[0]))
 
 
-def stored_views(
-    extractor: Extractor, index: Index, settings: TrainSettings, check_stop: Callable[[], None] = lambda: None
-) -> tuple[Tensor, list[Tensor]]:
+def stored_views(extractor: Extractor, index: Index, settings: TrainSettings) -> tuple[Tensor, list[Tensor]]:
     """A sample's ids [n], and the summaries [n, C] of its centres and of each random crop. Every rank calls this."""
     encoder, wanted = extractor.network, settings.adapter
     extractor.world.broadcast_from_main(encoder.buffers())
     sample = cheap_sample(index, wanted.images)
-    ids, (centres,) = run_network(extractor, encoder.summarise, index, CentreCrop(encoder.image), sample, check_stop)
+    ids, (centres,) = run_network(extractor, encoder.summarise, index, CentreCrop(encoder.image), sample)
     if not (wanted.crops and wanted.epochs):
         return ids, [centres]
     # As large as the centre crop, and milder than training's, since a frozen backbone cannot learn to bear those.
     mild = settings.augment.model_copy(update={"size": None, "min_area": max(settings.augment.min_area, 0.4)})
     crops = RandomCrops(mild, encoder.image, wanted.crops)
-    cropped_ids, cropped = run_network(extractor, encoder.summarise, index, crops, ids.cpu().numpy(), check_stop)
+    cropped_ids, cropped = run_network(extractor, encoder.summarise, index, crops, ids.cpu().numpy())
     places = torch.searchsorted(ids, cropped_ids)  # an image that has become unreadable keeps its centre
     return ids, [centres, *(centres.index_copy(0, places, each) for each in cropped)]
 

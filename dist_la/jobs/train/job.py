@@ -68,13 +68,12 @@ def check(settings: TrainSettings, context: Context) -> Prepared:
 
 
 def run(settings: TrainSettings, context: Context) -> RunFolder:
-    """Run as one rank of the job. Raises `Stopped`, after saving, on a stop signal."""
+    """Run as one rank of the job. Raises `Stopped` on a stop signal."""
     folder = RunFolder(settings.out)
     with folder.claimed("train", context):
         job = _Job(check(settings, context), folder, context)
-        with context.stop.catching_signals():
-            job.resume_or_start()
-            job.train()
+        job.resume_or_start()
+        job.train()
     return folder
 
 
@@ -121,19 +120,19 @@ class _Job:
 
     def train(self) -> None:
         state, folder, world = self.state, self.folder, self.world
-        steps_per_epoch, log_steps = state.cursor.steps_per_epoch, self.settings.monitor.log_steps
+        steps_per_epoch = state.cursor.steps_per_epoch
         log.info(
             "%d images, %d steps per epoch, %d × %s", len(self.index), steps_per_epoch, world.size, world.device.type
         )
-        with Journal(folder.path, state.step, self.last_step, steps_per_epoch, log_steps, world) as journal:
+        journal = Journal(folder.path, state.step, steps_per_epoch, self.settings, world)
+        with journal, self.context.stop.catching_signals():
             finished = Loop(self.settings, state, self.context, self.prepared.monitor, journal, self.checkpointer).run()
             self.checkpointer.finish()
-        if finished:
-            self._export()
+            if not finished:
+                raise Stopped
+        self._export()
         if world.is_main:
-            folder.update(state="done" if finished else "stopped")
-        if not finished:
-            raise Stopped
+            folder.update(state="done")
         log.info("done at step %d; the encoder is %s", state.step, folder.export)
 
     def _start(self, source: Encoder | None) -> None:
@@ -144,7 +143,7 @@ class _Job:
             self.verdict = Verdict.begin(self.folder, index, self._extractor_of(source), name)
             seconds_per_view = (time.perf_counter() - began) / (2 * self.verdict.facts["measured_images"])
             log.info("this will take %s", describe_duration(settings, len(index), seconds_per_view))
-        start(self.extractor, source, self.state.bank, settings, index, self._check_stop)
+        start(self.extractor, source, self.state.bank, settings, index)
 
     def _record_start(self) -> None:
         index, facts = self.index, self.verdict.facts if self.verdict else {}
@@ -166,11 +165,6 @@ class _Job:
     def _extractor_of(self, source: Encoder | None) -> Extractor:
         assert source, "`check_fit` refuses keep_best without init_from"
         return replace(self.extractor, encoder=source.place(self.world.device))
-
-    def _check_stop(self) -> None:
-        """For the work before the first checkpoint, which the next start does again."""
-        if self.context.should_stop():
-            raise Stopped
 
 
 def _load_source(settings: TrainSettings) -> Encoder | None:

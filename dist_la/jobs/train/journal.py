@@ -1,16 +1,15 @@
 """Tell the user how training goes: the progress bar, the metrics, and a line of the log after each measurement."""
 
 import logging
-import time
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
-from statistics import fmean
 
 import torch
 
 from dist_la.bank.clustering import Clustering
-from dist_la.runtime.progress import Progress
+from dist_la.config.train import TrainSettings
+from dist_la.jobs.train.estimate import Estimate, seconds_of_steps
 from dist_la.runtime.world import World
 from dist_la.storage.metrics import MetricsLog, Stopwatch
 
@@ -27,17 +26,21 @@ _CHECKUP = {
 class Journal:
     """Averages the steps' figures into records. It makes no collective call, and writes only on the main rank."""
 
-    def __init__(self, folder: Path, step: int, last_step: int, steps_per_epoch: int, log_steps: int, world: World):
+    def __init__(self, folder: Path, step: int, steps_per_epoch: int, settings: TrainSettings, world: World) -> None:
         self.timed = Stopwatch()
         self._metrics = MetricsLog(folder, step) if world.is_main else None
-        self._progress = Progress("training", last_step, step)
-        self._steps_per_epoch, self._log_steps = steps_per_epoch, log_steps
-        self._step, self._images, self._since = step, 0, time.perf_counter()
-        self._window: dict[str, list[float]] = defaultdict(list)
-        self._latest: dict[str, float] = {}
+        self._step, self._steps_per_epoch, self._log_steps = step, steps_per_epoch, settings.monitor.log_steps
+        self._estimate = Estimate(settings, step, steps_per_epoch)
+        self._begin_record()
 
-    def record_step(self, step: int, figures: Mapping[str, float]) -> None:
-        """`figures` are those of the objective, and the learning rate."""
+    def _begin_record(self) -> None:
+        self._images = 0
+        self._sums: dict[str, float] = defaultdict(float)  # of each figure, over the images
+        self._weights: dict[str, float] = defaultdict(float)
+        self._seconds: dict[str, float] = defaultdict(float)
+
+    def record_step(self, step: int, figures: Mapping[str, float], seconds: Mapping[str, float]) -> None:
+        """`figures` are those of the objective, and the learning rate. `seconds` are those of the step's phases."""
         values = dict(figures)
         num_images, cosine, squared = (values.pop(name) for name in ("images", "mean_cosine", "mean_squared_cosine"))
         if num_images >= _ENOUGH_TO_COMPARE:
@@ -45,28 +48,32 @@ class Journal:
             values |= {"embedding/mean_cosine": cosine, "embedding/dimensions": 1 / max(squared, 1e-6)}
         self._step, self._images = step, self._images + int(num_images)
         for name, value in values.items() if num_images else ():
-            self._window[name].append(value)
-        if step % self._log_steps == 0 or time.perf_counter() - self._since > _LOG_SECONDS:
+            self._sums[name] += value * num_images
+            self._weights[name] += num_images
+        for phase, spent in seconds.items():
+            self._seconds[phase] += spent
+        self._estimate.count_step(step, seconds)
+        # An epoch's last batch may be small, and its loss then differs. It gets no record of its own.
+        before_the_last = (step + 1) % self._steps_per_epoch == 0 and self._log_steps > 1
+        if (step % self._log_steps == 0 or seconds_of_steps(self._seconds) > _LOG_SECONDS) and not before_the_last:
             self.flush()
-        self._progress.advance()
 
     def flush(self) -> None:
-        """Write the means of the steps since the last record, with the time that each phase took in all."""
-        if not self._window:
+        """Write the means over the images since the last record, with the time that each phase took in all."""
+        if not self._images:
             return
-        seconds, phases = time.perf_counter() - self._since, self.timed.take()
-        speed = {"images_per_second": self._images / seconds, "data_wait_share": phases["data"] / seconds}
-        means = {name: fmean(values) for name, values in self._window.items()}
-        self.record(means | speed | {f"seconds/{phase}": spent for phase, spent in phases.items()})
-        self._progress.note(
-            f"loss {self._latest.get('loss', float('nan')):.3f}, {speed['images_per_second']:.0f} images/s, "
+        seconds = seconds_of_steps(self._seconds)
+        speed = {"images_per_second": self._images / seconds, "data_wait_share": self._seconds["data"] / seconds}
+        means = {name: total / self._weights[name] for name, total in self._sums.items()}
+        phases = {f"seconds/{phase}": spent for phase, spent in self._seconds.items()}
+        self.record(means | speed | phases | {"images": self._images})
+        self._estimate.progress.note = (
+            f"loss {means['loss']:.3f}, {speed['images_per_second']:.0f} images/s, "
             f"data wait {speed['data_wait_share']:.0%}"
         )
-        self._window.clear()
-        self._images, self._since = 0, time.perf_counter()
+        self._begin_record()
 
     def record(self, values: Mapping[str, float]) -> None:
-        self._latest |= values
         if self._metrics and values:
             self._metrics.write(self._step, self._step / self._steps_per_epoch, values)
 
@@ -84,6 +91,6 @@ class Journal:
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._progress.__exit__()
+        self._estimate.progress.close()
         if self._metrics:
             self._metrics.close()

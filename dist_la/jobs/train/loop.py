@@ -38,6 +38,7 @@ class _Report:
     step: int  # the number of steps taken with this one
     rate: float
     figures: Readback
+    seconds: dict[str, float]  # of each phase since the step before
 
 
 class _Embedder(nn.Module):
@@ -84,7 +85,7 @@ class Loop:
             self.evaluate()
         self.give_up_if_collapsed()
         while cursor.step < self.last_step:
-            if self.stopping or self.context.should_stop():  # all is saved at this point, and clustering can be slow
+            if self.stopping or self.context.should_stop():  # all is saved at this point
                 return False
             self.train_epoch()
             if cursor.between_epochs or cursor.step == self.last_step:
@@ -138,7 +139,7 @@ class Loop:
             state.log_partition = outcome.log_partition
         cursor.count_step()
         self.read_report()
-        self._unread = _Report(cursor.step, rate, figures)
+        self._unread = _Report(cursor.step, rate, figures, timed.take())
 
     def read_report(self) -> None:
         """Act on the report that is still unread, if there is one. All ranks read the same."""
@@ -154,7 +155,7 @@ class Loop:
             with self.journal.timed("checkpoint"):
                 self.checkpointer.finish()
         self.state.collapse.record_step(figures["images"], figures["mean_squared_cosine"])
-        self.journal.record_step(report.step, figures | {"lr": report.rate})
+        self.journal.record_step(report.step, figures | {"lr": report.rate}, report.seconds)
 
     def save(self) -> None:
         """Any checkpoint may be used as an encoder, so each has a whitening that fits its weights."""
@@ -201,7 +202,7 @@ class Loop:
         if wanted.backend == "faiss":  # it can take minutes and run out of memory, which must not cost the epoch
             with self.journal.timed("checkpoint"):
                 self.checkpointer.finish()
-        with self.journal.timed("clustering", unbounded=True):
+        with self.journal.timed("clustering", unbounded=True), self.checkpointer.nothing_to_save():
             sizes = wanted.cluster_counts(state.bank.size), wanted.repeats, wanted.iterations
             start = (
                 warm_starts(state.labels, self.cursor.epoch) if wanted.warm_start and state.labels is not None else None
@@ -211,5 +212,5 @@ class Loop:
         self.journal.record_clustering(clustering)
 
     def evaluate(self) -> None:
-        with self.journal.timed("knn"):
+        with self.journal.timed("knn"), self.checkpointer.nothing_to_save():
             self.journal.record_checkup(self.monitor.measure(self.extractor, self.state.bank))

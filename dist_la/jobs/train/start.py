@@ -1,7 +1,5 @@
 """The encoder and the bank with which a new run begins."""
 
-from collections.abc import Callable
-
 import numpy as np
 import torch
 from torch import nn
@@ -32,12 +30,7 @@ def build_encoder(settings: TrainSettings, world: World) -> Encoder:
 
 
 def start(
-    extractor: Extractor,
-    source: Encoder | None,
-    bank: MemoryBank,
-    settings: TrainSettings,
-    index: Index,
-    check_stop: Callable[[], None],
+    extractor: Extractor, source: Encoder | None, bank: MemoryBank, settings: TrainSettings, index: Index
 ) -> None:
     """Set what a new run takes from its images, and from `source`, the encoder that `init_from` names.
 
@@ -49,12 +42,11 @@ def start(
         has_head = extractor.network.take_weights(source, str(settings.init_from))
         unseen = np.arange(len(index))
         if settings.model.head == "adapter":
-            ids, embeddings = fit_adapter(extractor, index, settings, check_stop)
+            ids, embeddings = fit_adapter(extractor, index, settings)
             bank.absorb(ids, embeddings, torch.ones_like(ids, dtype=torch.bool), mix=1)
             unseen = np.setdiff1d(unseen, ids.cpu().numpy(), assume_unique=True)
         elif not has_head:
             start_head(extractor, index)
         for ids, vectors in extractor.batches(index, [EMBEDDING], unseen) if len(unseen) else ():
             bank.update(ids, vectors[EMBEDDING], mix=1)
-            check_stop()
     fit_whitening(extractor, index)

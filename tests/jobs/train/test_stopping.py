@@ -1,15 +1,20 @@
-"""A stop signal never changes the model, whenever it comes."""
+"""A stop signal ends any phase within seconds, says what was kept, and never changes the model."""
 
+import os
 import signal
+import time
+from pkgutil import resolve_name
 
 import pytest
 
 from dist_la import load_encoder
+from dist_la.encoders.encoder import Encoder
 from dist_la.jobs.train import loop
-from dist_la.runtime.stop import Stopped
+from dist_la.runtime.stop import EXIT_STOPPED, Stopped
 from dist_la.storage import metrics
 from dist_la.storage.checkpoints import list_checkpoints, step_of
-from tests.support import assert_same_checkpoint, run, train_words
+from tests.support import as_command_line, assert_same_checkpoint, run, train_words
+from tools.ranks import Ranks
 
 CHANGES = ["batch_size=34", "epochs=2", "model.whiten=0.4", "monitor.images=8", "checkpoint.keep=9"]
 
@@ -53,3 +58,38 @@ def test_a_signal_changes_neither_the_stopped_model_nor_the_final_one(
     assert sent and run("status", tmp_path)["state"] == "done"
     assert load_encoder(tmp_path / "export").fingerprint() == load_encoder(unbroken / "export").fingerprint()
     assert_same_checkpoint(tmp_path, unbroken)
+
+
+def signal_and_stall(*arguments, **keywords):
+    os.kill(os.getpid(), signal.SIGINT)
+    time.sleep(600)
+
+
+def test_adapt_stops_in_its_first_pass_and_does_not_claim_to_have_saved(data, finished_run, tmp_path, monkeypatch):
+    monkeypatch.setattr(Encoder, "normalise", signal_and_stall)
+    with pytest.raises(Stopped, match="Nothing was saved yet"):
+        run("train", "adapt", f"data={data / 'shards'}", f"init_from={finished_run}", f"out={tmp_path}", "device=cpu")
+    assert not list(tmp_path.iterdir())
+
+
+def with_a_stall_on_the_last_rank(owner, name, *words):
+    """The other ranks hear no signal, and wait in a collective."""
+    if int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1:
+        setattr(resolve_name(owner), name, signal_and_stall)
+    as_command_line(*words)
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_long_clustering_stops_at_once_and_the_run_resumes(data, tmp_path, size):
+    line = train_words(data / "shards", tmp_path, "monitor.images=0")
+    with Ranks(size, with_a_stall_on_the_last_rank, loop.__name__, "cluster", *line) as ranks:
+        assert ranks.wait(60) == [EXIT_STOPPED] * size and not ranks.survivors()
+        assert ranks.output.count("is saved up to step 5.") == 1 and "error" not in ranks.output
+    assert run("status", tmp_path)["state"] == "stopped"
+    run(*line)
+    assert run("status", tmp_path)["state"] == "done"
+
+
+def test_an_evaluation_stops_at_once_on_all_ranks(own_run):
+    with Ranks(2, with_a_stall_on_the_last_rank, "dist_la.measures.knn", "votes", "eval", "knn", own_run) as ranks:
+        assert ranks.wait(60) == [EXIT_STOPPED] * 2 and ranks.output.count("stopped before the end") == 1

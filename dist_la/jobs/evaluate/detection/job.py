@@ -164,7 +164,7 @@ def _fine_tune(
             optimizer.step()
             due = step + 1 == last_step or (step + 1) % settings.checkpoint_steps == 0
             checkpointer.end_step(step + 1, due, context.should_stop())
-            progress.note(f"loss {loss.item():.3f}")
+            progress.note = f"loss {loss.item():.3f}"
             progress.advance()
 
 
