@@ -140,12 +140,12 @@ class _EvaluateSettings(TypedDict, total=False):
 class _ImageChanges(TypedDict, total=False):
     size: int | None
     crop_fraction: float | None
-    interpolation: StrPath | None
+    interpolation: Literal["bilinear", "bicubic"] | None
     mean: float | Sequence[float] | None
     std: float | Sequence[float] | None
+    reduce_jpeg: bool | None
     value_range: float | Sequence[float] | None
     bands: int | Sequence[int] | None
-    reduce_jpeg: bool | None
 
 
 class _LabelledData(TypedDict, total=False):
@@ -216,21 +216,6 @@ class _DetectionSchedule(TypedDict, total=False):
 
 
 class _SourceSettings(TypedDict, total=False):
-    member: StrPath | None
-    label_field: StrPath | None
-    image_column: StrPath | None
-    label_column: StrPath | None
-    trust_labels: bool
-    cache_dir: StrPath | None
-    cache_gb: float
-    block_size: int | None
-    open_blocks: int | None
-    workers: int | None
-    max_unreadable: float
-    source: StrPath
-
-
-class _GivenData(TypedDict, total=False):
     member: StrPath | None
     label_field: StrPath | None
     image_column: StrPath | None
@@ -419,10 +404,10 @@ class Compare(TypedDict, total=False):
     device: Literal["auto", "cpu", "cuda"]
     precision: Literal["auto", "fp32", "bf16"]
     hang_seconds: float
+    batch_size: int | None
     evaluations: StrPath | Sequence[StrPath]
     layer: StrPath
     out: StrPath | None
-    batch_size: int | None
     image: _ImageChanges
     data: StrPath | _LabelledData
 
@@ -454,7 +439,7 @@ class Suggest(TypedDict, total=False):
     layer: StrPath | None
     out: StrPath
     count: int
-    data: StrPath | _GivenData
+    data: StrPath | _SourceSettings
     exclude: StrPath | Sequence[StrPath]
     ignore_labels: bool | None
     pictures: StrPath | None
@@ -508,9 +493,9 @@ class ClassifierPredict(TypedDict, total=False):
     hang_seconds: float
     batch_size: int | None
     data: StrPath | _SourceSettings
+    min_probability: float
     out: StrPath | None
     top: int
-    min_probability: float
 
 
 class Online(TypedDict, total=False):
@@ -584,7 +569,7 @@ class Duplicates(TypedDict, total=False):
     batch_size: int | None
     image: _ImageChanges
     layer: StrPath | None
-    data: StrPath | _GivenData
+    data: StrPath | _SourceSettings
     against: StrPath | None
     out: StrPath | None
     min_cosine: float | None

@@ -43,7 +43,7 @@ def _split_list(value: Any) -> Any:
 
 
 def absolute_path(path: str | Path) -> Path:
-    """With `~` spelt out. A name such as `~old`, which is no user's, stays a name."""
+    """The absolute path, with `~` expanded. A name such as `~old`, which is no user's, stays a name."""
     return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 (pathlib raises on such a name)
 
 
@@ -53,6 +53,8 @@ Many = Annotated[tuple[T, ...], BeforeValidator(_split_list)]  # `[1, 2]` in a r
 StrPath = str | os.PathLike[str]
 Share = Annotated[float, Field(ge=0, le=1)]
 Location = Annotated[Path, AfterValidator(absolute_path)]
+Compile = Annotated[bool, Field(description="Run the training step through torch.compile, which needs a C++ compiler.")]
+MaxSteps = Annotated[int | None, Field(ge=0, description="Stop after this step, without changing the schedule.")]
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,16 @@ def with_defaults(**defaults: Any) -> Callable[[type[S]], type[S]]:
     return decorate
 
 
+def optional_fields_of(original: type[Settings], remark: str) -> Callable[[type[S]], type[S]]:
+    """Give a section each setting of `original`, with None as its default and `remark` after its help."""
+    own_first = sorted(original.model_fields.items(), key=lambda item: item[0] not in original.__annotations__)
+    optional: dict[str, Any] = {
+        name: (field.rebuild_annotation() | None, Field(None, description=f"{field.description} {remark}"))
+        for name, field in own_first
+    }
+    return lambda kind: create_model(kind.__name__, __base__=kind, __module__=kind.__module__, **optional)
+
+
 class JobSettings(Settings):
     """What every job that runs a network shares."""
 
@@ -93,7 +105,7 @@ class JobSettings(Settings):
 
 def read_yaml(path: Path) -> dict[str, Any]:
     """A YAML mapping whose scalars are text or None, with dotted keys turned into sections."""
-    tree = plain_yaml.read(path)
+    tree = plain_yaml.read_as_text(path)
     if not isinstance(tree, dict):
         raise UsageError(f"{path} must hold `key: value` lines")
     counts = Counter(key for name, value in tree.items() for key in flatten({str(name): value}))
@@ -109,7 +121,7 @@ def recipe_names(folder: Path = RECIPES) -> list[str]:
 def read_recipe(
     name: str, kind: type[Settings], folder: Path = RECIPES, children: tuple[Path, ...] = ()
 ) -> dict[str, Any]:
-    """Read a YAML file of `kind` of settings, or the recipe of that name in `folder`, on top of its `base` recipe."""
+    """Read a YAML file, or the recipe of that name in `folder`, over its `base`. `children` are based on this one."""
     nearby = (children[-1].parent if children else Path()) / Path(name).expanduser()
     path = next((path.resolve() for path in (nearby, folder / f"{name}.yaml") if os.path.isfile(path)), None)  # noqa: PTH113
     if path is None:

@@ -4,9 +4,9 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field, PositiveInt
 
-from dist_la.config import JobSettings, Location, Settings, Share
+from dist_la.config import Location, Settings, Share
 from dist_la.config.data import SourceSettings
-from dist_la.config.images import EncoderJobSettings
+from dist_la.config.images import EncoderJobSettings, ExtractionSettings
 
 Method = Literal["ncm", "ncmml", "ncmc", "lmnn"]
 
@@ -17,7 +17,7 @@ class EstimatorSettings(Settings):
     freeze_metric: bool = False
     """Leave the metric of NCMML and NCMC as the first fit made it when classes are added, as the paper does."""
     shrink_means: bool = True
-    """Draw the mean of a small class towards the other means, in NCMML and NCMC. Without this it seldom wins."""
+    """In NCMML and NCMC, draw a small class's mean towards the others. Otherwise it is seldom predicted."""
     tilt: bool = True
     """Let NCMML learn a linear correction of each class's score, which gains up to a point of accuracy."""
     objective: Literal["full", "small-batch"] = "full"
@@ -27,7 +27,7 @@ class EstimatorSettings(Settings):
     metric: Literal["trained", "reused"] = "trained"
     """Whether NCMC trains its metric with the centroids, or reuses the one that NCMML learns with the means."""
     targets: Literal["fixed", "class", "dynamic"] = "dynamic"
-    """The examples that LMNN pulls each one towards: its class's nearest at the start, any, or the nearest by now."""
+    """LMNN pulls each example towards others of its class: those nearest at the start, any, or those nearest now."""
 
 
 MIN_PROBABILITY = 0.7
@@ -39,7 +39,9 @@ def _not_one(folds: int) -> int:
     return folds
 
 
-Folds = Annotated[int, Field(ge=0), AfterValidator(_not_one)]
+_FOLDS = "How many parts the cross-validation tests in turn. 0 skips it."
+Folds = Annotated[int, Field(ge=0, description=_FOLDS), AfterValidator(_not_one)]
+ClassifierFolder = Annotated[Location, Field(description="The folder that `classifier fit` wrote.")]
 
 
 class FitSettings(EncoderJobSettings):
@@ -52,16 +54,12 @@ class FitSettings(EncoderJobSettings):
     """Use only this layer's features: pooled, backbone, embedding, or a feature map (conv1, ...), which is averaged.
     By default the pooled features together with the trained embedding, or the layer that `embed` stored."""
     folds: Folds = 5
-    """How many parts the cross-validation tests in turn. 0 skips it."""
     data: SourceSettings
     estimator: EstimatorSettings
 
 
-class UseSettings(JobSettings):
-    folder: Location
-    """The folder that `classifier fit` wrote."""
-    batch_size: PositiveInt | None = None
-    """Images in one pass through the network; by default what suits the device and the image size."""
+class UseSettings(ExtractionSettings):
+    folder: ClassifierFolder
     data: SourceSettings
 
 
@@ -70,27 +68,23 @@ class AddSettings(UseSettings):
     """The class of all these images. By default each has its own label, and those without one are passed over."""
     refit: bool | None = None
     """Learn the metric again from all examples, or only update it, which is far quicker. By default it is learned
-    again up to 5,000 examples, and when a tenth of them are new to it."""
+    again up to 5,000 examples, and beyond that once a tenth of them are new since it was last learned."""
     folds: Folds = 5
-    """How many parts the cross-validation tests in turn. 0 skips it."""
 
 
 class RemoveSettings(Settings):
-    folder: Location
-    """The folder that `classifier fit` wrote."""
+    folder: ClassifierFolder
     classes: str | tuple[str, ...] = Field(min_length=1)
     """The name of the class to forget, or several with commas between."""
 
 
 class TestSettings(UseSettings):
     min_probability: Share = MIN_PROBABILITY
-    """An image counts as doubtful if its likeliest class has a lower probability than this."""
+    """An image is marked `unsure` if its likeliest class has a lower probability than this."""
 
 
-class PredictSettings(UseSettings):
+class PredictSettings(TestSettings):
     out: Location | None = None
     """The CSV file to write. Without it, each image's likeliest class is printed."""
     top: PositiveInt = 3
     """How many classes to list for each image."""
-    min_probability: Share = MIN_PROBABILITY
-    """An image is marked `unsure` if its likeliest class has a lower probability than this."""

@@ -9,11 +9,12 @@ from dist_la.config import JobSettings, Location, Many, Settings
 from dist_la.config.data import LoaderSettings, MovedData, SourceSettings
 from dist_la.config.images import EncoderJobSettings
 from dist_la.config.locations import Source
+from dist_la.config.model import Layer
 
 
 class PackSettings(LoaderSettings):
     source: Source
-    """Any data source."""
+    """The images to pack: a folder, a list, shards, Parquet files or a URL."""
     out: Location
     """The folder for the shards."""
     shard_size: int = Field(1250, ge=1, le=1_000_000)
@@ -31,15 +32,13 @@ class PackSettings(LoaderSettings):
 class EmbedSettings(EncoderJobSettings):
     out: Location
     """The folder for the features. Repeating the command brings it up to date with the images."""
-    layer: str = "pooled"
-    """The features to store: pooled, backbone, embedding, or a feature map (conv1, ...), which is averaged."""
+    layer: Layer = "pooled"
     data: SourceSettings
 
 
 class ExportSettings(Settings):
     encoder: str
-    """A run folder, one of its checkpoints, an export, timm:<name>, or your own weights as FILE::timm:<name> or
-    FILE::torchvision:<name>. With format=onnx, also a classifier's folder."""
+    """Any encoder that `embed` takes, such as a run folder. With format=onnx, also a classifier's folder."""
     out: Location
     """The file to write, ending in .onnx for that format and otherwise in .safetensors."""
     format: Literal["dist_la", "torchvision", "timm", "onnx"] = "dist_la"

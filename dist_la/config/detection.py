@@ -2,9 +2,9 @@
 
 from typing import Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
-from dist_la.config import Location, Many, Settings
+from dist_la.config import Location, Many, Settings, with_defaults
 from dist_la.config.evaluate import EvalSettings
 from dist_la.config.optimizer import OptimizerSettings, ScheduleSettings
 
@@ -37,16 +37,12 @@ class VocData(Settings):
     """The list in ImageSets/Main to test on."""
 
 
-class DetectionOptimizer(OptimizerSettings):
-    lr: PositiveFloat = 0.01
-    """The peak learning rate. It is not scaled with the batch size."""
+@with_defaults(lr=0.01)
+class DetectionOptimizer(OptimizerSettings): ...
 
 
-class DetectionSchedule(ScheduleSettings):
-    milestones: Many[PositiveFloat] = (19, 25)
-    """With kind=step, the epochs after which the learning rate is multiplied by `factor`."""
-    ramp_epochs: NonNegativeFloat = 1
-    """The learning rate rises linearly over this many epochs."""
+@with_defaults(milestones=(19, 25), ramp_epochs=1)
+class DetectionSchedule(ScheduleSettings): ...
 
 
 class DetectionSettings(EvalSettings):

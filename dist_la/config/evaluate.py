@@ -4,13 +4,14 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
-from dist_la.config import JobSettings, Location, Many
+from dist_la.config import Location, Many, with_defaults
 from dist_la.config.catalogue import EVALUATIONS, JOBS
 from dist_la.config.classifier import EstimatorSettings, Method
 from dist_la.config.data import StreamSettings
-from dist_la.config.images import AugmentSettings, EncoderJobSettings, ImageChanges
+from dist_la.config.images import AugmentSettings, EncoderJobSettings, ExtractionSettings, ImageChanges
 from dist_la.config.locations import Source
-from dist_la.config.model import EMBEDDING
+from dist_la.config.method import Temperature
+from dist_la.config.model import EMBEDDING, Layer
 from dist_la.config.optimizer import ScheduleSettings
 
 DEFAULT_K, DEFAULT_TEMPERATURE = 200, 0.07
@@ -54,22 +55,21 @@ class LabelledSettings(EvalSettings):
     data: LabelledData
 
     def protocol(self) -> dict[str, Any]:
-        """The sets count by their fingerprints, whatever settings opened them."""
+        """Without `data`: a result knows its sets by their fingerprints, whatever settings opened them."""
         return {name: value for name, value in super().protocol().items() if name not in ("data", "batch_size")}
 
 
 class LayerSettings(LabelledSettings):
-    layer: str = "pooled"
-    """The features to measure: pooled, backbone, embedding, or a feature map (conv1, ...), which is averaged."""
+    layer: Layer = "pooled"
 
 
 class KnnSettings(LayerSettings):
     k: Many[PositiveInt] = Field((DEFAULT_K,), min_length=1)
     """How many neighbours vote. Several values share one search, and the first gives `top1`."""
-    temperature: float = Field(DEFAULT_TEMPERATURE, ge=0.003)
+    temperature: Temperature = DEFAULT_TEMPERATURE
     """A neighbour's vote weighs exp(cosine / temperature)."""
     gallery: Literal["images", "bank"] = "images"
-    """Who votes: `images` embeds the training images now, and `bank` takes the checkpoint's (with layer=embedding)."""
+    """What votes: the training `images`, embedded now, or the checkpoint's `bank`, which needs layer=embedding."""
 
     @model_validator(mode="after")
     def _bank_holds_embeddings(self) -> Self:
@@ -93,9 +93,8 @@ class ClusteringAccuracySettings(LayerSettings):
 _SGD_ONLY = ("epochs", "rates", "momentum", "weight_decay", "crops", "augment", "schedule")
 
 
-class ProbeSchedule(ScheduleSettings):
-    milestones: Many[PositiveFloat] = (30, 60)
-    """With kind=step, the epochs after which the learning rate is multiplied by `factor`."""
+@with_defaults(milestones=(30, 60))
+class ProbeSchedule(ScheduleSettings): ...
 
 
 class LinearSettings(LabelledSettings):
@@ -142,22 +141,19 @@ class NcmSettings(LayerSettings):
     new_share: float = Field(0.2, ge=0, lt=1)
     """The share of the classes to leave out of a second fit and add afterwards. 0 skips that measurement."""
     shots: Many[PositiveInt] = (1, 10, 100)
-    """How many images each class that `new_share` left out is added from. It is also added from all its images."""
+    """The classes that `new_share` leaves out are added back from this many images each, and from all of theirs."""
     estimator: EstimatorSettings
 
 
-class CompareSettings(JobSettings):
+class CompareSettings(ExtractionSettings):
     encoder: tuple[str, ...] = Field(min_length=1)
     """The encoders: run folders, checkpoints, exports or timm:<name>."""
     evaluations: Many[str] = Field(("fewshot", "knn", "clustering"), min_length=1)
     """The kinds of `eval` to run on each encoder, with their default settings. Any but detect will do."""
-    layer: str = "pooled"
-    """The features to measure: pooled, backbone, embedding, or a feature map (conv1, ...), which is averaged."""
+    layer: Layer = "pooled"
     out: Location | None = None
-    """A folder in which each encoder gets one for its results. By default they go to the encoder's run, or to the
-    cache if it has none."""
-    batch_size: PositiveInt | None = None
-    """Images in one pass through the network, over all ranks; by default what suits the device and the image size."""
+    """The folder for the results, with a subfolder for each encoder. By default they go to the encoder's run, or to
+    the cache if it has none."""
     image: ImageChanges
     data: LabelledData
 
@@ -166,5 +162,5 @@ class CompareSettings(JobSettings):
     def _by_labels(cls, kinds: tuple[str, ...]) -> tuple[str, ...]:
         for kind in kinds:
             if kind not in EVALUATIONS or not issubclass(JOBS[f"eval {kind}"].settings_class, LabelledSettings):
-                raise ValueError(f"{kind} is no evaluation by labelled images, such as fewshot, knn or linear")
+                raise ValueError(f"`compare` cannot run {kind}. Choose evaluations such as fewshot, knn or linear")
         return kinds

@@ -3,7 +3,7 @@
 from pydantic import Field, PositiveInt
 
 from dist_la.config import Location, Many
-from dist_la.config.data import LoaderSettings, MovedData
+from dist_la.config.data import LoaderSettings, MovedData, SourceSettings
 from dist_la.config.images import EncoderJobSettings
 from dist_la.config.locations import Source
 
@@ -14,11 +14,6 @@ class FeatureSpaceSettings(EncoderJobSettings):
     layer: str | None = None
     """The layer whose features are compared. By default the one that a classifier or `embed`'s folder was made with,
     `embedding` when `data` is left out, and otherwise `pooled`."""
-
-
-class GivenData(LoaderSettings):
-    source: Source
-    """The images, or the folder in which `embed` has stored their features. `data=` is short for this setting."""
 
 
 class GivenOrTrainingData(MovedData, LoaderSettings):
@@ -32,7 +27,7 @@ class SuggestSettings(FeatureSpaceSettings):
     """The folder for this round: label.html to label on, and labels.csv with the images' keys."""
     count: int = Field(30, ge=1, le=2000)
     """How many images to suggest. Two or three for each class that you expect make a good first round."""
-    data: GivenData
+    data: SourceSettings
     exclude: Many[Location] = ()
     """Earlier rounds' folders, or lists of labels. None of their images is suggested again, not even a skipped one.
     The images that a classifier has learned from are always left out."""
@@ -63,7 +58,7 @@ class ClusterSettings(FeatureSpaceSettings):
 
 
 class DuplicateSettings(FeatureSpaceSettings):
-    data: GivenData
+    data: SourceSettings
     against: Source | None = None
     """Other images, or their features, in which to look for copies of `data`. By default it looks within `data`."""
     out: Location | None = None

@@ -4,9 +4,9 @@ import math
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, PositiveInt, field_validator
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
-from dist_la.config import IfNotStored, JobSettings, Many, Settings, Share, as_stored, build
+from dist_la.config import IfNotStored, JobSettings, Many, Settings, Share, as_stored, build, optional_fields_of
 
 
 class PixelSettings(Settings):
@@ -27,9 +27,6 @@ class PixelSettings(Settings):
         return ends
 
 
-Positive = Annotated[float, Field(gt=0)]
-
-
 class ImageSettings(PixelSettings):
     """How an image becomes the encoder's input."""
 
@@ -41,7 +38,7 @@ class ImageSettings(PixelSettings):
     """The filter that resizes images and crops."""
     mean: Many[float] = Field((0.485, 0.456, 0.406), min_length=3, max_length=3)
     """Subtracted from the red, green and blue values, which lie in [0, 1]."""
-    std: Many[Positive] = Field((0.229, 0.224, 0.225), min_length=3, max_length=3)
+    std: Many[PositiveFloat] = Field((0.229, 0.224, 0.225), min_length=3, max_length=3)
     """Divides the red, green and blue values, once `mean` is subtracted."""
     reduce_jpeg: Annotated[bool, IfNotStored(False)] = True
     """Decode a JPEG that is far larger than its centre crop at a reduced scale, which is several times as fast."""
@@ -56,7 +53,7 @@ class ImageSettings(PixelSettings):
         return {name: value for name, value in self.model_dump(mode="json").items() if value}
 
     def differences(self, recorded: Mapping[str, Any]) -> list[str]:
-        """The names of the settings that keep features with the `recorded` ones from standing beside this one's."""
+        """The names of the settings that make features from the `recorded` ones incomparable with ours."""
         theirs = build(ImageSettings, as_stored(ImageSettings, recorded))
         # Features without a range are of 8-bit files, which no range changes.
         harmless = ("reduce_jpeg", "value_range") if theirs.value_range is None else ("reduce_jpeg",)
@@ -67,13 +64,13 @@ class AugmentSettings(Settings):
     """The training views. The defaults are the paper's."""
 
     size: int | None = Field(None, ge=8, le=4096)
-    """The side of a training view; by default `image.size`."""
+    """The side in pixels of the random crops that training sees; by default `image.size`."""
     min_area: float = Field(0.2, gt=0, le=1)
     """The smallest share of the image that a crop covers."""
     max_ratio: float = Field(4 / 3, ge=1)
-    """The most that a crop's longer side exceeds its shorter."""
+    """The greatest ratio of a crop's longer side to its shorter one."""
     flip: Share = 0.5
-    """The chance of a horizontal flip."""
+    """The chance that a view is mirrored from left to right."""
     grey: Share = 0.2
     """The chance that a view is turned grey."""
     jitter: Share = 1.0
@@ -88,35 +85,20 @@ class AugmentSettings(Settings):
     """The largest shift of the hue, in turns of the colour wheel."""
 
 
+@optional_fields_of(ImageSettings, "The encoder's own value, if it has one, is the default.")
 class ImageChanges(Settings):
     """Changes to how an encoder prepares images. What is not given stays as the encoder has it."""
 
-    size: int | None = None
-    """The side of the centre crop, in pixels; by default the encoder's own."""
-    crop_fraction: float | None = None
-    """The share of the shorter side that the centre crop keeps; by default the encoder's own."""
-    interpolation: str | None = None
-    """The filter that resizes images, bilinear or bicubic; by default the encoder's own."""
-    mean: Many[float] | None = None
-    """Subtracted from the red, green and blue values, which lie in [0, 1]; by default the encoder's own."""
-    std: Many[float] | None = None
-    """Divides the red, green and blue values, once `mean` is subtracted; by default the encoder's own."""
-    value_range: Many[float] | None = None
-    """The values that stand for black and for white in files of more than 8 bits, such as 0,4095. By default the
-    encoder's own, or else they are measured on a sample of the images."""
-    bands: Many[int] | None = None
-    """The bands to use as red, green and blue in files that have more than three, counted from 1, such as 4,3,2. By
-    default the encoder's own, or else the first three."""
-    reduce_jpeg: bool | None = None
-    """Decode a JPEG that is far larger than its centre crop at a reduced scale; by default as the encoder does."""
+
+class ExtractionSettings(JobSettings):
+    """What the jobs that pass images through a trained network share."""
+
+    batch_size: PositiveInt | None = None
+    """Images in one pass through the network, over all ranks; by default what suits the device and the image size."""
 
 
-class EncoderJobSettings(JobSettings):
-    """What the jobs that run a trained encoder share."""
-
+class EncoderJobSettings(ExtractionSettings):
     encoder: str
     """A run folder, one of its checkpoints, an export, timm:<name>, or your own weights as FILE::timm:<name> or
     FILE::torchvision:<name>."""
-    batch_size: PositiveInt | None = None
-    """Images in one pass through the network, over all ranks; by default what suits the device and the image size."""
     image: ImageChanges

@@ -39,7 +39,7 @@ class AggregationSettings(Settings):
     temperature: Temperature = 0.07
     """The temperature of the Local Aggregation loss (τ)."""
     weight: PositiveFloat = 1.0
-    """The weight of the Local Aggregation loss beside the instance term."""
+    """The weight of the Local Aggregation loss, where it is added to the loss that tells each image from the others."""
     agreement_power: PositiveFloat = 1.0
     """The `neighbours` loss pulls a row by the number of clusters that it shares with the image, to this power."""
     views: Literal["first", "all"] = "first"
@@ -54,7 +54,7 @@ class AggregationSettings(Settings):
 
     @property
     def share_searched(self) -> float:
-        """With a single background neighbour, the loss would be zero."""
+        """`search_share`, raised to leave 8 background neighbours. With a single one, the loss would be zero."""
         return min(1, max(self.search_share, 8 / self.k))
 
 
@@ -93,7 +93,7 @@ class SavingSettings(CheckpointSettings):
 
 class MonitorSettings(Settings):
     every_epochs: PositiveInt | None = None
-    """Epochs between measurements of kNN accuracy and the features' health. By default they get a tenth of the work."""
+    """Epochs between checks of kNN accuracy and of the features. By default they take about a tenth of the work."""
     images: NonNegativeInt = 10_000
     """The most queries, and the most gallery images, that the monitor embeds. 0 turns its measurements off."""
     log_steps: PositiveInt = 20

@@ -1,18 +1,19 @@
 """The settings of a network."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field, PositiveInt, field_validator, model_validator
 
 from dist_la.config import Many, Settings
 
-# The layers that are vectors, besides POOLED, which is what an encoder returns.
 BACKBONES = (
     *("alexnet", "vgg16", "resnet18", "resnet50", "resnet18-preact", "resnet50-preact", "resnet18-32px"),
     *("resnet18-slim", "small", "small-whitened"),
 )
 TIMM, TORCHVISION = "timm:", "torchvision:"  # before the name of one of those libraries' networks
 EMBEDDING = "embedding"  # the head's output, which the loss sees and the bank holds
+_LAYER = "The features to use: pooled, backbone, embedding, or a feature map (conv1, ...), which is averaged."
+Layer = Annotated[str, Field(description=_LAYER)]
 
 
 class ModelSettings(Settings):
@@ -23,11 +24,11 @@ class ModelSettings(Settings):
     """The channels of each convolution of the backbones `small` and `small-whitened`."""
     head: Literal["linear", "mlp", "plain-mlp", "adapter", "none"] = "linear"
     """What maps the backbone's output to the embedding that the loss sees. `mlp` has BatchNorm, `plain-mlp` has none,
-    and `adapter` is the one of `model.features=adapted`."""
+    and `adapter` goes with `model.features=adapted`."""
     hidden: PositiveInt = 2048
     """The width of the hidden layer in an MLP head and in the adapter."""
     dim: PositiveInt = 128
-    """The size of the embedding, D."""
+    """How many values the embedding has (the paper's D)."""
     whiten: float = Field(0, ge=0, le=0.5)
     """How far the encoder's features are decorrelated on the training images: 0 not at all, 0.5 fully."""
     features: Literal["backbone", "joined", "adapted"] = "backbone"
@@ -48,5 +49,5 @@ class ModelSettings(Settings):
         if (self.head == "adapter") != (self.features == "adapted"):
             raise ValueError("model.head=adapter and model.features=adapted need each other")
         if self.head == "none" and self.features == "joined":
-            raise ValueError("model.features=joined needs a head")
+            raise ValueError("model.features=joined needs a model.head other than none")
         return self

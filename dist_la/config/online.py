@@ -2,12 +2,13 @@
 
 from typing import Any, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt
 
-from dist_la.config import JobSettings, Location, with_defaults
+from dist_la.config import Compile, JobSettings, Location, MaxSteps, with_defaults
 from dist_la.config.data import LoaderSettings
 from dist_la.config.images import AugmentSettings, ImageSettings
 from dist_la.config.locations import Source, for_storage
+from dist_la.config.method import Temperature
 from dist_la.config.model import ModelSettings
 from dist_la.config.optimizer import CheckpointSettings
 
@@ -42,12 +43,11 @@ class LearnerSettings(JobSettings):
     """How many exemplars a step replays. By default the paper's: 100 for `scr`, and 10 for `er`."""
     lr: PositiveFloat = 0.1
     """The learning rate of plain SGD."""
-    temperature: float = Field(0.1, ge=0.003)
+    temperature: Temperature = 0.1
     """The temperature of the contrastive loss (τ)."""
     init_from: str | None = None
     """An encoder to start from. Its backbone and its normalisation replace those of `model` and `image`."""
-    compile: bool = False
-    """Run the network through torch.compile, which needs a C++ compiler."""
+    compile: Compile = False
     image: _Image
     augment: _Augment
     model: _Model
@@ -72,11 +72,10 @@ class OnlineSettings(LearnerSettings):
     images_per_class: PositiveInt | None = None
     """Shorten the stream to this many images of each class."""
     review: bool | None = None
-    """End each task with a pass over the buffer at a tenth of the rate. By default for `scr` alone."""
+    """End each task with a pass over the buffer at a tenth of the learning rate. By default only `scr` does."""
     repeats: PositiveInt = 1
-    """How many runs to make, with the seeds `seed`, `seed` + 1, ... Two give intervals. It may be raised later."""
-    max_steps: NonNegativeInt | None = None
-    """Stop after this step."""
+    """How many runs to make, each with the next seed. From two on, results have intervals. It may be raised later."""
+    max_steps: MaxSteps = None
     data: StreamData
     checkpoint: _Checkpoint
 
@@ -85,7 +84,7 @@ class OnlineSettings(LearnerSettings):
         return self.method == "scr" if self.review is None else self.review
 
     def stored(self) -> dict[str, Any]:
-        """As the run folder keeps them."""
+        """The settings as a run folder keeps them, without the secrets in their sources."""
         tree = self.model_dump(mode="json")
         tree["data"] |= {name: for_storage(tree["data"][name]) for name in ("train", "val")}
         return tree

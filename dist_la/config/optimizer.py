@@ -18,17 +18,10 @@ class OptimizerSettings(Settings):
     weight_decay: float = Field(1e-4, ge=0)
     """The weight decay. It is not applied to normalisation layers and biases."""
 
-    def share_of_rate(self, depth: float) -> float:
-        """What a layer gets of the learning rate. `depth` is 0 for the first trained layer and 1 for the last."""
-        return 1.0
-
 
 class LayerwiseOptimizerSettings(OptimizerSettings):
     first_layer_rate: float = Field(1.0, gt=0, le=1)
     """The first trained layer's share of the learning rate. The shares rise geometrically to 1 at the last layer."""
-
-    def share_of_rate(self, depth: float) -> float:
-        return self.first_layer_rate ** (1 - depth)
 
     @model_validator(mode="after")
     def _supported(self) -> "LayerwiseOptimizerSettings":

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from dist_la.config import JobSettings, Location, Settings, flatten, merge
+from dist_la.config import Compile, JobSettings, Location, MaxSteps, Settings, flatten, merge
 from dist_la.config.catalogue import EVALUATIONS
 from dist_la.config.data import StreamSettings
 from dist_la.config.images import AugmentSettings, ImageSettings
@@ -25,7 +25,7 @@ from dist_la.config.optimizer import LayerwiseOptimizerSettings, ScheduleSetting
 
 
 def _split_jobs(given: Any) -> Any:
-    """A comma parts two jobs, unless it lies in a job's own list, as in `linear layers=conv1,pooled`."""
+    """A comma separates two jobs, unless it lies in a job's own list, as in `linear layers=conv1,pooled`."""
     pieces = given.removeprefix("[").removesuffix("]").split(",") if isinstance(given, str) else given
     if not isinstance(pieces, list | tuple):
         return given
@@ -43,7 +43,7 @@ def _split_jobs(given: Any) -> Any:
 
 class EvaluateSettings(Settings):
     jobs: Annotated[tuple[str, ...], BeforeValidator(_split_jobs)] = ("knn", "linear", "ncm")
-    """What `submit` runs after training: a kind of evaluation, and maybe settings, such as `linear recipe=paper`."""
+    """The evaluations that `submit` runs after training, each with any settings, such as `linear recipe=paper`."""
     every_epochs: PositiveInt | None = None
     """Keep the checkpoint of every n-th epoch for good. Under `submit`, the evaluations run on those too."""
 
@@ -82,14 +82,12 @@ class TrainSettings(JobSettings):
     """Passes over the images, in all. Raise it to continue a finished run. With 0, `adapt` trains only its adapter."""
     ir_epochs: NonNegativeInt = 10
     """Epochs of warm-up at the start, without Local Aggregation."""
-    max_steps: NonNegativeInt | None = None
-    """Stop after this step, without changing the schedule."""
+    max_steps: MaxSteps = None
     batch_size: PositiveInt = 128
     """Images in each step, over all ranks."""
     sync_batchnorm: bool = False
     """Take BatchNorm statistics over all ranks. GPUs only."""
-    compile: bool = False
-    """Run the network and the loss through torch.compile, which needs a C++ compiler."""
+    compile: Compile = False
     freeze_batchnorm: bool = False
     """Keep the backbone's BatchNorm statistics as `init_from` has them."""
     init_from: str | None = None
@@ -97,8 +95,8 @@ class TrainSettings(JobSettings):
     tuned_share: float = Field(1.0, gt=0, le=1)
     """The share of the backbone's layers that is trained, counted from its output. The others stay as they are."""
     keep_best: bool = False
-    """Measure `init_from` and the trained encoder without labels, and let the run stand for no worse an encoder than
-    it started from."""
+    """Compare the trained encoder with `init_from`, without labels. If training did harm, the run and its export
+    give the encoder from before it."""
     derive: Literal["auto", "adapt"] | None = None
     """Choose the settings that are not given from the images and the hardware: `auto` to train from scratch, and
     `adapt` to fit a pretrained encoder to the images."""
@@ -136,7 +134,7 @@ class TrainSettings(JobSettings):
         return self.method == "la" and epoch >= self.ir_epochs
 
     def stored(self) -> dict[str, Any]:
-        """As the run folder keeps them."""
+        """The settings as a run folder keeps them, without the secrets in their sources."""
         tree = self.model_dump(mode="json")
         for name in ("train", "val", "gallery"):
             tree["data"][name] = tree["data"][name] and for_storage(tree["data"][name])

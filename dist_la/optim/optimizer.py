@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from dist_la.config.optimizer import OptimizerSettings
+from dist_la.config.optimizer import LayerwiseOptimizerSettings, OptimizerSettings
 from dist_la.optim.muon import Muon
 
 
@@ -14,12 +14,13 @@ def build_optimizer(model: nn.Module, settings: OptimizerSettings) -> torch.opti
     """An optimiser of the parameters that require gradients. A layer is a weight matrix with what follows it."""
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     num_layers, layer = sum(parameter.ndim > 1 for parameter in trained), 0
+    first_layer_rate = settings.first_layer_rate if isinstance(settings, LayerwiseOptimizerSettings) else 1.0
     matrices: dict[float, list[nn.Parameter]] = defaultdict(list)  # by their share of the rate
     vectors: dict[float, list[nn.Parameter]] = defaultdict(list)
     for parameter in trained:
         layer += parameter.ndim > 1
         depth = max(0, layer - 1) / (num_layers - 1) if num_layers > 1 else 1
-        (matrices if parameter.ndim > 1 else vectors)[settings.share_of_rate(depth)].append(parameter)
+        (matrices if parameter.ndim > 1 else vectors)[first_layer_rate ** (1 - depth)].append(parameter)
     groups: list[dict[str, Any]] = [
         {"params": parameters, "weight_decay": decay, "scale": share}
         for by_share, decay in ((matrices, settings.weight_decay), (vectors, 0.0))
