@@ -6,10 +6,10 @@ import multiprocessing
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
-from itertools import compress
 from pathlib import Path
 
 import numpy as np
+from webdataset import TarWriter
 
 from dist_la.config.commands import PackSettings
 from dist_la.config.data import ReadingSettings
@@ -18,11 +18,11 @@ from dist_la.data.images.decode import Unreadable, for_shard
 from dist_la.data.index import Index, open_index
 from dist_la.data.sources.manifest import MANIFEST, UNFINISHED, write_pack_index
 from dist_la.data.sources.shard import WHOLE_GROUPS, Content, Samples, digest_of
-from dist_la.data.sources.tar import Tar, write_tar
+from dist_la.data.sources.tar import Tar
 from dist_la.data.stream.loader import check_unreadable
 from dist_la.data.stream.plan import EpochSegment, Plan, Route
 from dist_la.data.stream.reader import read
-from dist_la.data.transport.file import look_at
+from dist_la.data.transport.file import File
 from dist_la.errors import UsageError
 from dist_la.runtime.context import Context
 from dist_la.runtime.hardware import cores_per_rank
@@ -74,7 +74,7 @@ def _claim(out: Path, recipe: dict[str, object]) -> None:
     notes = [path for path in (out / UNFINISHED, out / MANIFEST) if path.exists()]
     if notes and (before := files.read_json(notes[0]).get("recipe", {})) != recipe:
         changed = [key.replace("fingerprint", "the images") for key in recipe if before.get(key) != recipe[key]]
-        raise UsageError(f"{out} was packed otherwise ({', '.join(changed)} changed). Delete it, or pack elsewhere")
+        raise UsageError(f"{', '.join(changed)} changed since {out} was packed. Delete it, or pack elsewhere")
     if not notes and any(not path.name.startswith(".") for path in out.iterdir()):
         raise UsageError(f"{out} is not empty. Pack into a new folder")
     files.remove_partial_files(out)
@@ -103,40 +103,40 @@ class _Packer:
 
     def write(self, number: int) -> Samples:
         """Write a shard unless it is there, and list its images as indexing would."""
-        first = number * self.settings.shard_size
+        path, first = self.path(number), number * self.settings.shard_size
         route = Route.straight(self.index, self.order[first : first + self.settings.shard_size])
-        if not self.path(number).exists():
-            with files.written_aside(self.path(number)) as aside:
-                return write_tar(aside, self._members(first, route))
-        samples = Tar(look_at(str(self.path(number)))).scan(ReadingSettings())
-        self._require_current(samples, route)
+        if not (was_there := path.exists()):
+            with (
+                files.written_aside(path) as aside,
+                aside.open("wb", buffering=1 << 20) as file,
+                TarWriter(file, encoder=False, mtime=0) as tar,  # with a fixed time, equal images give equal shards
+            ):
+                for sample in self._samples(first, route):
+                    tar.write(sample)
+        samples = Tar(File(str(path), str(path))).scan(ReadingSettings())
+        if was_there:
+            self._require_current(samples, route)
         return samples
 
     def _require_current(self, packed: Samples, route: Route) -> None:
         """Refuse a shard whose images have been replaced by others of the same size, which the fingerprint misses."""
-        index, max_side = self.index, self.settings.max_side
-        held = set(zip(packed.names, packed.places["digest"].tolist(), strict=True))
-        sizes = dict(zip(packed.keys, packed.places["size"].tolist(), strict=True))
-        unmarked = set(compress(packed.keys, packed.places["digest"] == packed.places["stored_digest"]))
-        for id, content in read(index, route):
-            if isinstance(content, bytes) and (key := index.key(id)) in sizes:
-                shrunk_in_format_1 = max_side and key in unmarked and sizes[key] != len(content)  # which kept no digest
-                if not shrunk_in_format_1 and (index.class_name(id), self._digest(id, content)) not in held:
-                    raise UsageError(f"{key} has changed since {self.settings.out} was packed. Delete that folder")
+        keys, held = set(packed.keys), set(zip(packed.names, packed.places["digest"].tolist(), strict=True))
+        for id, content in read(self.index, route):
+            was_packed = isinstance(content, bytes) and (key := self.index.key(id)) in keys
+            if was_packed and (self.index.class_name(id), self._digest(id, content)) not in held:  # type: ignore[arg-type]
+                raise UsageError(f"{key} has changed since {self.settings.out} was packed. Delete that folder")
 
     def _digest(self, id: int, content: bytes) -> int:
         """Of the image's original, if the source is itself a packed and shrunk one."""
         return int(self.index.places["digest"][id]) or digest_of(content)
 
-    def _members(self, first: int, route: Route) -> Iterator[tuple[str, bytes]]:
-        """The files of a shard's samples, which are numbered from `first`."""
+    def _samples(self, first: int, route: Route) -> Iterator[dict[str, bytes | str]]:
+        """A shard's samples as webdataset takes them, numbered from `first`."""
         for position, (id, content) in enumerate(read(self.index, route), first):
             try:
-                sample = self._sample(id, content)
+                yield {"__key__": f"{position:010d}", **self._sample(id, content)}
             except Unreadable as error:
                 log.warning("leaving out an unreadable image, %s: %s", self.index.describe(id), error)
-            else:
-                yield from ((f"{position:010d}.{suffix}", sample[suffix]) for suffix in sorted(sample))
 
     def _sample(self, id: int, content: Content) -> dict[str, bytes]:
         if isinstance(content, Unreadable):

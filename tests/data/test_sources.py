@@ -1,9 +1,11 @@
 """Invariants 1, 6 and 9: folders and tars, as people really make them."""
 
+import io
 import json
 import os
 import shutil
 import subprocess
+import tarfile
 from types import SimpleNamespace
 
 import pytest
@@ -74,6 +76,28 @@ def test_untidy_trees_and_their_plain_tars(tmp_path):
     assert items(tmp_path / "photos") == [(name, name.split("/")[0]) for name in names]
     assert sorted(items(tmp_path / "all.tgz")) == [(f"photos/{name}", name.split("/")[0]) for name in names]
     assert contents(tmp_path / "all.tgz") == {f"photos/{name}": JPEG + name.encode() for name in names}
+
+
+@pytest.mark.parametrize("layout", [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
+def test_headers_are_read_as_tarfile_reads_them(tmp_path, layout):
+    paths = ["a.jpg", "./é/b c.jpg", f"{'ü' * 70}/{'é' * 45}.jpg", "empty.jpg", "notes.txt", "last.jpg"]
+    with tarfile.open(tmp_path / "a.tar", "w", format=layout, pax_headers={"comment": "of the whole file"}) as tar:
+        for path, size in zip(paths, [511, 512, 513, 0, 2000, 1], strict=True):
+            for name, kind in [(f"{size}", tarfile.DIRTYPE), (f"{size}.lnk", tarfile.SYMTYPE), (path, tarfile.REGTYPE)]:
+                entry = tarfile.TarInfo(name)
+                entry.type, entry.size, entry.mtime = kind, size, 1.5
+                tar.addfile(entry, io.BytesIO(bytes([size % 251]) * size) if entry.isreg() else None)
+    with tarfile.open(tmp_path / "a.tar") as tar:
+        images = {os.path.normpath(each.name): tar.extractfile(each).read() for each in tar if ".jpg" in each.name}
+    assert len(images) == 5 and contents(tmp_path / "a.tar") == images
+
+
+def test_one_wrong_bit_in_a_header_is_noticed(tmp_path):
+    whole = write_tar(tmp_path / "0.tar", {"a.jpg": b"x"}).read_bytes()
+    for position in (0, 130, 150, 400):
+        (tmp_path / "0.tar").write_bytes(whole[:position] + bytes([whole[position] ^ 1]) + whole[position + 1 :])
+        with pytest.raises(UsageError, match="corrupt"):
+            opened(tmp_path)
 
 
 @pytest.mark.parametrize("damage", ["cut in an image", "cut at a header", "garbled header", "zeroed header", "empty"])

@@ -1,5 +1,4 @@
 import signal
-import tarfile
 import time
 from dataclasses import replace
 
@@ -11,7 +10,8 @@ from dist_la.config.data import ReadingSettings
 from dist_la.data.digests import content_digests, digest_of
 from dist_la.data.images.decode import decode
 from dist_la.data.index import open_index
-from dist_la.data.sources.tar import Tar, write_tar
+from dist_la.data.sources.manifest import read_pack_indexes
+from dist_la.data.sources.tar import Tar
 from dist_la.data.transport.file import look_at
 from dist_la.errors import UsageError
 from dist_la.jobs import pack
@@ -29,13 +29,13 @@ def test_shards_are_shuffled_and_webdataset_reads_them(data):
     assert len({sample["cls"] for sample in samples[:12]}) == 3
 
 
-def test_a_shard_is_listed_while_it_is_written_as_a_scan_would_list_it(data, tmp_path):
-    with tarfile.open(min(data.glob("shards/*.tar"))) as tar:
-        members = [(entry.name, tar.extractfile(entry).read()) for entry in tar]
-    written = write_tar(tmp_path / "a.tar", members)
-    scanned = Tar(look_at(str(tmp_path / "a.tar"))).scan(ReadingSettings())
-    assert len(written.keys) == len(members) // 3 and written.places.tolist() == scanned.places.tolist()
-    assert replace(written, places=None) == replace(scanned, places=None)
+def test_the_index_that_pack_leaves_is_what_a_scan_finds(data):
+    shards = [Tar(look_at(str(path))) for path in sorted(data.glob("shards/*.tar"))]
+    stored = read_pack_indexes(shards)
+    for number, shard in enumerate(shards):
+        scanned = shard.scan(ReadingSettings())
+        assert stored[number].places.tolist() == scanned.places.tolist()
+        assert replace(stored[number], places=None) == replace(scanned, places=None)
 
 
 def pack_only_the_first_shards(*words):

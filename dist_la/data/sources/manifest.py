@@ -12,7 +12,7 @@ import numpy as np
 from dist_la.config.locations import is_remote
 from dist_la.data.sources.scan_cache import cache_path
 from dist_la.data.sources.shard import Samples, Shard, digest_of
-from dist_la.data.sources.tar import TAR_PLACE
+from dist_la.data.sources.tar_members import TAR_PLACE
 from dist_la.data.transport.file import File, join, look_at, split
 from dist_la.data.transport.retry import Refused
 from dist_la.data.transport.streams import read_whole

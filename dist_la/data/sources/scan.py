@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -104,14 +105,14 @@ def scan_together(shards: Sequence[Shard], reading: ReadingSettings, world: Worl
 
 
 def join_samples(source: str, shards: Sequence[Shard], scanned: Sequence[Samples]) -> Tables:
-    if not (keys := [key for samples in scanned for key in samples.keys]):
+    if not any(lengths := [len(samples.keys) for samples in scanned]):
         raise UsageError(f"the shards of {source} hold no images")
     labels, classes = number_classes(_class_names(shards, scanned))
-    lengths = [len(samples.keys) for samples in scanned]
     places = np.concatenate([samples.places for samples in scanned])
     places["shard"] = np.repeat(np.arange(len(shards)), lengths)
     groups = [length for samples in scanned for length in samples.groups or [len(samples.keys)]]
-    bounds, key_table = np.cumsum([0, *groups]), key_arrays(keys)
+    keys = [samples.keys for samples in scanned]
+    bounds, key_table = np.cumsum([0, *groups]), key_arrays(*keys)
     facts = [classes, [samples.checksum for samples in scanned]]
     about = {
         "classes": classes,
@@ -123,8 +124,8 @@ def join_samples(source: str, shards: Sequence[Shard], scanned: Sequence[Samples
         "lengths": lengths,
         "header_lengths": [len(samples.header) for samples in scanned],
     }
-    if len(set(keys)) < len(keys):
-        key_table = key_arrays(_numbered_repeats(keys))
+    if not np.diff(np.sort(np.fromiter(map(hash, chain(*keys)), np.int64))).all():  # far smaller than a set of keys
+        key_table = key_arrays(_numbered_repeats(list(chain(*keys))))
     headers = np.frombuffer(b"".join(samples.header for samples in scanned), np.uint8)
     return Tables({"labels": labels, "places": places, "group_bounds": bounds, "headers": headers} | key_table, about)
 
@@ -151,11 +152,12 @@ def _numbered_repeats(keys: Sequence[str]) -> list[str]:
     return unique
 
 
-def key_arrays(keys: Sequence[str]) -> dict[str, np.ndarray]:
-    """All keys' bytes in one array, and the [N + 1] bounds between them."""
-    joined = np.frombuffer(os.fsencode("".join(keys)), np.uint8)
-    is_ascii = len(joined) == sum(map(len, keys))
-    lengths = np.fromiter(map(len, keys if is_ascii else map(os.fsencode, keys)), np.int64, len(keys))
+def key_arrays(*parts: Sequence[str]) -> dict[str, np.ndarray]:
+    """The bytes of all keys of all `parts` in one array, and the [N + 1] bounds between them."""
+    texts = ["".join(keys) for keys in parts]
+    is_ascii = all(map(str.isascii, texts))
+    lengths = np.fromiter(map(len, chain(*parts) if is_ascii else map(os.fsencode, chain(*parts))), np.int64)
+    joined = np.frombuffer(b"".join(map(os.fsencode, texts)), np.uint8)
     return {"key_bytes": joined, "key_bounds": np.concatenate([[0], np.cumsum(lengths)])}
 
 

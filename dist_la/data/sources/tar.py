@@ -1,31 +1,37 @@
 """Tar files, plain or gzipped: webdataset shards, and archives of a folder.
 
-webdataset's own reader has no offsets, and takes a cut for the end.
+webdataset's own reader has no offsets, and takes a cut for the end. `tarfile` takes a damaged header for the end too,
+and would use most of the time of indexing on fields that we do not need. So `_entries` reads the headers.
 """
 
 import gzip
+import io
+import os
 import posixpath
-import tarfile
+import re
+import struct
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
+from functools import cache
 from typing import IO, Any
 
 import numpy as np
 
 from dist_la.config.data import ReadingSettings
 from dist_la.data.images.decode import is_clutter, is_image_name
-from dist_la.data.sources.shard import MAX_IMAGE_BYTES, PLACE, Content, Samples, Shard, digest_of
-from dist_la.data.sources.tar_members import PACKED_NOTE, Found, Member, Sample, find_samples
+from dist_la.data.sources.shard import MAX_IMAGE_BYTES, Content, Samples, Shard, digest_of
+from dist_la.data.sources.tar_members import PACKED_NOTE, Member, find_samples
 from dist_la.data.transport.streams import open_file, read_spans, require_unchanged
 from dist_la.errors import UsageError
 from dist_la.runtime.watchdog import enter_phase
 
 MAX_NOTE_BYTES = 16 << 20  # of a .cls or .json file that is read for a label, and of a tar header
-TAR_PLACE = [*PLACE, ("stored_digest", "<u8"), ("note_offset", "<i8"), ("note_size", "<i4")]
+BLOCK = 512  # bytes of a header. A file's content is padded to whole blocks.
 _GZIP = b"\x1f\x8b"
-_NEAR = 1 << 14  # bytes between an image and a note that is checked with it
+_HEADER = struct.Struct("100s24x12s12x8sc100x6s82x155s12x")  # name, size, checksum, kind, magic, start of a long name
+_PAX_RECORD = re.compile(rb"(?:^|\n)\d+ (path|size|GNU\.sparse\.name)=([^\n]*)")
+_REGULAR, _WITHOUT_CONTENT, _LINKED_OR_SPARSE, _EXTENDING = b"07\0", b"123456", b"12S", b"xXgLK"  # kinds of header
 
 
 @dataclass(frozen=True)
@@ -44,56 +50,49 @@ class Tar(Shard):
     def scan(self, reading: ReadingSettings) -> Samples:
         wants_json = bool(reading.label_field) and not str(reading.label_field).endswith(".cls")
         members, header, checksum = self.read_members(is_image_name, wants_json)
-        return _as_samples(find_samples(members, reading, self.file.name), header, checksum)
+        return replace(find_samples(members, reading, self.file.name), header=header, checksum=checksum)
 
     def read_members(self, is_image: Callable[[str], bool], wants_json: bool) -> tuple[list[Member], bytes, int]:
         """Read the whole file. Returns its members, the shard's header, and the CRC-32 of the first image."""
-        members, checksum = [], None
+        members, checksum, is_image = [], None, cache(is_image)
         with open_file(self.file) as plain:
             header = _GZIP if plain.peek(2).startswith(_GZIP) else b""  # type: ignore[attr-defined]
             stream: Any = gzip.GzipFile(fileobj=plain, mode="rb") if header else plain
-            for name, entry in self._entries(stream, is_image):
-                member = Member(name, entry.offset_data, entry.size)
-                if is_image(name):
-                    content = stream.read(entry.size)
-                    member.digest, member.is_image = digest_of(content), True
-                    checksum = zlib.crc32(content) if checksum is None else checksum
-                elif name.lower().endswith((".cls", ".json")):
-                    member.note = self._read_note(stream, entry, wants_json)
-                members.append(member)
+            if not self.file.is_remote:  # each small read of the disk would hand the interpreter to another thread
+                stream = io.BufferedReader(stream, 1 << 20)
+            for name, kind, offset, size in _entries(stream, self.file.name):
+                if "/" in name:
+                    name = posixpath.normpath(name)
+                if ("/" in name or name[:1] == ".") and is_clutter(name):
+                    continue
+                member = Member(name, offset, size)
+                if is_image(f".{member.role}"):
+                    if kind in _LINKED_OR_SPARSE:
+                        raise UsageError(f"{self.describe(name)} is a link. Use `tar --dereference --hard-dereference`")
+                    if size > MAX_IMAGE_BYTES:
+                        raise UsageError(f"{self.describe(name)} is over the limit of {MAX_IMAGE_BYTES:,} bytes")
+                    if kind in _REGULAR:
+                        content = stream.read(size)
+                        member.digest, member.is_image = digest_of(content), True
+                        checksum = zlib.crc32(content) if checksum is None else checksum
+                elif member.role in ("cls", "json") or member.role.endswith((".cls", ".json")):
+                    member.note = self._read_note(stream, member, wants_json)
+                if kind in _REGULAR:
+                    members.append(member)
         if self.file.version:
             require_unchanged(self.file)
         return members, header, checksum or 0
 
-    def _entries(self, stream: IO[bytes], is_image: Callable[[str], bool]) -> Iterator[tuple[str, tarfile.TarInfo]]:
-        """Each regular file, with `stream` at its first byte. Only forward seeks follow, so any stream will do."""
-        try:
-            tar = tarfile.TarFile(fileobj=_Headers(stream))  # type: ignore[arg-type]
-            while entry := tar.next():
-                enter_phase("indexing")
-                if is_clutter(name := posixpath.normpath(entry.name)):
-                    continue
-                if is_image(name) and (entry.islnk() or entry.issym() or entry.issparse()):
-                    raise UsageError(f"{self.describe(name)} is a link. Use `tar --dereference --hard-dereference`")
-                if is_image(name) and entry.size > MAX_IMAGE_BYTES:
-                    raise UsageError(f"{self.describe(name)} is over the limit of {MAX_IMAGE_BYTES:,} bytes")
-                if entry.isreg():
-                    yield name, entry
-            # tarfile ends quietly at a damaged or missing header. A sound archive ends with blocks of zeros.
-            stream.seek(tar.offset + tarfile.BLOCKSIZE)
-            if not _only_zeros_left(stream):
-                raise tarfile.ReadError(f"no end marker at byte {tar.offset}")
-        except (tarfile.TarError, EOFError, RecursionError) as error:
-            raise UsageError(f"{self.file.name} is cut short, corrupt or not a tar file ({error})") from None
-
-    def _read_note(self, stream: IO[bytes], entry: tarfile.TarInfo, wants_json: bool) -> bytes | None:
+    def _read_note(self, stream: IO[bytes], member: Member, wants_json: bool) -> bytes | None:
         """The content of a .cls or .json file, if it may hold a label."""
-        start = stream.read(min(entry.size, len(PACKED_NOTE)))
-        if entry.name.lower().endswith(".json") and not wants_json and start != PACKED_NOTE:
-            return None
-        if entry.size > MAX_NOTE_BYTES:
-            raise UsageError(f"{self.describe(entry.name)} is over the limit of {MAX_NOTE_BYTES:,} bytes for a label")
-        return start + stream.read(entry.size - len(start))
+        start = b""
+        if not wants_json and member.role.endswith("json"):
+            start = stream.read(min(member.size, len(PACKED_NOTE)))
+            if start != PACKED_NOTE:
+                return None
+        if member.size > MAX_NOTE_BYTES:
+            raise UsageError(f"{self.describe(member.name)} is over the limit of {MAX_NOTE_BYTES:,} bytes for a label")
+        return start + stream.read(member.size - len(start))
 
     def read(self, places: np.ndarray, keys: Iterable[str]) -> Iterator[Content]:
         offsets, notes = places["offset"], places["note_offset"]
@@ -110,67 +109,44 @@ class Tar(Shard):
             yield content
 
 
-def write_tar(path: Path, files: Iterable[tuple[str, bytes]]) -> Samples:
-    """Write these names and contents as a tar. Returns what `Tar.scan` would find, without reading it back."""
-    members, checksum = [], None
-    with path.open("wb") as out:
-        for name, content in files:
-            entry = tarfile.TarInfo(name)
-            entry.size = len(content)
-            out.write(entry.tobuf(tarfile.USTAR_FORMAT))
-            members.append(member := Member(name, out.tell(), len(content)))
-            out.write(content + bytes(-len(content) % tarfile.BLOCKSIZE))
-            if is_image_name(name):
-                member.digest, member.is_image = digest_of(content), True
-                checksum = zlib.crc32(content) if checksum is None else checksum
-            else:
-                member.note = content
-        out.write(bytes(2 * tarfile.BLOCKSIZE))  # the end marker
-    return _as_samples(find_samples(members, ReadingSettings(), path.name), b"", checksum or 0)
-
-
-def _as_samples(found: Found, header: bytes, checksum: int) -> Samples:
-    return Samples(
-        [sample.key for sample in found.samples],
-        [sample.name for sample in found.samples],
-        places_of(found.samples),
-        found.naming,
-        found.label_problem,
-        found.passed_over,
-        is_shuffled=found.is_packed,
-        header=header,
-        checksum=checksum,
-    )
-
-
-def places_of(samples: Iterable[Sample]) -> np.ndarray:
-    rows = []
-    for image, note, digest in ((sample.image, sample.note, sample.digest) for sample in samples):
-        if note and image.offset - _NEAR - note.size < note.offset < image.offset + image.size + _NEAR:
-            text, note_offset = note.note or b"", note.offset
-        else:
-            text, note_offset = b"", image.offset
-        place = (0, image.offset, image.size, digest or image.digest, digest_of(text))
-        rows.append((*place, image.digest, note_offset, len(text)))
-    return np.array(rows, TAR_PLACE)
-
-
-class _Headers:
-    """The stream as tarfile sees it, which would otherwise read a header of whatever size the file claims."""
-
-    def __init__(self, stream: IO[bytes]) -> None:
-        self._stream, self.seek, self.tell = stream, stream.seek, stream.tell
-
-    def read(self, size: int) -> bytes:
-        if not 0 <= size <= MAX_NOTE_BYTES:
-            raise tarfile.ReadError(f"a header claims {size:,} bytes")
-        return self._stream.read(size)
-
-
-def _only_zeros_left(stream: IO[bytes]) -> bool:
-    found = 0
-    while chunk := stream.read(1 << 16):
-        if chunk.count(0) < len(chunk):
-            return False
-        found += len(chunk)
-    return found >= tarfile.BLOCKSIZE
+def _entries(stream: IO[bytes], shard: str) -> Iterator[tuple[str, bytes, int, int]]:
+    """Each entry's name, kind, offset and size, with `stream` at its first byte. Only forward seeks are made."""
+    offset = reported = 0
+    extended: dict[bytes, bytes] = {}  # what PAX and GNU headers have said about the next entry
+    zeros = bytes(BLOCK)
+    try:
+        while (header := stream.read(BLOCK)) != zeros:
+            name, length, checksum, kind, magic, prefix = _HEADER.unpack(header)
+            # The checksum adds up the header's bytes, with spaces in its own place. Adler-32 adds up fastest.
+            added = (zlib.adler32(header) & 0xFFFF) - (zlib.adler32(checksum) & 0xFFFF) + 8 * 32
+            if (added - int(checksum.strip(b"\0 "), 8)) % 65521:
+                raise ValueError("a header is damaged")
+            size = int.from_bytes(length[1:]) if length[0] == 0x80 else int(length.strip(b"\0 ") or b"0", 8)
+            if size < 0 or (size > MAX_NOTE_BYTES and kind in _EXTENDING):
+                raise ValueError(f"a header claims {size:,} bytes")
+            offset += BLOCK
+            if kind == b"L":
+                extended[b"path"] = stream.read(size).rstrip(b"\0")
+            elif kind in b"xX":
+                extended.update(_PAX_RECORD.findall(stream.read(size)))
+            elif kind not in _EXTENDING:
+                name = name.partition(b"\0")[0]
+                if prefix[0] and magic == b"ustar\0":
+                    name = prefix.partition(b"\0")[0] + b"/" + name
+                if extended:
+                    name, size = extended.get(b"path", name), abs(int(extended.get(b"size", size)))
+                    if b"GNU.sparse.name" in extended:
+                        name, kind = extended[b"GNU.sparse.name"], b"S"
+                    extended = {}
+                size = 0 if kind in _WITHOUT_CONTENT else size
+                yield os.fsdecode(name), kind, offset, size
+            offset += size + -size % BLOCK
+            stream.seek(offset)
+            if offset > reported:
+                enter_phase("indexing")
+                reported = offset + (1 << 17)
+        if stream.read(BLOCK) != zeros or any(part.strip(b"\0") for part in iter(lambda: stream.read(1 << 16), b"")):
+            raise ValueError("the end marker is damaged")
+    except (ValueError, OverflowError, struct.error, EOFError) as error:
+        cause = error if "header" in str(error) or "marker" in str(error) else "no header"
+        raise UsageError(f"{shard} is cut short, corrupt or not a tar file ({cause} at byte {offset})") from None

@@ -6,16 +6,20 @@ rest of the name is the file's role. But in an archive of a folder, `cat.1.jpg` 
 
 import json
 import re
+import sys
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
 
 from dist_la.config.data import ReadingSettings
-from dist_la.data.sources.shard import count_suffixes
+from dist_la.data.sources.shard import PLACE, Samples, count_suffixes, digest_of
 from dist_la.errors import UsageError
 from dist_la.storage.files import FORMAT
 
+TAR_PLACE = [*PLACE, ("stored_digest", "<u8"), ("note_offset", "<i8"), ("note_size", "<i4")]
 PACKED_NOTE = b'{"dist_la"'  # how the .json files of `pack` begin
 _AUXILIARY = re.compile(  # roles of images that describe another one
     r"(^|[._-])((sem)?seg(m|mentation)?|masks?|depth|disp(arity)?|normals?|labels?|gt|ann(otations?)?|alpha|flow"
@@ -23,22 +27,20 @@ _AUXILIARY = re.compile(  # roles of images that describe another one
 )
 _MAIN = re.compile(r"(image|img|rgb|input|colou?r)\.")
 _MAX_LABEL = 1000  # characters
+_NEAR = 1 << 14  # bytes between an image and a note that is checked with it
 
 
-@dataclass(slots=True)
 class Member:
-    name: str
-    offset: int
-    size: int
-    is_image: bool = False
-    digest: int = 0
-    note: bytes | None = None  # the content of a file that may hold a label
-    sample: str = field(init=False)
-    role: str = field(init=False)
+    """One file in a tar."""
 
-    def __post_init__(self) -> None:
-        dot = self.name.find(".", self.name.rfind("/") + 1)
-        self.sample, self.role = (self.name[:dot], self.name[dot + 1 :].lower()) if dot >= 0 else (self.name, "")
+    __slots__ = ("digest", "is_image", "name", "note", "offset", "role", "sample", "size")
+
+    def __init__(self, name: str, offset: int, size: int) -> None:
+        self.name, self.offset, self.size = name, offset, size
+        self.is_image, self.digest = False, 0
+        self.note: bytes | None = None  # the content of a file that may hold a label
+        dot = name.find(".", name.rfind("/") + 1)
+        self.sample, self.role = (name[:dot], name[dot + 1 :].lower()) if dot >= 0 else (name, "")
 
 
 @dataclass(slots=True)
@@ -50,66 +52,87 @@ class Sample:
     digest: int = 0  # of the original, if `pack` has shrunk it
 
 
-@dataclass
-class Found:
-    samples: list[Sample] = field(default_factory=list)
-    naming: Literal["given", "folders", "shard"] = "given"
-    label_problem: str | None = None
-    passed_over: Counter[str] = field(default_factory=Counter)
-    is_packed: bool = False
+@dataclass(frozen=True)
+class _Choice:
+    """An image to use, and the files that may hold its label, as positions among the files of a sample."""
+
+    image: int
+    json: int | None
+    cls: list[int]  # several are ambiguous
 
 
-def find_samples(members: Sequence[Member], reading: ReadingSettings, shard: str) -> Found:
+def find_samples(members: Sequence[Member], reading: ReadingSettings, shard: str) -> Samples:
     """The images in the order of storage, each with its label. `shard` is the tar's name in messages."""
-    groups, found = _group(members), Found()
+    alike: dict[tuple[str, ...], list[list[Member]]] = defaultdict(list)  # samples whose files have the same roles
+    for group in _group(members):
+        alike[tuple([member.role for member in group])].append(group)
     wanted = reading.member and _role(reading.member)
-    roles = set() if wanted == "all" else _recurring_roles(groups)
-    if wanted and roles and wanted not in {member.role for member in members}:
+    roles = set() if wanted == "all" else _recurring_roles(alike.values())
+    if wanted and roles and not any(wanted in each for each in alike):
         raise UsageError(f"the samples of {shard} have no member {wanted!r}, but {', '.join(sorted(roles))}")
+    found, samples = Samples([], [], np.zeros(0)), []
     with_json = with_others = 0  # images that have a .json of their own, and that have any other file
-    for group in groups:
-        images = [member for member in group if member.is_image]
-        others = {member.role: member for member in group if not member.is_image}
+    for groups in alike.values():
+        images = [member for member in groups[0] if member.is_image]
         chosen = images if wanted == "all" or (len(images) == 1 and not wanted) else _choose(images, roles, wanted)
-        chosen_names = {image.name for image in chosen}
-        for image in images:
-            if image.name not in chosen_names:
-                found.passed_over[f".{image.role} (choose with `member`)"] += 1
-                continue
-            found.samples.append(_label(image, others, len(chosen) == 1, reading, found, shard))
-            with_json += "json" in others or f"{image.role.rpartition('.')[0]}.json" in others
-            with_others += bool(others)
-    found.samples.sort(key=lambda sample: sample.image.offset)
-    unused = [member.name for member in members if not member.is_image and not member.role.endswith(("cls", "json"))]
-    found.passed_over.update(count_suffixes(unused))
-    if not any(sample.note for sample in found.samples) and 2 * with_json <= len(found.samples):
-        found.naming = "folders" if 2 * with_others > len(found.samples) else "shard"
-    elif reading.label_field and not found.is_packed and not any(sample.name for sample in found.samples):
+        for choice in _with_label_files(groups[0], chosen, reading):
+            samples += [_label(group, choice, reading, found, shard) for group in groups]
+            with_json += len(groups) * (choice.json is not None)
+            with_others += len(groups) * (len(images) < len(groups[0]))
+        for member in set(images).difference(chosen):
+            found.passed_over[f".{member.role} (choose with `member`)"] += len(groups)
+        unused = [member.name for member in groups[0] if not (member.is_image or member.role.endswith(("cls", "json")))]
+        found.passed_over.update({suffix: count * len(groups) for suffix, count in count_suffixes(unused).items()})
+    samples.sort(key=lambda sample: sample.image.offset)
+    found.keys, found.names = [sample.key for sample in samples], [sample.name for sample in samples]
+    found.places = places_of(samples)
+    if not any(sample.note for sample in samples) and 2 * with_json <= len(samples):
+        found.naming = "folders" if 2 * with_others > len(samples) else "shard"
+    elif reading.label_field and not found.is_shuffled and not any(found.names):
         found.label_problem = found.label_problem or f"no sample of {shard} has label_field={reading.label_field}"
     return found
 
 
-def _group(members: Sequence[Member]) -> list[list[Member]]:
+def places_of(samples: Iterable[Sample]) -> np.ndarray:
+    rows = []
+    for sample in samples:
+        image, note = sample.image, sample.note
+        if note and image.offset - _NEAR - note.size < note.offset < image.offset + image.size + _NEAR:
+            text, note_offset = note.note or b"", note.offset
+        else:
+            text, note_offset = b"", image.offset
+        digest = sample.digest or image.digest
+        rows.append((0, image.offset, image.size, digest, digest_of(text), image.digest, note_offset, len(text)))
+    return np.array(rows, TAR_PLACE)
+
+
+def _group(members: Sequence[Member]) -> Iterable[list[Member]]:
     """The files of each sample. They may lie anywhere, unless a name recurs: that starts another sample."""
-    groups: dict[str, list[dict[str, Member]]] = defaultdict(lambda: [{}])
-    last_position: dict[str, int] = {}
-    name_counts = Counter(member.name for member in members)
+    by_sample = defaultdict(list)
+    for member in members:
+        by_sample[member.sample].append(member)
+    name_counts = Counter([member.name for member in members])
+    if len(name_counts) == len(members):
+        return by_sample.values()
     recurring = {member.sample for member in members if name_counts[member.name] > 1}
+    adjacent: list[dict[str, Member]] = []
     for position, member in enumerate(members):
-        same_name = groups[member.sample]
-        is_apart = member.sample in recurring and last_position.get(member.sample, position - 1) < position - 1
-        if member.name in same_name[-1] or is_apart:
-            same_name.append({})
-        same_name[-1][member.name] = member
-        last_position[member.sample] = position
-    return [list(group.values()) for same_name in groups.values() for group in same_name]
+        if member.sample in recurring:
+            if not adjacent or members[position - 1].sample != member.sample or member.name in adjacent[-1]:
+                adjacent.append({})
+            adjacent[-1][member.name] = member
+    unique = [group for sample, group in by_sample.items() if sample not in recurring]
+    return unique + [list(group.values()) for group in adjacent]
 
 
-def _recurring_roles(groups: Sequence[Sequence[Member]]) -> set[str]:
+def _recurring_roles(alike: Iterable[Sequence[Sequence[Member]]]) -> set[str]:
     """The roles of which most samples have an image, if there are several: `left.jpg` and `right.jpg`, say."""
-    images = [[member.role for member in group if member.is_image] for group in groups]
-    counts = Counter(role for roles in images for role in set(roles))
-    least = max(1, sum(map(bool, images)) / 2)
+    counts, with_images = Counter[str](), 0
+    for groups in alike:
+        if roles := {member.role for member in groups[0] if member.is_image}:
+            counts.update(dict.fromkeys(roles, len(groups)))
+            with_images += len(groups)
+    least = max(1, with_images / 2)
     roles = {role for role, count in counts.items() if count > least and not re.fullmatch(r"[^a-z]+\.\w+", role)}
     return roles if len(roles) > 1 else set()
 
@@ -132,38 +155,49 @@ def _role(setting: str) -> str:
     return setting.lower().lstrip(".")
 
 
-def _label(
-    image: Member, others: dict[str, Member], is_alone: bool, reading: ReadingSettings, found: Found, shard: str
-) -> Sample:
-    """Label an image from the `others` of its sample: by what `pack` noted, by `label_field`, or by a .cls file."""
-    tag = image.role[: image.role.rfind(".") + 1]  # `left.` of `left.jpg`
-    note = others.get(f"{tag}json") or others.get("json")
+def _with_label_files(group: list[Member], chosen: list[Member], reading: ReadingSettings) -> Iterable[_Choice]:
+    """For each of the `chosen` images of a sample, find the files that may hold its label."""
+    others = {member.role: position for position, member in enumerate(group) if not member.is_image}
+    positions = {member: position for position, member in enumerate(group)}
+    for image in chosen:
+        tag = image.role[: image.role.rfind(".") + 1]  # `left.` of `left.jpg`
+        roles = [_role(reading.label_field)] if reading.label_field else [f"{tag}cls", "cls"]
+        cls = [others[role] for role in roles if role in others][:1]
+        if not cls and not reading.label_field and len(chosen) == 1:
+            cls = [position for role, position in others.items() if role.endswith(".cls")]
+        yield _Choice(positions[image], others.get(f"{tag}json", others.get("json")), cls)
+
+
+def _label(group: list[Member], choice: _Choice, reading: ReadingSettings, found: Samples, shard: str) -> Sample:
+    """Label an image by what `pack` noted, by `label_field`, or by a .cls file. Doubts are noted in `found`."""
+    image, note = group[choice.image], None if choice.json is None else group[choice.json]
     if note and note.note and note.note.startswith(PACKED_NOTE):
-        found.is_packed = True
+        found.is_shuffled = True
         return _packed_sample(image, note, shard)
     wanted, name = reading.label_field, ""
     if wanted and not wanted.endswith(".cls"):
         try:
-            name = _field_of(note.note, wanted) if note and note.note else ""
-        except (ValueError, RecursionError) as error:
-            cause = "it is nested too deeply" if isinstance(error, RecursionError) else error
-            found.label_problem = f"cannot take {wanted} from {note and note.name} in {shard}: {cause}"
-    else:
-        note = others.get(_role(wanted)) if wanted else others.get(f"{tag}cls") or others.get("cls")
-        if not note and not wanted and is_alone:
-            labels = [member for role, member in others.items() if role.endswith(".cls")]
-            note = labels[0] if labels else None
-            if len(labels) > 1:
-                choices = f"{labels[0].role} and {labels[1].role}"
-                found.label_problem = f"the samples of {shard} have both {choices}. Choose one with label_field"
-        name = (note.note or b"").decode("utf-8-sig", errors="replace").strip() if note else ""
+            name = json_field(note.note, wanted) if note and note.note else ""
+        except ValueError as error:
+            found.label_problem = f"cannot take {wanted} from {note and note.name} in {shard}: {error}"
+    elif choice.cls:
+        note = group[choice.cls[0]]
+        name = (note.note or b"").decode(errors="replace").removeprefix("\ufeff").strip()
+        if len(choice.cls) > 1:
+            both = f"{note.role} and {group[choice.cls[1]].role}"
+            found.label_problem = f"the samples of {shard} have both {both}. Choose one with label_field"
     if len(name) > _MAX_LABEL:
         name, found.label_problem = "", f"the label of {image.name} in {shard} has over {_MAX_LABEL} characters"
-    return Sample(image, image.name, None if name in ("", "-1") else name, note if name else None)
+    # Images of one class share one string, which saves memory here and bytes between ranks.
+    return Sample(image, image.name, None if name in ("", "-1") else sys.intern(name), note if name else None)
 
 
-def _field_of(content: bytes, path: str) -> str:
-    value: Any = json.loads(content)
+def json_field(content: bytes, path: str) -> str:
+    """The text of a field such as `meta.class`, or "" if there is none. Raises `ValueError` if it is no one label."""
+    try:
+        value: Any = json.loads(content)
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
     for part in [path] if isinstance(value, dict) and path in value else path.split("."):
         value = value.get(part) if isinstance(value, dict) else None
     if isinstance(value, list) and len(value) <= 1:
