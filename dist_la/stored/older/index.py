@@ -22,8 +22,8 @@ from dist_la.data.sources.resolve import Resolved, resolve
 from dist_la.data.sources.scan import folder_tables, join_samples, scan_together
 from dist_la.data.sources.scan_cache import Tables
 from dist_la.data.sources.shard import Samples
-from dist_la.data.sources.tar import Tar, places_of
-from dist_la.data.sources.tar_members import PACKED_NOTE, Sample
+from dist_la.data.sources.tar import Tar
+from dist_la.data.sources.tar_members import PACKED_NOTE, Sample, places_of
 from dist_la.runtime.world import World
 
 _SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".ppm", ".pgm", ".avif")
