@@ -142,7 +142,7 @@ def test_a_faiss_that_cannot_run_fails_before_the_first_step(data, tmp_path, mon
 
 def with_a_slow_disk(words):
     """The last rank's files of step 2 are written only once training has reached step 4."""
-    write, train_step, reached = checkpoints.Save._write, loop.Loop.train_step, threading.Event()
+    write, train_step, reached = checkpoints.PendingSave._write, loop.Loop.train_step, threading.Event()
 
     def slow_write(save, parts):
         if save._state["step"] == 2 and not save._world.is_main:
@@ -156,7 +156,7 @@ def with_a_slow_disk(words):
         if self.cursor.step == 4:
             reached.set()
 
-    checkpoints.Save._write, loop.Loop.train_step = slow_write, watched_step
+    checkpoints.PendingSave._write, loop.Loop.train_step = slow_write, watched_step
     as_command_line(*words)
 
 

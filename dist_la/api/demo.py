@@ -21,7 +21,7 @@ _TEST_DIGITS, _TRAINING_COPIES = 500, 2
 
 
 @dataclass(frozen=True)
-class Outcome:
+class DemoResult:
     scores: dict[str, float]  # kNN accuracy in percent, by the kind of features
     page: Path
 
@@ -31,7 +31,7 @@ class Outcome:
         return "\n".join([f"\nkNN accuracy on {_TEST_DIGITS} unseen digits", *rows, closing])
 
 
-def demo(out: StrPath = "runs/demo") -> Outcome:
+def demo(out: StrPath = "runs/demo") -> DemoResult:
     """Train, evaluate and draw on real digits, in a minute or two. Everything goes into the folder `out`."""
     out, sets = Path(out), scattered_digits()
     for name, (images, labels) in sets.items():
@@ -52,10 +52,10 @@ def demo(out: StrPath = "runs/demo") -> Outcome:
         scores[title] = verbs.evaluate("knn", trained)["top1"]
     verbs.evaluate("linear", trained, layers=["conv1", "conv2", "conv3", "pooled"])
     verbs.evaluate("ncm", trained, methods="ncm")
-    return Outcome(scores, verbs.report(trained, out=out))
+    return DemoResult(scores, verbs.report(trained, out=out))
 
 
-def run(settings: DemoSettings) -> Outcome:
+def run(settings: DemoSettings) -> DemoResult:
     return demo(settings.out)
 
 

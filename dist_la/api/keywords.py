@@ -6,7 +6,7 @@ from typing import Literal, TypedDict
 from dist_la.config import StrPath
 
 
-class _DataSettings(TypedDict, total=False):
+class _TrainingData(TypedDict, total=False):
     member: StrPath | None
     label_field: StrPath | None
     image_column: StrPath | None
@@ -132,7 +132,7 @@ class _MonitorSettings(TypedDict, total=False):
     stop_on_collapse: bool
 
 
-class _EvaluateSettings(TypedDict, total=False):
+class _ChainedEvaluations(TypedDict, total=False):
     jobs: StrPath | Sequence[StrPath]
     every_epochs: int | None
 
@@ -265,7 +265,7 @@ class _Model(TypedDict, total=False):
     adapter_maps: StrPath | Sequence[StrPath]
 
 
-class _StreamData(TypedDict, total=False):
+class _OnlineData(TypedDict, total=False):
     member: StrPath | None
     label_field: StrPath | None
     image_column: StrPath | None
@@ -346,7 +346,7 @@ class Train(TypedDict, total=False):
     tuned_share: float
     keep_best: bool
     derive: Literal["auto", "adapt"] | None
-    data: StrPath | _DataSettings
+    data: StrPath | _TrainingData
     image: _ImageSettings
     augment: _AugmentSettings
     model: _ModelSettings
@@ -360,7 +360,7 @@ class Train(TypedDict, total=False):
     schedule: _ScheduleSettings
     checkpoint: _SavingSettings
     monitor: _MonitorSettings
-    evaluate: _EvaluateSettings
+    evaluate: _ChainedEvaluations
 
 
 class Eval(TypedDict, total=False):
@@ -520,7 +520,7 @@ class Online(TypedDict, total=False):
     review: bool | None
     repeats: int
     max_steps: int | None
-    data: _StreamData
+    data: _OnlineData
     checkpoint: _Checkpoint
 
 

@@ -1,4 +1,4 @@
-"""Each verb's settings in words, for `--help`, `help()` and notebooks, without importing the job."""
+"""The help on each verb's settings, for `--help`, `help()` and notebooks. It imports no job."""
 
 import inspect
 from collections.abc import Callable, Collection
@@ -24,7 +24,7 @@ def keyword_rows(name: str) -> list[tuple[str, str, str]]:
     return help_rows(COMMANDS[name].settings_class, COMMANDS[name].positional)
 
 
-def describe(name: str) -> str:
+def settings_help(name: str) -> str:
     return "\n".join(f"  {key}={default}\n      {text}" for key, default, text in keyword_rows(name))
 
 
@@ -40,7 +40,7 @@ def with_settings_of(*names: str) -> Callable[[F], F]:
     """List those jobs' settings in a function's docstring, and in the signature from which notebooks complete."""
 
     def decorate(function: F) -> F:
-        lists = [f"The settings of `{name}`, where a.b=1 is a={{'b': 1}}:\n\n{describe(name)}" for name in names]
+        lists = [f"The settings of `{name}`, where a.b=1 is a={{'b': 1}}:\n\n{settings_help(name)}" for name in names]
         function.__doc__ = "\n\n".join([inspect.getdoc(function) or "", *lists])
         signature = inspect.signature(function)
         *own, rest = signature.parameters.values()

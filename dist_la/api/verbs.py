@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from dist_la.config import StrPath
     from dist_la.storage.run_folder import RunFolder
 
-Rows = list[dict[str, Any]]
+_Rows = list[dict[str, Any]]
 
 
 @with_settings_of("pack")
@@ -43,7 +43,7 @@ def evaluate(kind: str, encoder: StrPath, **settings: Unpack[keywords.Eval]) -> 
 
 
 @with_settings_of("compare")
-def compare(*encoders: StrPath, **settings: Unpack[keywords.Compare]) -> Rows:
+def compare(*encoders: StrPath, **settings: Unpack[keywords.Compare]) -> _Rows:
     """Measure several encoders on the same labelled images. Returns a row for each, and the rows print as a table."""
     return call("compare", encoder=encoders, **settings)
 
@@ -73,7 +73,7 @@ def report(*runs: StrPath, **settings: Unpack[keywords.Report]) -> Path:
 
 
 @with_settings_of("suggest")
-def suggest(encoder: StrPath, **settings: Unpack[keywords.Suggest]) -> Rows:
+def suggest(encoder: StrPath, **settings: Unpack[keywords.Suggest]) -> _Rows:
     """Choose the images of `data` that are most worth labelling, and write label.html and labels.csv into `out`.
 
     `encoder` may be a classifier. Returns a row for each image: `key`, `reason`, `guess` and `probability`.
@@ -82,7 +82,7 @@ def suggest(encoder: StrPath, **settings: Unpack[keywords.Suggest]) -> Rows:
 
 
 @with_settings_of("neighbours")
-def neighbours(encoder: StrPath, *images: StrPath, **settings: Unpack[keywords.Neighbours]) -> Rows:
+def neighbours(encoder: StrPath, *images: StrPath, **settings: Unpack[keywords.Neighbours]) -> _Rows:
     """Find the images of `data` that are most like each of the image files `images`. Returns a row for each match."""
     return call("neighbours", encoder=encoder, query=images, **settings)
 
@@ -94,6 +94,6 @@ def clusters(encoder: StrPath, **settings: Unpack[keywords.Clusters]) -> Sequenc
 
 
 @with_settings_of("duplicates")
-def duplicates(encoder: StrPath, **settings: Unpack[keywords.Duplicates]) -> Rows:
+def duplicates(encoder: StrPath, **settings: Unpack[keywords.Duplicates]) -> _Rows:
     """Find copies within `data`, or of `data` in `against`. Returns a row of `key`, `match` and `cosine` for each."""
     return call("duplicates", encoder=encoder, **settings)

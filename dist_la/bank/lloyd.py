@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from dist_la.bank.memory import MemoryBank
-from dist_la.bank.nearest_centroid import Space, among_all, among_listed, nearest_lists
+from dist_la.bank.nearest_centroid import DistanceForm, among_all, among_listed, nearest_lists
 
 TOLERANCE = 0.003  # the gain of a full iteration, as a share of the objective, that counts as convergence
 _QUICK_TOLERANCE = 0.001  # the same for a quick iteration, which costs less
@@ -46,8 +46,8 @@ class Lloyd:
 
     def __init__(self, bank: MemoryBank) -> None:
         self._bank = bank
-        self._space = Space(bank.world.reduce(bank.rows.sum(dim=0)) / bank.size)
-        self._points = self._space.points(bank.rows)
+        self._form = DistanceForm(bank.world.reduce(bank.rows.sum(dim=0)) / bank.size)
+        self._points = self._form.points(bank.rows)
 
     def run(self, num_clusters: int, iterations: int, seed: int, start: Tensor | None = None) -> Tensor:
         """This rank's labels [n], from the clusters that `start` [n] labels, or else from random rows.
@@ -65,7 +65,7 @@ class Lloyd:
             if quick and labels is not None:
                 nearby = self._nearby(means.centroids) if nearby is None else nearby
                 lists = torch.cat([nearby[:, :NEARBY], nearby[:, NEARBY + iteration % _TURNS :: _TURNS]], dim=1)
-                labels = among_listed(self._points, self._space.centroids(means.centroids), labels, lists)
+                labels = among_listed(self._points, self._form.centroids(means.centroids), labels, lists)
             else:
                 labels, nearby = self.assign(means.centroids), None
             before, means = means.objective, means_of(bank, labels, num_clusters, (seed, iteration + 1))
@@ -80,19 +80,19 @@ class Lloyd:
 
     def assign(self, centroids: Tensor) -> Tensor:
         """[n] each row's nearest centroid."""
-        return among_all(self._points, self._space.centroids(centroids))
+        return among_all(self._points, self._form.centroids(centroids))
 
     def _nearby(self, centroids: Tensor) -> Tensor:
         """Each centroid's own number, then its nearest centroids in order. Each rank finds a share of them."""
         world, numbers = self._bank.world, torch.arange(len(centroids), device=centroids.device)
         mine = numbers.tensor_split(world.size)[world.rank]
         length = NEARBY - 1 + FURTHER * _TURNS
-        others = nearest_lists(self._space.points(centroids[mine]), self._space.centroids(centroids), length)
+        others = nearest_lists(self._form.points(centroids[mine]), self._form.centroids(centroids), length)
         return torch.cat([numbers[:, None], world.concatenate(others.int())[0]], dim=1)
 
     def _gain_of_full_iteration(self, labels: Tensor, centroids: Tensor) -> float:
         """How much the objective would fall if each row went to its nearest centroid, estimated on a sample."""
         stride = self._bank.size // _SAMPLED_ROWS | 1
-        rows, best = self._bank.rows[::stride], among_all(self._points[::stride], self._space.centroids(centroids))
+        rows, best = self._bank.rows[::stride], among_all(self._points[::stride], self._form.centroids(centroids))
         now, then = ((rows - centroids[each]).square().sum() for each in (labels[::stride], best))
         return float(self._bank.world.reduce(now - then)) * stride / self._bank.size

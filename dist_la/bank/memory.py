@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dist_la.bank.queries import Queries, gather_checked
+from dist_la.bank.queries import Queries, gather
 from dist_la.bank.search import DenseSearch, ScreenedSearch
 from dist_la.bank.selection import Neighbours, select
 from dist_la.config.method import SearchKind
@@ -78,8 +78,27 @@ class MemoryBank:
         return self.world.reduce(self.look_up(self.rows, ids))
 
     def gather(self, views: Tensor, ids: Tensor | Sequence[int], weights: Tensor | None = None) -> Queries:
-        """Check and collect every rank's unit embeddings [V, b, D] of the images `ids` [b]. Weight 0 marks padding."""
-        return gather_checked(views, ids, weights, (self.size, self.rows.shape[1]), self.world)
+        """Check and collect every rank's unit embeddings [V, b, D] of the images `ids` [b]. Weight 0 marks padding.
+
+        The host waits for the device once, to learn the longest batch and whether any rank's is faulty.
+        """
+        device, dim = self.world.device, self.rows.shape[1]
+        views, ids = views.detach().to(device), torch.as_tensor(ids, device=device).long()
+        if ids.ndim != 1 or views.shape[1:] != (len(ids), dim):
+            raise UsageError(f"expected embeddings [b, {dim}] and ids [b], not {views.shape[1:]} and {ids.shape}")
+        weights = torch.ones_like(ids) if weights is None else torch.as_tensor(weights, device=device)
+        norms = views.float().norm(dim=2)
+        not_unit = ((norms - 1).abs() > 0.02) & (norms > 0)
+        problems = {
+            "an embedding is not finite: training has diverged. Lower the learning rate": ~norms.isfinite(),
+            "embeddings must have unit length: apply torch.nn.functional.normalize": not_unit,
+            f"ids must lie between 0 and {self.size - 1}": (ids < 0) | (ids >= self.size),
+        }
+        flags = [(found & (weights != 0)).any() for found in problems.values()]
+        longest, *found = self.world.reduce(torch.stack([ids.new_full((), len(ids)), *flags]), "max").tolist()
+        if any(found):
+            raise UsageError(list(problems)[found.index(1)])
+        return gather(views, ids, weights, longest, self.world)
 
     def subset(self, share: float, turn: int) -> Subset | None:
         """A `share` of the rows, or None for all. Successive turns go through the whole bank. This is no collective.

@@ -12,7 +12,7 @@ from dist_la.runtime.hardware import has_bf16
 _TILE = {"cpu": 1 << 21, "cuda": 1 << 28}  # values at a time
 
 
-class Space:
+class DistanceForm:
     """Turns vectors into a form in which one product, in 16 bits where the hardware has them, is a squared distance.
 
     Four more columns carry the squared lengths. The small distances, which decide, then keep their precision when
@@ -25,24 +25,24 @@ class Space:
         self._dtype = torch.float16 if centre.is_cuda else torch.bfloat16 if has_bf16(centre.device) else torch.float32
 
     def points(self, vectors: Tensor) -> Tensor:
-        """[x, |x|², 1]"""
+        """Append each vector's squared length and a 1, so that its product with `centroids` is a squared distance."""
         return torch.cat([self._extend(part, as_centroids=False) for part in vectors.split(1 << 12)])
 
     def centroids(self, vectors: Tensor) -> Tensor:
-        """[-2c, 1, |c|²]"""
+        """The other factor of that product: -2 times each vector, with a 1 and its squared length appended."""
         return self._extend(vectors, as_centroids=True)
 
     def _extend(self, vectors: Tensor, as_centroids: bool) -> Tensor:
         rounded = (vectors - self._centre).to(self._dtype)
         length = rounded.float().square().sum(dim=1, keepdim=True)
-        high = length.to(self._dtype)  # each length has a high and a low part
+        high = length.to(self._dtype)  # 16 bits are too few for a length, so a second column holds the rest
         parts, ones = torch.cat([high, (length - high).to(high)], dim=1), high.new_ones(len(high), 2)
         extended = torch.cat([-2 * rounded, ones, parts] if as_centroids else [rounded, parts, ones], dim=1)
         return F.pad(extended, (0, -extended.shape[1] % 8)) if extended.is_cuda else extended  # for tensor cores
 
 
 def among_all(points: Tensor, centroids: Tensor) -> Tensor:
-    """[n] each point's nearest centroid. Both come from a `Space`. The distances exist one tile at a time."""
+    """[n] each point's nearest centroid. Both come from a `DistanceForm`. The distances exist one tile at a time."""
     height = max(512, _TILE[points.device.type] // len(centroids))
     labels = points.new_empty(len(points), dtype=torch.long)
     distances = points.new_empty(min(height, len(points)), len(centroids))

@@ -1,13 +1,11 @@
 """One step's embeddings from all ranks, in a table whose shape does not depend on the data."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dist_la.errors import UsageError
 from dist_la.runtime.world import World
 
 _ID_BASE = 1 << 24  # float32 holds every integer up to this, so an id travels as two of them
@@ -15,14 +13,14 @@ _ID_BASE = 1 << 24  # float32 holds every integer up to this, so an id travels a
 
 @dataclass(frozen=True)
 class Queries:
-    """The same on all ranks, except for `mine`. Padding has weight 0, the id 0 and an arbitrary unit vector."""
+    """A step's embeddings. All but `mine` is the same on all ranks. Padding has weight 0, id 0 and any unit vector."""
 
     vectors: Tensor  # [V, B, D] float32, finite and without autograd, for V views of B images
     ids: Tensor  # [B]
     weights: Tensor  # [B]
     mine: slice  # this rank's part of the B
     finite: Tensor  # [] false if some embedding was not finite. It has then been replaced like padding
-    counters: Tensor  # [C] what the ranks sent along, summed
+    counters: Tensor  # [C] the sum of the `counters` that each rank gave to `gather`
 
     def first_views(self, count: int) -> "Queries":
         return replace(self, vectors=self.vectors[:count])
@@ -57,30 +55,3 @@ def gather(
         finite=(finite | ~real).all(),
         counters=messages[:, own.numel() :].sum(dim=0),
     )
-
-
-def gather_checked(
-    views: Tensor, ids: Tensor | Sequence[int], weights: Tensor | None, shape: tuple[int, int], world: World
-) -> Queries:
-    """`gather` for batches of any lengths on any device, refusing what does not fit a bank of `shape` [N, D].
-
-    The host waits for the device once, to learn the longest batch and whether any rank's is faulty.
-    """
-    (size, dim), views = shape, views.detach().to(world.device)
-    ids = torch.as_tensor(ids, device=world.device).long()
-    if ids.ndim != 1 or views.shape[1:] != (len(ids), dim):
-        raise UsageError(f"expected embeddings [b, {dim}] and ids [b], not {views.shape[1:]} and {ids.shape}")
-    weights = torch.ones_like(ids) if weights is None else torch.as_tensor(weights, device=world.device)
-    norms = views.float().norm(dim=2)
-    problems = {
-        "an embedding is not finite: training has diverged. Lower the learning rate": ~norms.isfinite(),
-        "embeddings must have unit length: apply torch.nn.functional.normalize": ((norms - 1).abs() > 0.02)
-        & (norms > 0),
-        f"ids must lie between 0 and {size - 1}": (ids < 0) | (ids >= size),
-    }
-    news = [ids.new_full((), len(ids)), *((found & (weights != 0)).any() for found in problems.values())]
-    capacity, *found = world.reduce(torch.stack(news), "max").tolist()
-    for problem, on_some_rank in zip(problems, found, strict=True):
-        if on_some_rank:
-            raise UsageError(problem)
-    return gather(views, ids, weights, capacity, world)

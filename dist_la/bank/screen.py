@@ -1,36 +1,18 @@
-"""A first, cheap look at every row: which pairs of a row and a query might reach that query's floor.
+"""A first, cheap look at every row: which rows might be among a query's nearest.
 
-A screen may keep its own copy of the rows in fewer bits. It lowers the floors by more than its rounding can cost.
+Each query has a floor, which is the least cosine of interest. A screen passes at least the rows that reach it.
+It may keep its own copy of the rows in fewer bits. It lowers the floors by more than its rounding can cost.
 """
 
 import math
 from collections.abc import Iterator
 from functools import cache
-from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
 TILE = 1 << 20  # scores at a time: what stays in a CPU's cache
-
-
-class Screen(Protocol):
-    def update(self, local: Tensor, rows: Tensor) -> None:
-        """Take in the new `rows` [m, D] with the numbers `local` [m]."""
-
-    def passing(self, queries: Tensor, floor: Tensor, subset: Tensor | None = None) -> Iterator[Tensor]:
-        """Tile by tile, `row · Q + query` of at least the pairs that reach `floor` [Q], in rising order.
-
-        With `subset`, only those rows are looked at, and `row` is a place in `subset`.
-        """
-
-
-def screen_for(rows: Tensor) -> Screen:
-    """The quickest screen that this CPU can run."""
-    if torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512") and torch.backends.mkldnn.is_available():
-        return ByteScreen(rows)
-    return FloatScreen(rows)
 
 
 def tile_height(num_queries: int) -> int:
@@ -57,9 +39,14 @@ class FloatScreen:
         self._rows = rows
 
     def update(self, local: Tensor, rows: Tensor) -> None:
+        """Take in the new `rows` [m, D] with the numbers `local` [m]."""
         self._rows[local] = rows
 
     def passing(self, queries: Tensor, floor: Tensor, subset: Tensor | None = None) -> Iterator[Tensor]:
+        """Tile by tile, `row · Q + query` of at least the pairs that reach `floor` [Q], in rising order.
+
+        With `subset`, only those rows are looked at, and `row` is a place in `subset`.
+        """
         floor, columns = floor - 2e-6, queries.T.contiguous()  # the same product may round differently later
         for num_before, tile in _tiles(self._rows, subset, len(queries)):
             yield true_places(tile @ columns >= floor) + num_before
@@ -70,15 +57,16 @@ class ByteScreen:
 
     Rows and queries are first turned by one random rotation. Whatever the data, every coordinate is then
     about normal with variance 1 / D, so one scale fits all rows, and the rounding errors are independent noise.
+    The methods are `FloatScreen`'s.
     """
 
-    _REACH = 6  # deviations of a coordinate that a byte covers
-    _MARGIN = 6  # deviations of the noise, which one pair in a billion exceeds
+    _RANGE = 6  # standard deviations of a coordinate that a byte covers
+    _MARGIN = 6  # standard deviations of the noise, which one pair in a billion exceeds
     _QUERY_LEVELS = 63  # without VNNI, sums of two products must fit 16 bits
 
     def __init__(self, rows: Tensor) -> None:
         self._rotation = _random_rotation(rows.shape[1])
-        self._step = min(1, self._REACH / math.sqrt(rows.shape[1])) / 127
+        self._step = min(1, self._RANGE / math.sqrt(rows.shape[1])) / 127
         self._rows = torch.empty(rows.shape, dtype=torch.uint8)
         for part, target in zip(rows.split(4096), self._rows.split(4096), strict=True):
             target.copy_(self._quantise(part))
@@ -102,6 +90,13 @@ class ByteScreen:
                 tile, self._step, 128, weights, steps, zeros, bias, 4.0, 0, None, "none", [], ""
             )
             yield _rare_places(passed.view(-1)).add_(num_before)
+
+
+def screen_for(rows: Tensor) -> FloatScreen | ByteScreen:
+    """The quickest screen that this CPU can run."""
+    if torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512") and torch.backends.mkldnn.is_available():
+        return ByteScreen(rows)
+    return FloatScreen(rows)
 
 
 def _rare_places(passed: Tensor) -> Tensor:

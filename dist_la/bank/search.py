@@ -14,22 +14,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dist_la.bank.screen import Screen, screen_for, tile_height, true_places
+from dist_la.bank.screen import ByteScreen, FloatScreen, screen_for, tile_height, true_places
 from dist_la.bank.selection import EMPTY, kth_floor
 from dist_la.config.method import SearchKind
 from dist_la.runtime.world import World
 
-Table = tuple[Tensor, Tensor]  # local row numbers [Q, m], and their cosines with the queries
+_Table = tuple[Tensor, Tensor]  # local row numbers [Q, m], and their cosines with the queries
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
 DENSE_SCORES = {"cpu": 1 << 25, "cuda": 1 << 28}  # the most that exist at a time
-_SAMPLED_NEIGHBOURS = 96  # more gives a tighter floor from a dearer sample
+_SAMPLED_NEIGHBOURS = 96  # how many of the k a sample holds. More give a tighter floor, and cost more
 
 
 def quicker_search(num_queries: int, width: int) -> SearchKind:
-    """For a bank that will answer only so many queries. With few, the screen costs more to build than it saves."""
+    """The search for a bank that gets `num_queries` in all. With few, a screen costs more to build than it saves."""
     return "dense" if num_queries < 3 * width else "auto"
 
 
@@ -53,7 +53,7 @@ class DenseSearch:
     def refresh(self, local: Tensor) -> None:
         """Take note that the rows `local` have changed."""
 
-    def best(self, queries: Tensor, k: int, subset: Tensor | None, num_searched: int) -> Table:
+    def best(self, queries: Tensor, k: int, subset: Tensor | None, num_searched: int) -> _Table:
         """This rank's best rows for the unit `queries` [Q, D], among its rows `subset`, or among all.
 
         `num_searched` counts the rows that all ranks search together. Every rank calls this.
@@ -79,7 +79,7 @@ class ScreenedSearch:
         self._rows, self._world = rows, world
 
     @cached_property
-    def _screen(self) -> Screen:
+    def _screen(self) -> FloatScreen | ByteScreen:
         return screen_for(self._rows)
 
     def refresh(self, local: Tensor) -> None:
@@ -87,7 +87,7 @@ class ScreenedSearch:
             self._screen.update(local, self._rows[local])
 
     @_never_compiled
-    def best(self, queries: Tensor, k: int, subset: Tensor | None, num_searched: int) -> Table:
+    def best(self, queries: Tensor, k: int, subset: Tensor | None, num_searched: int) -> _Table:
         if 16 * k >= num_searched or not len(queries):  # a screen would spare too little
             return _score_all(self._rows, queries, k, subset, _top_by_numpy)
         floor = self._estimate_floor(queries, k, subset)
@@ -126,7 +126,7 @@ class ScreenedSearch:
         maxima = [(tile @ columns).view(group, len(tile) // group, len(queries)).amax(dim=0) for tile in tiles]
         return kth_floor(_top_by_numpy(torch.cat(maxima).T.contiguous(), place)[1], place, self._world)
 
-    def _above(self, queries: Tensor, floor: Tensor, k: int, subset: Tensor | None, most_pairs: int) -> Table | None:
+    def _above(self, queries: Tensor, floor: Tensor, k: int, subset: Tensor | None, most_pairs: int) -> _Table | None:
         """The k best rows that pass the screen, or None once more than `most_pairs` do, as in a collapsed bank."""
         # One buffer: a list of small results would pin the heap between the tiles' freed scores, by hundreds of MB.
         flat, count = torch.empty(most_pairs, dtype=torch.long), 0
@@ -149,22 +149,22 @@ def _queries_at_a_time(rows: Tensor) -> int:
 
 
 def _score_all(
-    rows: Tensor, queries: Tensor, k: int, subset: Tensor | None, top: Callable[[Tensor, int], Table]
-) -> Table:
+    rows: Tensor, queries: Tensor, k: int, subset: Tensor | None, top: Callable[[Tensor, int], _Table]
+) -> _Table:
     rows = rows if subset is None else rows[subset]
     tables = [top(part @ rows.T, k) for part in queries.split(_queries_at_a_time(rows))]
     row, cosine = torch.cat([row for row, _ in tables]), torch.cat([cosine for _, cosine in tables])
     return row if subset is None else subset[row], cosine
 
 
-def _top_by_torch(scores: Tensor, k: int) -> Table:
+def _top_by_torch(scores: Tensor, k: int) -> _Table:
     if k >= scores.shape[1]:
         return torch.arange(scores.shape[1], device=scores.device).expand_as(scores), scores
     values, places = scores.topk(k, sorted=False)
     return places, values
 
 
-def _top_by_numpy(scores: Tensor, k: int) -> Table:
+def _top_by_numpy(scores: Tensor, k: int) -> _Table:
     """NumPy's selection uses the CPU's vector instructions, and torch's does not."""
     if k >= scores.shape[1]:
         return _top_by_torch(scores, k)
@@ -186,7 +186,7 @@ def _score_pairs(rows: Tensor, queries: Tensor, row: Tensor, query: Tensor) -> T
     return torch.sparse.sampled_addmm(wanted, rows, queries.T, beta=0).values()
 
 
-def _best_pairs(query: Tensor, cosine: Tensor, num_queries: int, k: int) -> Table:
+def _best_pairs(query: Tensor, cosine: Tensor, num_queries: int, k: int) -> _Table:
     """Arrange a list of pairs by query, and keep each query's k best: their places in the list, and their cosines.
 
     Where a query has fewer pairs than the table has columns, the place is the length of the list.

@@ -17,7 +17,7 @@ def bank_parts(bank: MemoryBank, labels: Tensor | None) -> dict[str, Part]:
     """This rank's rows [n, D] and cluster `labels` [H, n], by file name."""
     tensors = {"rows": bank.rows} if labels is None else {"rows": bank.rows, "labels": labels.T}
     about = {"size": bank.size, "rank": bank.world.rank, "ranks": bank.world.size}
-    return {_name(bank.world.rank): (tensors, about)}
+    return {f"bank-{bank.world.rank:05d}.safetensors": (tensors, about)}
 
 
 def load_bank(checkpoint: Path, world: World, search: SearchKind = "auto") -> tuple[MemoryBank, Tensor | None]:
@@ -40,7 +40,3 @@ def load_bank(checkpoint: Path, world: World, search: SearchKind = "auto") -> tu
                 mine[name][first // world.size :: period // world.size] = shared
     bank = MemoryBank(mine["rows"].to(world.device), about["size"], world, search)
     return bank, mine["labels"].to(world.device).T if "labels" in mine else None
-
-
-def _name(rank: int) -> str:
-    return f"bank-{rank:05d}.safetensors"

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from dist_la import __version__
-from dist_la.api.reference import describe
+from dist_la.api.reference import settings_help
 from dist_la.config import recipe_names
 from dist_la.config.arguments import find_command, parse
 from dist_la.config.catalogue import COMMANDS
@@ -50,7 +50,7 @@ def _help(words: Sequence[str]) -> str:
         closing = f"`dist-la VERB --help` lists a verb's settings.\nRecipes: {', '.join(recipe_names())}"
         return "\n".join(["usage: dist-la VERB ... [key=value ...]", "", *lines, "", closing])
     command, _ = find_command(words)
-    return f"usage: dist-la {command.usage} [key=value ...]\n\n{command.summary}\n\n{describe(command.name)}"
+    return f"usage: dist-la {command.usage} [key=value ...]\n\n{command.summary}\n\n{settings_help(command.name)}"
 
 
 def _suggest_torchrun(words: Sequence[str]) -> None:

@@ -42,14 +42,14 @@ def _split_list(value: Any) -> Any:
     return [value] if isinstance(value, int | float) else value
 
 
-def absolute_path(path: str | Path) -> Path:
+def absolute_path(path: str | os.PathLike[str]) -> Path:
     """The absolute path, with `~` expanded. A name such as `~old`, which is no user's, stays a name."""
     return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 (pathlib raises on such a name)
 
 
-T = TypeVar("T")
+_T = TypeVar("_T")
 S = TypeVar("S", bound=Settings)
-Many = Annotated[tuple[T, ...], BeforeValidator(_split_list)]  # `[1, 2]` in a recipe, `1,2` on a command line
+Many = Annotated[tuple[_T, ...], BeforeValidator(_split_list)]  # `[1, 2]` in a recipe, `1,2` on a command line
 StrPath = str | os.PathLike[str]
 Share = Annotated[float, Field(ge=0, le=1)]
 Location = Annotated[Path, AfterValidator(absolute_path)]

@@ -12,9 +12,6 @@ from dist_la.config.method import Temperature
 from dist_la.config.model import ModelSettings
 from dist_la.config.optimizer import CheckpointSettings
 
-# What may differ when a run resumes. The images are compared by their fingerprints instead.
-FREE_TO_CHANGE = ("out", "max_steps", "repeats", "device", "precision", "compile", "hang_seconds", "data", "checkpoint")
-
 
 @with_defaults(size=32, crop_fraction=1.0, mean=(0.0, 0.0, 0.0), std=(1.0, 1.0, 1.0))
 class _Image(ImageSettings): ...
@@ -57,7 +54,7 @@ class LearnerSettings(JobSettings):
         return self.replay_size or {"scr": 100, "er": 10}[self.method]
 
 
-class StreamData(LoaderSettings):
+class OnlineData(LoaderSettings):
     train: Source
     """Labelled images, which become the stream."""
     val: Source
@@ -76,7 +73,7 @@ class OnlineSettings(LearnerSettings):
     repeats: PositiveInt = 1
     """How many runs to make, each with the next seed. From two on, results have intervals. It may be raised later."""
     max_steps: MaxSteps = None
-    data: StreamData
+    data: OnlineData
     checkpoint: _Checkpoint
 
     @property

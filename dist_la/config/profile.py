@@ -73,16 +73,11 @@ class Profile(Settings):
             raise ValueError(f"tasks_per_node={self.tasks_per_node} needs as many gpus_per_node")
         if self.gpu_type and not self.gpus_per_node:
             raise ValueError(f"gpu_type={self.gpu_type} needs gpus_per_node")
-        if (
-            self.tasks_per_node > 1
-            and (options := self.sbatch_options()).get("gpus-per-task")
-            and not options.get("gpu-bind")
-        ):
-            raise ValueError("gpus-per-task hides a rank's peers from NCCL. Use gpus_per_node, or add `gpu-bind: none`")
+        options = self.sbatch_options()
+        if self.tasks_per_node > 1 and options.get("gpus-per-task") and not options.get("gpu-bind"):
+            raise ValueError("gpus-per-task hides the other GPUs from NCCL. Use gpus_per_node, or add `gpu-bind: none`")
         if self.signal_delay_s >= 60 * self.timeout_min:
-            raise ValueError(
-                f"signal_delay_s={self.signal_delay_s} leaves no time within timeout_min={self.timeout_min}"
-            )
+            raise ValueError(f"signal_delay_s={self.signal_delay_s} uses up all of timeout_min={self.timeout_min}")
         return self
 
     def changed(self, **changes: Any) -> "Profile":

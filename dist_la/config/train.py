@@ -41,7 +41,7 @@ def _split_jobs(given: Any) -> Any:
     return [shlex.join(shlex.split(job)) for job in jobs]
 
 
-class EvaluateSettings(Settings):
+class ChainedEvaluations(Settings):
     jobs: Annotated[tuple[str, ...], BeforeValidator(_split_jobs)] = ("knn", "linear", "ncm")
     """The evaluations that `submit` runs after training, each with any settings, such as `linear recipe=paper`."""
     every_epochs: PositiveInt | None = None
@@ -51,7 +51,7 @@ class EvaluateSettings(Settings):
         return bool(self.every_epochs and step and step % (self.every_epochs * steps_per_epoch) == 0)
 
 
-class DataSettings(StreamSettings):
+class TrainingData(StreamSettings):
     train: Source
     """The images to learn from. Their labels, if any, only serve the kNN accuracy."""
     val: Source | None = None
@@ -100,7 +100,7 @@ class TrainSettings(JobSettings):
     derive: Literal["auto", "adapt"] | None = None
     """Choose the settings that are not given from the images and the hardware: `auto` to train from scratch, and
     `adapt` to fit a pretrained encoder to the images."""
-    data: DataSettings
+    data: TrainingData
     image: ImageSettings
     augment: AugmentSettings
     model: ModelSettings
@@ -114,7 +114,7 @@ class TrainSettings(JobSettings):
     schedule: ScheduleSettings
     checkpoint: SavingSettings
     monitor: MonitorSettings
-    evaluate: EvaluateSettings
+    evaluate: ChainedEvaluations
 
     @classmethod
     def overlay(cls, recipe: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:

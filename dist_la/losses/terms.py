@@ -11,7 +11,7 @@ from dist_la.runtime.world import World
 
 @dataclass(frozen=True)
 class Terms:
-    """One rank's addend of a loss. Summed over the ranks, these are the loss of each query and its gradient."""
+    """One rank's part of a loss. Summed over the ranks, these are the loss of each query and its gradient."""
 
     values: Tensor  # [V, B]
     gradients: Tensor  # [V, B, D] of the sum of all values, each times its image's weight

@@ -47,7 +47,7 @@ def check_job(job: Job, settings: Settings, profile: Profile) -> Any:
 
 
 def plan_evaluations(settings: TrainSettings, untrained: Encoder | None, profile: Profile) -> Evaluations:
-    """Those that are to follow training. Each is checked on the `untrained` encoder, if there is one yet."""
+    """The evaluations that are to follow training. Each is checked on the `untrained` encoder, if there is one."""
     planned, sources = Evaluations(), {"train": _gallery(settings), "val": settings.data.val}
     if "jobs" not in settings.evaluate.model_fields_set and (not sources["val"] or len(set(sources.values())) == 1):
         log.info("no evaluations will follow: they need data.val, and its classes in data.train or data.gallery")
@@ -65,7 +65,7 @@ def plan_evaluations(settings: TrainSettings, untrained: Encoder | None, profile
             # The run folder cannot tell an evaluation a source that holds a secret.
             private = {key: source for key, source in sources.items() if source and for_storage(source) != source}
             name = re.sub(r"[^\w.]+", "-", redact_line(words))[:60].strip("-")
-            name += f"-{len(planned)}" * (name in planned)
+            name = f"{name}-{len(planned)}" if name in planned else name
             planned[name] = job.name, _with_sources(job, tree, private)
     return planned
 
@@ -82,6 +82,6 @@ def _gallery(settings: TrainSettings) -> str | None:
 
 
 def _with_sources(job: Job, tree: dict[str, Any], sources: Mapping[str, str | None]) -> dict[str, Any]:
-    """Lay the run's sources beneath the settings of an evaluation that takes such, and names no set of its own."""
-    takes_them = "data.val" in dict(fields(job.settings_class)) and "source" not in tree.get("data", {})
-    return merge({"data": sources}, tree) if takes_them else tree
+    """Default an evaluation's data.train and data.val to the run's, unless it has no such settings or gives data=."""
+    wanted = "data.val" in dict(fields(job.settings_class)) and "source" not in tree.get("data", {})
+    return merge({"data": sources}, tree) if wanted else tree

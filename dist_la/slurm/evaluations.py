@@ -1,4 +1,4 @@
-"""Checkpoints feed evaluations.
+"""Submit the evaluations of a run's checkpoints.
 
 The training job submits them itself, once a checkpoint is whole and marked to be kept. So none waits in
 the queue on a job that is requeued or fails.
@@ -31,18 +31,12 @@ def after_training(run: RunFolder, order: Order, environment: Mapping[str, str])
 
 def _submit_missing(run: RunFolder, order: Order, environment: Mapping[str, str]) -> None:
     kept = [path for path in list_checkpoints(run.checkpoints) if (path / KEEP).exists()]
-    profile = order.profile.for_evaluation()
-    on_gpus = {"device": "cuda"} if profile.gpus_per_node else {}
+    template = order.model_copy(update={"profile": order.profile.for_evaluation(), "evaluations": {}})
+    on_gpus = {"device": "cuda"} if template.profile.gpus_per_node else {}
     for checkpoint in kept:
         for name, (command, settings) in order.evaluations.items():
             folder = order.folder.with_name(f"{name}-step-{step_of(checkpoint)}")
             if not JobFolder(folder).submission():
-                evaluation = Order(
-                    command=command,
-                    settings={**on_gpus, **settings, "encoder": str(checkpoint)},
-                    profile=profile,
-                    folder=folder,
-                    code=order.code,
-                    directory=order.directory,
-                )
+                given = {**on_gpus, **settings, "encoder": str(checkpoint)}
+                evaluation = template.model_copy(update={"command": command, "settings": given, "folder": folder})
                 log.info("submitted %s as job %s", folder.name, enqueue(evaluation, environment))

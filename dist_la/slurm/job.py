@@ -1,4 +1,4 @@
-"""A submitted job: what it is to do, and the folder that records how it fares."""
+"""A submitted job: what it is to do, and the folder that records its state."""
 
 import os
 import shlex
@@ -26,7 +26,7 @@ _QUEUED = ("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", 
 
 
 class Order(Settings):
-    """All that a job needs to know. It is never written to a file."""
+    """All that a submitted job needs to know. It travels in the environment, and is never written to a file."""
 
     command: str
     settings: dict[str, Any]  # with the recipe already read
@@ -78,7 +78,7 @@ class JobFolder:
         return "stopped" if outcome in ("stopped", "requeued", None) and not self.error() else "failed"
 
     def error(self) -> str | None:
-        """The first error of the latest attempt: a rank's own, or else srun's word that one was killed."""
+        """The first error of the latest attempt: a rank's own, or else srun's message that one was killed."""
         job_id, lines = self.submission().get("id"), []
         for path in sorted(self.path.glob(f"{job_id}_*_log.err")):
             lines += path.read_text(errors="replace").rpartition(START_MARK)[2].splitlines(keepends=True)
@@ -94,7 +94,7 @@ class JobFolder:
 
 
 def slurm_state(job_id: str, waits: Sequence[float] = ()) -> str | None:
-    """As squeue has it, which needs no accounting database. None once the job has left the queue."""
+    """The job's state, or None once it has left the queue. Unlike sacct, squeue needs no accounting database."""
     state = ask_slurm(["squeue", "-h", "-j", job_id, "-o", "%T"], waits)
     return state if state in (*_QUEUED, "RUNNING", "COMPLETING", "SIGNALING", "STAGE_OUT") else None
 
@@ -102,7 +102,7 @@ def slurm_state(job_id: str, waits: Sequence[float] = ()) -> str | None:
 def ask_slurm(words: list[str], waits: Sequence[float]) -> str:
     """A command's output. A busy controller gets another try after each of `waits` seconds."""
     if not shutil.which(words[0]):
-        raise UsageError(f"there is no {words[0]} here. Ask on the cluster")
+        raise UsageError(f"there is no {words[0]} here. Run this command on the cluster")
     for wait in (0, *waits):
         time.sleep(wait)
         answer = subprocess.run(words, capture_output=True, text=True)
@@ -119,5 +119,5 @@ def _local_state(pid: str) -> str | None:
 
 
 def jobs_folder(out: Path, is_run: bool) -> Path:
-    """Inside a run folder, and beside any other output."""
+    """The folder for the logs and records of the jobs that write `out`: inside a run, and beside anything else."""
     return out / "jobs" if is_run else out.with_name(f"{out.name}.jobs")

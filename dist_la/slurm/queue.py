@@ -1,4 +1,4 @@
-"""Hand an order to submitit."""
+"""Queue a job through submitit, with a copy of the package for it to run."""
 
 import hashlib
 import os
@@ -45,8 +45,8 @@ def copy_code(folder: Path) -> None:
 
 def _code_files() -> dict[str, Path]:
     package = Path(dist_la.__file__).parent
-    data = [path for kind in ("json", "html", "js", "css") for path in package.rglob(f"*.{kind}")]
-    code = {f"dist_la/{path.relative_to(package)}": path for path in [*package.rglob("*.py"), *data]}
+    paths = [path for path in package.rglob("*") if path.is_file() and path.parent.name != "__pycache__"]
+    code = {f"dist_la/{path.relative_to(package)}": path for path in paths}
     return code | {f"dist_la/configs/{path.relative_to(RECIPES)}": path for path in RECIPES.rglob("*.yaml")}
 
 
@@ -87,27 +87,21 @@ def enqueue(order: Order, environment: Mapping[str, str]) -> str:
     return str(job.job_id)
 
 
-def _slurm_executor(order: Order, folder: Path) -> submitit.Executor:
-    executor = submitit.SlurmExecutor(folder, python=_python(order))
-    executor.update_parameters(**_slurm_parameters(order))
-    return executor
-
-
 def _submit(executor: submitit.Executor) -> submitit.Job[Any]:
     # A call by name: pickling the function would import torch before the job can catch a signal.
     return executor.submit(runpy.run_module, "dist_la.slurm.worker", run_name="__main__")
 
 
 def _python(order: Order) -> str:
-    """-P keeps a checkout in the working directory from shadowing the copy."""
+    """The command that runs Python on the job's copy of the package. -P keeps a checkout from shadowing that."""
     path = os.pathsep.join(
         dict.fromkeys(filter(None, [str(order.code), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]))
     )
     return shlex.join(["env", f"PYTHONPATH={path}", sys.executable, "-P"])
 
 
-def _slurm_parameters(order: Order) -> dict[str, Any]:
-    profile = order.profile
+def _slurm_executor(order: Order, folder: Path) -> submitit.Executor:
+    profile, executor = order.profile, submitit.SlurmExecutor(folder, python=_python(order))
     same = {"partition", "account", "qos", "constraint", "exclude", "nodes", "cpus_per_task", "signal_delay_s"}
     flags = {"export": "ALL", **profile.sbatch_options()}
     parameters = {
@@ -123,7 +117,8 @@ def _slurm_parameters(order: Order) -> dict[str, Any]:
         "teardown": [f"{_python(order)} -m dist_la.slurm.requeue $?"],
         "additional_parameters": {name: value for name, value in flags.items() if value},
     }
-    return {name: value for name, value in parameters.items() if value is not None}
+    executor.update_parameters(**{name: value for name, value in parameters.items() if value is not None})
+    return executor
 
 
 @contextmanager

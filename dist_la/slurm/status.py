@@ -1,10 +1,9 @@
 """`dist-la status RUN`"""
 
 import textwrap
-from pathlib import Path
 from typing import Any
 
-from dist_la.config import StrPath
+from dist_la.config import StrPath, absolute_path
 from dist_la.config.commands import StatusSettings
 from dist_la.errors import UsageError
 from dist_la.slurm.job import JobFolder, jobs_folder
@@ -38,7 +37,7 @@ def status(run: StrPath) -> Status:
     It has the latest logged figures under `progress`, the evaluations' `results` and the other submitted `jobs`. A run
     also has its `state` (queued, running, done, stopped, collapsed or failed), `error`, `verdict` and `restarts`.
     """
-    folder = RunFolder(Path(run).expanduser().absolute())
+    folder = RunFolder(absolute_path(run))
     found = [path for is_run in (True, False) for path in sorted(jobs_folder(folder.path, is_run).glob("*/job.json"))]
     jobs = {path.parent.name: JobFolder(path.parent) for path in found}
     training, record = jobs.pop("train", None) or jobs.pop("online", None), folder.read_record()
@@ -78,4 +77,4 @@ def _training_state(run: RunFolder, job: JobFolder | None) -> tuple[str, str | N
     error = (files.read_json(run.error)["error"] if run.error.exists() else None) or (job and job.error())
     if submitted == "stopped" and not error:
         return "stopped", None
-    return "failed", error or "the job ended without a word: it was killed, or its node was lost"
+    return "failed", error or "the job ended without an error message: it was killed, or its node was lost"

@@ -49,7 +49,7 @@ def submit(profile: StrPath, *job: StrPath, dry_run: bool = False, **settings: A
         order, job_settings = _make_order(build(Profile, read_yaml(Path(profile))), command, tree)
         if dry_run:
             if order.profile.executor != "slurm":
-                raise UsageError("the job is sound, but executor=local has no batch script to show")
+                raise UsageError("the job passed its checks, but executor=local has no batch script to show")
             return Submission(batch_script(order))
         job_id = _queue(order, job_settings)
         out = _output_of(job_settings)

@@ -1,7 +1,7 @@
 """What each rank of a submitted job runs.
 
 submitit's own requeue saves inside a signal handler of rank 0 alone, and ignores the SIGTERM of a
-preemption. Here a signal only sets a flag, the job saves at a step boundary, and `aftermath` requeues.
+preemption. Here a signal only sets a flag, the job saves at a step boundary, and `slurm.requeue` requeues it.
 """
 
 import os

@@ -15,7 +15,7 @@ from dist_la.errors import UsageError
 from dist_la.runtime.context import Context
 from dist_la.runtime.stop import Stopped
 from dist_la.runtime.world import World
-from dist_la.storage.checkpoints import Checkpoint, Part, RunKind, Save, find_resumable, prune_checkpoints
+from dist_la.storage.checkpoints import Checkpoint, Part, PendingSave, RunKind, find_resumable, prune_checkpoints
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +58,7 @@ class Weights:
 class Checkpointer:
     """Keeps the named `states` of a loop in `folder`. Every rank makes each call.
 
-    `facts` go into each checkpoint as they are. In the `background`, a save counts only after `finish`.
+    `facts` go into each checkpoint as they are. With `background`, a save can be resumed from only after `finish`.
     """
 
     def __init__(
@@ -73,7 +73,7 @@ class Checkpointer:
     ) -> None:
         self._folder, self._states, self._context = folder, states, context
         self._facts, self._keep, self._background = {"kind": kind, **(facts or {})}, keep, background
-        self._pending: Save | None = None
+        self._pending: PendingSave | None = None
 
     def resume(self) -> int:
         """Restore the states from the newest sound checkpoint, and return its step, or 0 if there is none."""
@@ -107,7 +107,7 @@ class Checkpointer:
             file: ({name: tensor.detach().to("cpu", copy=self._background) for name, tensor in tensors.items()}, about)
             for file, (tensors, about) in draft.parts.items()
         }
-        self._pending = Save(self._folder, step, draft.facts, parts, world, keep_for_good)
+        self._pending = PendingSave(self._folder, step, draft.facts, parts, world, keep_for_good)
         if not self._background:
             self.finish()
 

@@ -21,11 +21,11 @@ log = logging.getLogger(__name__)
 
 STATE, KEEP = "state.json", "keep"
 RunKind = Literal["train", "online", "probe", "detection"]
-Part = tuple[Mapping[str, Tensor], Mapping[str, Any]]  # a file's tensors, and what to say about them
+Part = tuple[Mapping[str, Tensor], Mapping[str, Any]]  # a file's tensors, and its metadata
 
 
 def list_checkpoints(folder: Path) -> list[Path]:
-    """Oldest first."""
+    """The committed checkpoints in `folder`, oldest first."""
     return sorted(folder.glob("step-" + "[0-9]" * 9))
 
 
@@ -51,7 +51,7 @@ class Checkpoint:
         return files.read_tensors(self.path / f"{name}.safetensors")[0]
 
 
-class Save:
+class PendingSave:
     """A checkpoint whose files a thread is writing. It counts only after `commit`. Every rank makes each call.
 
     The tensors must not change until then.
@@ -123,7 +123,7 @@ def find_resumable(folder: Path, world: World) -> Path | None:
 
 
 def latest_checkpoint(folder: Path) -> Checkpoint | None:
-    """The newest one past step 0 whose facts can be read. A quick look, which changes nothing."""
+    """The newest checkpoint past step 0 whose facts can be read. It verifies no checksum, and changes nothing."""
     for checkpoint in map(Checkpoint, filter(step_of, reversed(list_checkpoints(folder)))):
         with suppress(UsageError):
             if checkpoint.facts:
@@ -138,7 +138,7 @@ def require_sound(path: Path, prefix: str, world: World) -> None:
 
 
 def _find_fault(path: Path, world: World, prefix: str = "") -> str | None:
-    """Check this rank's share of the files."""
+    """What is wrong with this rank's share of the checkpoint's files, if anything."""
     try:
         for name, checksum in sorted(files.read_json(path / STATE)["checksums"].items())[world.rank :: world.size]:
             if name.startswith(prefix) and _checksum(path / name) != checksum:

@@ -53,12 +53,6 @@ class MetricsLog:
         self._file.close()
         self._board.close()
 
-    def __enter__(self) -> "MetricsLog":
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.close()
-
 
 class Stopwatch:
     """Seconds spent in each phase. Entering one also tells the watchdog where the rank is."""

@@ -95,7 +95,11 @@ def test_several_sizes_are_each_repeated_and_can_start_warm(backend):
 @pytest.mark.parametrize("num_groups", [3, 150, 5000])
 def test_a_short_list_gives_the_nearest_of_its_centroids(num_groups, device):
     torch.manual_seed(0)
-    rows, centroids, space = torch.randn(999, 8), torch.randn(50, 8), nearest_centroid.Space(torch.zeros(8).to(device))
+    rows, centroids, space = (
+        torch.randn(999, 8),
+        torch.randn(50, 8),
+        nearest_centroid.DistanceForm(torch.zeros(8).to(device)),
+    )
     groups, lists = torch.randint(num_groups, (999,)), torch.randint(50, (num_groups, 7))
     arguments = (
         space.points(rows.to(device)),

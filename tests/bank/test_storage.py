@@ -6,7 +6,7 @@ from dist_la.bank.storage import bank_parts, load_bank
 from dist_la.runtime.world import World
 from dist_la.storage import files
 from dist_la.storage.checkpointer import all_finite
-from dist_la.storage.checkpoints import Save
+from dist_la.storage.checkpoints import PendingSave
 from tests.support import collectively
 
 ROWS = MemoryBank.from_rows(torch.randn(10, 8, generator=torch.Generator().manual_seed(0))).rows
@@ -19,7 +19,7 @@ def parts_of(world):
 
 
 def save(world, folder):
-    return Save(folder, 1, {}, parts_of(world), world, False).commit()
+    return PendingSave(folder, 1, {}, parts_of(world), world, False).commit()
 
 
 def loads_its_share(world, checkpoint):

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from dist_la.api.reference import keyword_rows
-from dist_la.cli.program import main
+from dist_la.cli import main
 from dist_la.config import RECIPES, arguments, build, read_yaml, recipe_names
 from dist_la.config.catalogue import COMMANDS
 from dist_la.config.profile import Profile

@@ -28,12 +28,21 @@ def take(folder):
         return is_locked(folder)
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def short_claims(monkeypatch):
+    """For the tests that wait for a claim to expire."""
     monkeypatch.setattr(locks, "RENEWAL_SECONDS", 0.05)
     monkeypatch.setattr(locks, "EXPIRY_SECONDS", 1.5)
 
 
+@pytest.mark.parametrize(("age", "holds"), [(3 * locks.RENEWAL_SECONDS, True), (40, True), (50, False)])
+def test_another_nodes_claim_holds_for_45_seconds(tmp_path, age, holds):
+    (claim := tmp_path / ".lock-theirs").write_text('{"machine": "another node"}')
+    os.utime(claim, (time.time() - age,) * 2)
+    assert is_locked(tmp_path) == holds
+
+
+@pytest.mark.usefixtures("short_claims")
 @pytest.mark.parametrize("machine", [None, "another node"])
 def test_a_lock_holds_while_its_job_lives_and_not_after_a_crash(tmp_path, machine):
     with Ranks(1, hold, tmp_path, machine) as holder:
@@ -47,6 +56,7 @@ def test_a_lock_holds_while_its_job_lives_and_not_after_a_crash(tmp_path, machin
     assert not is_locked(tmp_path) and os.listdir(tmp_path) == ["held"]  # noqa: PTH208
 
 
+@pytest.mark.usefixtures("short_claims")
 def test_a_job_that_seemed_dead_and_lost_its_lock_ends(tmp_path):
     with Ranks(1, hold, tmp_path, "another node") as holder:
         wait_for((tmp_path / "held").exists)

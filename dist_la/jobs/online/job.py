@@ -1,13 +1,14 @@
 """Feed the learner a stream of tasks, and test it after each."""
 
 import logging
+from contextlib import closing
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 import torch
 
-from dist_la.config.online import FREE_TO_CHANGE, LearnerSettings, OnlineSettings
+from dist_la.config.online import LearnerSettings, OnlineSettings
 from dist_la.data.stream.loader import check_unreadable
 from dist_la.errors import UsageError
 from dist_la.jobs.online.learner import OnlineLearner
@@ -25,6 +26,8 @@ from dist_la.storage.results import write_results
 from dist_la.storage.run_folder import LEARNER, MODEL, PREDICTIONS, RunFolder, find_changes
 
 log = logging.getLogger(__name__)
+# What may differ when a run resumes. The images are compared by their fingerprints instead.
+_MAY_CHANGE = ("out", "max_steps", "repeats", "device", "precision", "compile", "hang_seconds", "data", "checkpoint")
 _LOG_STEPS = 10
 
 
@@ -42,7 +45,7 @@ def check(settings: OnlineSettings, context: Context) -> tuple[Stream, OnlineLea
     if latest.facts["data"].get("labels") not in (None, stream.fingerprints()["labels"]):
         raise UsageError(f"the labels of data.train have changed since {folder} began. Choose another `out`")
     before = latest.facts["settings"]
-    free = FREE_TO_CHANGE + ("image.value_range",) * (not before["image"].get("value_range"))
+    free = _MAY_CHANGE if before["image"].get("value_range") else (*_MAY_CHANGE, "image.value_range")
     folder.refuse_changes(find_changes(OnlineSettings, before, stream.settings.stored(), free))
     return stream, None
 
@@ -74,7 +77,8 @@ def _pass_over_stream(settings: OnlineSettings, context: Context) -> "Pass":
     stream.save_lists()
     if count := stream.copies["val_in_train"] + stream.copies["within_val"]:
         log.info("leaving out %d test images that are copies of training images or of each other", count)
-    with MetricsLog(folder.path, current.step) as metrics, Progress("stream", current.last_step, current.step) as bar:
+    metrics = MetricsLog(folder.path, current.step)
+    with closing(metrics), Progress("stream", current.last_step, current.step) as bar:
         while current.step < current.last_step:
             if context.should_stop():
                 folder.update(state="stopped")
@@ -188,6 +192,6 @@ def _write_results(passes: list[Pass]) -> None:
         "copies": stream.copies,
         "seeds": [each.settings.seed for each in passes],
         "tasks": [classes[stream.task_of_class == task].tolist() for task in range(first.settings.tasks)],
-        "protocol": {key: value for key, value in first.settings.stored().items() if key not in FREE_TO_CHANGE},
+        "protocol": {key: value for key, value in first.settings.stored().items() if key not in _MAY_CHANGE},
     }
     write_results(first.folder.evaluations / "online", {"top1": details["top1"]}, details, first.step)
