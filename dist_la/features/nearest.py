@@ -1,5 +1,6 @@
 """Search features that need not fit in memory, a block of rows at a time."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Protocol
@@ -9,9 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dist_la.runtime.randomness import sample
 from dist_la.runtime.watchdog import enter_phase
 
 _BLOCK_VALUES, _QUERIES_AT_ONCE = 1 << 22, 256
+_MOST_EXACT_PAIRS, _REDUCED_WIDTH, _CELLS_SEARCHED, _ROWS_PER_CELL = 10_000**2, 128, 12, 40
 _TIE_BREAK = 2.0**-44  # for each row before it: above float64's rounding, and far below any difference that matters
 
 
@@ -62,3 +65,34 @@ def nearest(queries: Tensor, source: Rows, k: int) -> tuple[np.ndarray, np.ndarr
             best[number] = scores, found.gather(1, places)
     scores, found = (torch.cat(column).cpu() for column in zip(*best, strict=True))
     return (scores + _TIE_BREAK * found.double()).numpy(), found.numpy()
+
+
+def nearest_of_all(queries: Rows, source: Rows, k: int) -> tuple[np.ndarray, np.ndarray]:
+    """What `nearest` gives for each row of `queries`, but approximate where both sets are large.
+
+    There faiss keeps a byte for each principal direction, and searches a few of the cells into which it sorts the
+    rows. A neighbour that it does not find has the id -1 and the cosine -2.
+    """
+    num_cells = round(2 * math.sqrt(source.size))
+    if queries.size * source.size <= _MOST_EXACT_PAIRS or source.size < _ROWS_PER_CELL * num_cells:
+        cosines, ids = zip(*(nearest(rows, source, k) for _, rows in blocks(queries)), strict=True)
+        return np.concatenate(cosines), np.concatenate(ids)
+    threads = torch.get_num_threads()
+    import faiss  # slow to load
+
+    faiss.omp_set_num_threads(threads)
+    enter_phase("building a search index", unbounded=True)
+    fitted = source.rows(sample(np.arange(source.size), _ROWS_PER_CELL * num_cells)).numpy()
+    reduction = f"PCAR{_REDUCED_WIDTH}," if fitted.shape[1] > _REDUCED_WIDTH else ""
+    index = faiss.index_factory(fitted.shape[1], f"{reduction}IVF{num_cells},SQ8")
+    index.train(fitted)
+    faiss.extract_index_ivf(index).nprobe = _CELLS_SEARCHED
+    for _, rows in blocks(source):
+        index.add(rows.numpy())
+    found, exact = np.empty((queries.size, k), np.int64), np.empty((queries.size, k))
+    for part, rows in blocks(queries):
+        found[part] = index.search(rows.numpy(), k)[1]
+        exact[part] = np.stack([(source.rows(column) * rows).sum(dim=1) for column in found[part].T], axis=1)
+    exact[found < 0] = -2
+    order = np.argsort(-exact, axis=1, kind="stable")
+    return np.take_along_axis(exact, order, 1), np.take_along_axis(found, order, 1)

@@ -1,8 +1,9 @@
-"""`dist-la duplicates`: list exact and near copies, within one source or between two."""
+"""`dist-la duplicates`: list the copies within one source that can go, or those that another source has too."""
 
 import logging
-from collections.abc import Sequence
-from html import escape
+import os
+from collections import defaultdict
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,22 +11,30 @@ import numpy as np
 
 from dist_la.config.explore import DuplicateSettings
 from dist_la.data.digests import NO_DIGEST
+from dist_la.data.index import Index
+from dist_la.data.labels.lists import ABSENT
+from dist_la.data.pictures import Pictures
+from dist_la.data.sources.folder import Folder
 from dist_la.errors import UsageError
-from dist_la.features.nearest import UnitRows
+from dist_la.features.nearest import UnitRows, nearest_of_all
 from dist_la.features.of_images import Features
-from dist_la.measures.pairs import copies_among, nearest_pairs
-from dist_la.pages.thumbnails import Pictures
+from dist_la.measures.copies import Evidence, originals
+from dist_la.measures.sketches import fields_of
+from dist_la.pages.page import Group, Page, Thumbnail
+from dist_la.pages.thumbnails import inline
 from dist_la.runtime.context import Context
 from dist_la.runtime.messages import printable
 from dist_la.storage import outputs
 from dist_la.storage.tables import write_table
 from dist_la.stored.feature_space import FeatureSpace
 from dist_la.stored.given_data import Data, open_data
+from dist_la.stored.pictures import pictures_of
 
 log = logging.getLogger(__name__)
 
 HEADER = ("key", "match", "cosine")
-_SHOWN_PAIRS, _SHOWN_SIDE = 120, 192  # of each kind, exact and near
+_NEIGHBOURS = 16  # the most pairs that `min_cosine` lists for one image
+_SHOWN_GROUPS, _SHOWN_COPIES, _SHOWN_SIDE = 150, 11, 768
 
 Pair = tuple[int, int, float]  # a row of `data`, the row of its match, and their cosine
 
@@ -36,6 +45,31 @@ class Duplicates(list[dict[str, Any]]):
     def describe(self) -> str:
         lines = [f"  {row['cosine']:6.3f}  {printable(row['key'])}  {printable(row['match'])}" for row in self[:10]]
         return "\n".join([self.summary, *lines, *["  ... The file that `out` names has all pairs"] * (len(self) > 10)])
+
+
+@dataclass(frozen=True)
+class _Images:
+    features: Features
+    pictures: Pictures
+    evidence: Evidence
+
+    @classmethod
+    def of(cls, space: FeatureSpace, data: Data) -> "_Images":
+        features = space.features(data)
+        pictures = pictures_of(space.extractor, data).take(features.ids)
+        evidence = Evidence.of(pictures)  # of the files as they are now, so a stale row of features matches nothing
+        if pictures.index is None:
+            log.warning("without the images, only files that had the same bytes when they were embedded are found")
+            evidence = replace(evidence, digests=features.digests)
+        return cls(features, pictures, evidence)
+
+    def thumbnails(self, rows: set[int]) -> dict[int, Thumbnail]:
+        addresses, sketches, found = inline(self.pictures, rows, _SHOWN_SIDE), fields_of(self.evidence.sketches), {}
+        for row in rows:
+            (width, height), num_bytes = sketches["size"][row], sketches["file_bytes"][row]
+            facts = [f"{width} × {height} pixels", f"{num_bytes:,} bytes"] if num_bytes else []
+            found[row] = Thumbnail(addresses.get(row), [self.features.key(row), *facts])
+        return found
 
 
 def check(settings: DuplicateSettings, context: Context) -> tuple[FeatureSpace, list[Data]]:
@@ -51,101 +85,85 @@ def check(settings: DuplicateSettings, context: Context) -> tuple[FeatureSpace, 
 
 def run(settings: DuplicateSettings, context: Context) -> Duplicates:
     space, sets = check(settings, context)
-    features = [space.features(data) for data in sets]
-    pictures = [Pictures.find(space.extractor, *each) for each in zip(sets, features, strict=True)]
-    first, second = features[0], features[-1]  # the same, without `against`
-    exact, near = _exact_copies(first, second), _near_copies(features, pictures, settings.min_cosine)
+    images = [_Images.of(space, data) for data in sets]
+    first, second = images[0], images[-1]  # the same, without `against`
+    is_advice = first is second and settings.min_cosine is None
+    rows, matches = (
+        _copies(first, second) if settings.min_cosine is None else _similar(first, second, settings.min_cosine)
+    )
+    own, other = UnitRows(first.features.vectors).rows(rows), UnitRows(second.features.vectors).rows(matches)
+    exact = (first.evidence.digests[rows] == second.evidence.digests[matches]) & (
+        first.evidence.digests[rows] != NO_DIGEST
+    )
+    cosines = np.where(exact, 1, (own * other).sum(dim=1).clamp(max=1).numpy())
+    order = np.lexsort((matches, rows, -cosines, ~exact))
+    pairs = list(zip(rows[order].tolist(), matches[order].tolist(), cosines[order].tolist(), strict=True))
 
     result = Duplicates(
-        dict(zip(HEADER, (first.key(row), second.key(match), round(cosine, 4)), strict=True))
-        for row, match, cosine in exact + near
+        dict(zip(HEADER, (first.features.key(row), second.features.key(match), round(cosine, 4)), strict=True))
+        for row, match, cosine in pairs
     )
-    num_exact, num_all = len(exact), len({row for row, _, _ in exact + near})
-    where = "an earlier one" if first is second else f"one in {second.source}"
+    num_exact, num_all = len(np.unique(rows[exact])), len(np.unique(rows))
+    where = "another" if first is second else f"one in {second.features.source}"
     result.summary = (
-        f"{num_all:,} of the {len(first):,} images in {first.source} match {where}: "
-        f"{num_exact:,} exactly, and {num_all - num_exact:,} nearly"
-    )
+        f"{num_all:,} of the {len(first.features):,} images in {first.features.source} match {where}: "
+        f"{num_exact:,} exactly, and {num_all - num_exact:,} nearly. "
+    ) + ("Each `key` can go, and its `match` stays." if is_advice else "This is no list of files to delete.")
     if settings.out:
         write_table(settings.out, HEADER, [list(row.values()) for row in result], "duplicates")
-        sheet, kinds = settings.out.with_suffix(".html"), {"Near copies": near, "Exact copies": exact}
-        _write_sheet(sheet, result.summary, kinds, features, pictures)
+        _write_sheet(sheet := settings.out.with_suffix(".html"), result.summary, pairs, first, second, is_advice)
         log.info("the pairs are in %s, and their pictures in %s", settings.out, sheet)
     return result
 
 
-def _first_copies(features: Features) -> np.ndarray:
-    """[N] for each row, the first row with the same file."""
-    _, first, inverse = np.unique(features.digests, return_index=True, return_inverse=True)
-    return np.where(features.digests == NO_DIGEST, np.arange(len(features)), first[inverse])
+def _copies(first: _Images, second: _Images) -> tuple[np.ndarray, np.ndarray]:
+    """The rows of `first` that have a copy in `second`, and the rows of those."""
+    if first is not second:
+        kept = originals(second.evidence, first.evidence)[len(second.features) :]
+        rows = np.flatnonzero(kept < len(second.features))
+        return rows, kept[rows]
+    is_link, has_other_name = _links(first.pictures.index, first.pictures.ids)
+    if has_other_name.any():
+        log.info("%d names lead to the same file as another, and none of them is listed to go", has_other_name.sum())
+    kept = originals(first.evidence, is_link=is_link, must_stay=has_other_name)
+    rows = np.flatnonzero(kept != np.arange(len(kept)))
+    return rows, kept[rows]
 
 
-def _exact_copies(first: Features, second: Features) -> list[Pair]:
-    """Each copy is paired with the first one only, so that a thousand copies make a thousand pairs."""
-    digests, earliest = np.unique(second.digests, return_index=True)
-    matches = earliest[np.searchsorted(digests, first.digests).clip(max=len(digests) - 1)]
-    found = (second.digests[matches] == first.digests) & (first.digests != NO_DIGEST)
+def _links(index: Index | None, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Masks over `ids`: the symbolic links, and the names whose file has another name in the source too."""
+    is_link, files = np.zeros(len(ids), bool), np.stack([np.full(len(ids), -1), np.arange(len(ids))], axis=1)
+    if index is not None and isinstance(folder := index.shards[0], Folder) and not folder.file.is_remote:
+        for row in np.flatnonzero(ids != ABSENT).tolist():
+            status = os.stat(path := index.describe(ids[row]))  # noqa: PTH116 (pathlib is several times slower)
+            is_link[row], files[row] = os.path.islink(path), (status.st_dev % 2**63, status.st_ino % 2**63)  # noqa: PTH114
+    _, place, counts = np.unique(files, axis=0, return_inverse=True, return_counts=True)
+    return is_link, counts[place] > 1
+
+
+def _similar(first: _Images, second: _Images, min_cosine: float) -> tuple[np.ndarray, np.ndarray]:
+    """The pairs whose features reach `min_cosine`. Within one source a pair comes once, with its later row first."""
+    cosines, near = nearest_of_all(UnitRows(first.features.vectors), UnitRows(second.features.vectors), _NEIGHBOURS + 1)
+    close = cosines >= min_cosine - 1e-6
+    pairs = np.stack([close.nonzero()[0], near[close]], axis=1)
     if first is second:
-        found &= matches != np.arange(len(first))
-    return [(row, int(matches[row]), 1.0) for row in np.flatnonzero(found).tolist()]
+        pairs = np.unique(np.sort(pairs[pairs[:, 0] != pairs[:, 1]])[:, ::-1], axis=0)
+    return pairs[:, 0], pairs[:, 1]
 
 
-def _near_copies(features: Sequence[Features], pictures: Sequence[Pictures], min_cosine: float | None) -> list[Pair]:
-    """The most alike first. Of a file's exact copies, only the first is searched for."""
-    first, second = features[0], features[-1]
-    vectors, firsts = [UnitRows(each.vectors) for each in features], list(map(_first_copies, features))
-    pairs = nearest_pairs(vectors[0], np.unique(firsts[0]), vectors[-1], np.unique(firsts[-1]))
-    digests = first.digests[pairs.rows]
-    pairs = pairs.where((digests != second.digests[pairs.matches]) | (digests == NO_DIGEST))
-    if min_cosine is not None:
-        pairs = pairs.where(pairs.cosines >= min_cosine - 1e-6)
-    else:
-        pairs = copies_among(pairs, pictures[0], pictures[-1])
-        if not all(each.are_complete for each in pictures):
-            log.warning("without their pictures, images are judged by features alone, which misses more near copies")
-    found = list(zip(pairs.rows.tolist(), pairs.matches.tolist(), pairs.cosines.clip(max=1).tolist(), strict=True))
-    if first is not second:  # each image of `data` must be named, also one that repeats another
-        repeats: dict[int, list[int]] = {}
-        for row in np.flatnonzero(firsts[0] != np.arange(len(first))).tolist():
-            repeats.setdefault(int(firsts[0][row]), []).append(row)
-        found += [(repeat, match, cosine) for row, match, cosine in found for repeat in repeats.get(row, ())]
-    return sorted(found, key=lambda pair: (-pair[2], pair[0], pair[1]))
-
-
-_HEAD = """<!doctype html>
-<html lang="en">
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
-<title>Duplicates</title>
-<style>
-:root { color-scheme: light dark }
-body { font: 15px/1.45 system-ui, sans-serif; max-width: 1300px; margin: 2rem auto; padding: 0 1rem;
-       overflow-wrap: anywhere }
-section { display: grid; grid-template-columns: repeat(auto-fill, minmax(280px, 1fr)); gap: 1rem }
-figure { display: grid; grid-template-columns: 1fr 1fr; gap: .3rem .5rem; align-content: start; margin: 0;
-         padding: .6rem; border: 1px solid #8884; border-radius: 8px; font-size: 12px }
-img { width: 100%; aspect-ratio: 1; object-fit: contain; background: #8882 }
-figcaption { grid-column: span 2; font-weight: 600 }
-</style>
-<h1>Duplicates</h1>"""
-
-
-def _write_sheet(
-    path: Path, summary: str, kinds: dict[str, list[Pair]], features: Sequence[Features], pictures: Sequence[Pictures]
-) -> None:
-    """A page that loads nothing and runs nothing. Of many pairs, it shows an even choice from first to last."""
-    lines = [_HEAD, f"<p>{escape(summary)}. Each pair has the image on the left, and its match on the right.</p>"]
-    for kind, pairs in ((kind, pairs) for kind, pairs in kinds.items() if pairs):
-        shown = [pairs[place] for place in np.unique(np.linspace(0, len(pairs) - 1, _SHOWN_PAIRS).round().astype(int))]
-        left = pictures[0].inline([row for row, _, _ in shown], _SHOWN_SIDE)
-        right = pictures[-1].inline([match for _, match, _ in shown], _SHOWN_SIDE)
-        lines.append(f"<h2>{kind}: {len(shown):,} of {len(pairs):,} pairs</h2>\n<section>")
-        for row, match, cosine in shown:
-            sources = left.get(row), right.get(match)
-            images = "".join(f'<img alt="" src="{each}">' if each else "<i>no picture</i>" for each in sources)
-            keys = "".join(f"<span>{escape(key)}</span>" for key in (features[0].key(row), features[-1].key(match)))
-            lines.append(f"<figure><figcaption>cosine {cosine:.4f}</figcaption>{images}{keys}</figure>")
-        lines.append("</section>")
-    with outputs.writing(path, "duplicates") as aside:
-        aside.write_text("\n".join([*lines, "</html>\n"]), encoding="utf-8", errors="replace")
+def _write_sheet(path: Path, summary: str, pairs: list[Pair], first: _Images, second: _Images, is_advice: bool) -> None:
+    """Each match is shown with all that match it. The least alike come first, since those most need a look."""
+    groups: dict[int, list[int]] = defaultdict(list)
+    for row, match, _ in reversed(pairs):
+        groups[match].append(row)
+    shown = list(groups)[:_SHOWN_GROUPS]
+    matches = second.thumbnails(set(shown))
+    copies = first.thumbnails({row for match in shown for row in groups[match][:_SHOWN_COPIES]})
+    blocks = []
+    for match in shown:
+        rows, kept = groups[match], replace(matches[match], mark="stays" if is_advice else "match")
+        title = f"{len(rows) + 1:,} images" + f", of which {_SHOWN_COPIES + 1} are shown" * (len(rows) > _SHOWN_COPIES)
+        blocks.append(Group(title, [kept, *(copies[row] for row in rows[:_SHOWN_COPIES])]))
+    page = Page("Duplicates")
+    page.add_section(f"{len(shown):,} of {len(groups):,} groups", [summary, "Click a picture to enlarge it.", *blocks])
+    page.write(path, "duplicates")

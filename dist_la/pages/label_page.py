@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 
 from dist_la.data.digests import NO_DIGEST
+from dist_la.data.pictures import Pictures
 from dist_la.features.nearest import UnitRows, nearest
 from dist_la.features.of_images import Features
 from dist_la.pages.frame import framed, read_asset
-from dist_la.pages.thumbnails import Pictures
+from dist_la.pages.thumbnails import inline
 
 _SIMILAR, _SEARCHED = 6, 24  # more are searched than shown, since some may be copies
 _SIDE, _SIMILAR_SIDE = 640, 160
@@ -32,8 +33,8 @@ def render(
 ) -> str:
     """The page for `suggestions`, which are these `rows` of the features. What it saves belongs at `labels`."""
     similar, scale = _similar(features, rows), 1 if len(rows) <= _FULL_SIZE_UP_TO else 0.6
-    large = pictures.inline(rows.tolist(), round(scale * _SIDE))
-    small = pictures.inline({row for each in similar for row in each}, round(scale * _SIMILAR_SIDE))
+    large = inline(pictures, rows.tolist(), round(scale * _SIDE))
+    small = inline(pictures, {row for each in similar for row in each}, round(scale * _SIMILAR_SIDE))
     items = [
         {
             **suggestion,

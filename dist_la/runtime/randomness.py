@@ -25,3 +25,13 @@ def sample(ids: np.ndarray, most: int, seed: int = 0) -> np.ndarray:
     if len(ids) > most:
         ids = ids[np.argpartition(uniform((seed,), ids)[:, 0], most)[:most]]
     return np.sort(ids)
+
+
+def deal_folds(groups: np.ndarray, labels: np.ndarray, count: int, seed: int = 0) -> np.ndarray:
+    """Each example's fold [n], out of `count`. Examples with the same whole number in `groups` [n] share a fold.
+
+    Dealing class after class round the folds gives each fold its share of every class.
+    """
+    names, first, group_of = np.unique(groups, return_index=True, return_inverse=True)
+    dealt = np.lexsort((uniform((seed,), names)[:, 0], labels[first]))
+    return (np.argsort(dealt) % count)[group_of]

@@ -1,18 +1,24 @@
+"""Invariant 11: whatever `duplicates` says can go has a copy that stays, and that is at least as good."""
+
 import csv
+import os
 import shutil
 
 import numpy as np
 import pytest
-from PIL import Image
+import tifffile
+from PIL import Image, ImageDraw, ImageFont
 
 import dist_la
 from dist_la.errors import UsageError
-from dist_la.features.nearest import UnitRows
-from dist_la.measures import pairs
 from tests.support import picture, run
 
-NEAR = {("z/half.png", "03.png"), ("z/large.jpg", "04.png"), ("z/poor.jpg", "05.png")}
+NEAR = {("z/half.png", "03.png"), ("04.png", "z/large.jpg"), ("z/poor.jpg", "05.png")}
 EXACT = {("z/<b>.png", "01.png"), ("z/again.png", "01.png")}
+
+
+def photo(seed, size=(160, 128)):
+    return picture(seed, size=(8, 6), noise=50).resize(size, Image.Resampling.BICUBIC)
 
 
 @pytest.fixture(scope="module")
@@ -20,8 +26,7 @@ def photos(tmp_path_factory):
     """Twenty pictures of one colour, two blank ones of nearly the same, and five copies."""
     folder = tmp_path_factory.mktemp("photos")
     (folder / "z").mkdir()
-    pictures = [picture(seed, size=(8, 6), noise=50).resize((160, 128), Image.Resampling.BICUBIC) for seed in range(20)]
-    pictures += [Image.new("RGB", (160, 128), (20, 30, blue)) for blue in (80, 82)]
+    pictures = [photo(seed) for seed in range(20)] + [Image.new("RGB", (160, 128), (20, 30, blue)) for blue in (80, 82)]
     for number, each in enumerate(pictures):
         each.save(folder / f"{number:02d}.png")
     for name, original in EXACT:
@@ -38,14 +43,32 @@ def keys(found):
     return distinct
 
 
+@pytest.fixture
+def advice(finished_run, tmp_path):
+    """The pairs for the folder `tmp_path`, after saving these pictures in it by their names."""
+
+    def on(pictures=(), data=tmp_path):
+        for name, each in dict(pictures).items():
+            each.save(tmp_path / name)
+        pairs = keys(dist_la.duplicates(finished_run, data=data))
+        going = {key for key, _ in pairs}
+        assert len(going) == len(pairs) and going.isdisjoint(match for _, match in pairs)
+        return pairs
+
+    return on
+
+
 def test_copies_within_a_source_and_their_sheet(photos, finished_run, tmp_path, capsys):
     for _ in range(2):
         run("duplicates", finished_run, f"data={photos}", f"out={tmp_path / 'pairs.csv'}")
-    found = list(csv.DictReader((tmp_path / "pairs.csv").read_text().splitlines()))
+    found = list(csv.DictReader((tmp_path / "pairs.csv").read_text("utf-8-sig").splitlines()))
     assert keys(found[:2]) == EXACT and keys(found[2:]) == NEAR and list(found[0]) == ["key", "match", "cosine"]
     assert "5 of the 27 images" in (printed := capsys.readouterr().out) and "2 exactly, and 3 nearly" in printed
-    sheet = (tmp_path / "pairs.html").read_text()
-    assert sheet.count("<img") == 10 and "z/&lt;b&gt;.png" in sheet and "<b>" not in sheet
+    _, *groups = (tmp_path / "pairs.html").read_text().split("<fieldset")
+    assert sorted(group.count("<img") for group in groups) == [2, 2, 2, 3]
+    assert "<b>stays</b><br>01.png" in groups[-1] and "z/&lt;b&gt;.png" in groups[-1]
+    facts = f"<b>stays</b><br>z/large.jpg<br>400 × 320 pixels<br>{(photos / 'z/large.jpg').stat().st_size:,} bytes"
+    assert sum(facts in group for group in groups) == 1
     (tmp_path / "mine.html").write_text("mine")
     with pytest.raises(UsageError, match=r"mine\.html exists"):
         run("duplicates", finished_run, f"data={photos}", f"out={tmp_path / 'mine.csv'}")
@@ -58,19 +81,17 @@ def test_copies_between_two_sources_of_any_kind(photos, finished_run, tmp_path):
     train = shutil.copytree(photos, tmp_path / "train", ignore=shutil.ignore_patterns("z"))
     dist_la.pack(train, tmp_path / "shards")
     vectors = dist_la.embed(finished_run, data=tmp_path / "shards", out=tmp_path / "vectors")
+    leaks = {tuple(sorted(pair, reverse=True)) for pair in EXACT | NEAR} | {("z/twice.png", "03.png")}
     for against in (train, vectors):
-        assert keys(dist_la.duplicates(finished_run, data=test, against=against)) == {
-            *EXACT,
-            *NEAR,
-            ("z/twice.png", "03.png"),
-        }
+        found = dist_la.duplicates(finished_run, data=test, against=against)
+        assert keys(found) == leaks and "no list of files to delete" in found.summary
 
 
-def test_features_alone_decide_without_the_images_or_when_asked(photos, finished_run, tmp_path, caplog):
+def test_without_the_images_only_equal_files_count_unless_a_cosine_is_given(photos, finished_run, tmp_path, caplog):
     vectors = dist_la.embed(finished_run, data=shutil.copytree(photos, tmp_path / "gone"), out=tmp_path / "vectors")
     shutil.rmtree(tmp_path / "gone")
-    assert keys(dist_la.duplicates(finished_run, data=vectors, out=tmp_path / "pairs.csv")) >= EXACT | NEAR
-    assert "judged by features alone" in caplog.text
+    assert keys(dist_la.duplicates(finished_run, data=vectors, out=tmp_path / "pairs.csv")) == EXACT
+    assert "only files that had the same bytes" in caplog.text
     unit = vectors.vectors / np.linalg.norm(vectors.vectors, axis=1, keepdims=True)
     cosines = np.tril((unit @ unit.T)[:22, :22], -1)
     least = np.sort(cosines, axis=None)[-11:-9].mean()
@@ -80,12 +101,80 @@ def test_features_alone_decide_without_the_images_or_when_asked(photos, finished
     }
 
 
-def test_the_index_for_large_sets_finds_what_the_exact_search_does(monkeypatch):
-    monkeypatch.setattr(pairs, "_MOST_EXACT_PAIRS", 0)
-    monkeypatch.setattr(pairs, "_REDUCED_WIDTH", 16)
-    random = np.random.default_rng(0)
-    vectors = random.normal(size=(7000, 24)).astype(np.float32)
-    vectors[-200:] = vectors[:200] + random.normal(0, 0.05, (200, 24))
-    found = pairs.nearest_pairs(source := UnitRows(vectors), np.arange(7000), source, np.arange(7000))
-    close = found.where(found.gaps < 0.05)
-    assert sorted(zip(close.rows, close.matches, strict=True)) == [(6800 + row, row) for row in range(200)]
+def test_the_original_stays_and_not_its_thumbnail_or_a_squashed_copy(advice):
+    whole = photo(0, (320, 240))
+    found = advice({"a-small.jpg": whole.reduce(2), "b.jpg": whole, "c.jpg": whole.resize((400, 400))})
+    assert found == {("a-small.jpg", "b.jpg")}
+
+
+def test_a_file_is_no_copy_of_itself(advice, tmp_path):
+    (tmp_path / "real").mkdir()
+    for seed in range(2):
+        photo(seed).save(tmp_path / f"real/{seed}.png")
+    (tmp_path / "a-link.png").symlink_to("real/0.png")
+    os.link(tmp_path / "real/1.png", tmp_path / "a-hard-link.png")
+    (tmp_path / "a-folder").symlink_to("real")
+    assert advice() == set()
+    (tmp_path / "list.txt").write_text("real/0.png\nreal/1.png\n./real/1.png\na-folder/0.png\n")
+    assert advice(data=tmp_path / "list.txt") == set()
+
+
+def test_a_link_goes_before_a_file_but_not_for_a_smaller_one(advice, tmp_path, tmp_path_factory):
+    outside = tmp_path_factory.mktemp("outside")
+    for seed in range(2):
+        photo(seed).save(outside / f"{seed}.png")
+        (tmp_path / f"a{seed}.png").symlink_to(outside / f"{seed}.png")
+    assert advice({"b0.png": photo(0), "b1.png": photo(1).reduce(2)}) == {("a0.png", "b0.png")}
+
+
+def test_the_frames_of_a_slow_pan_all_stay(advice):
+    scene = picture(0, size=(12, 4), noise=50).resize((400, 128), Image.Resampling.BICUBIC)
+    assert advice({f"{left:03d}.jpg": scene.crop((left, 0, left + 160, 128)) for left in range(30)}) == set()
+
+
+def test_pages_that_differ_in_one_digit_stay(advice):
+    def invoice(number):
+        draw = ImageDraw.Draw(page := Image.new("RGB", (420, 594), "white"))
+        draw.rectangle((0, 0, 420, 60), fill=(30, 60, 140))
+        draw.text((30, 90), f"Invoice 100{number}\n" + "Delivered as agreed\n" * 9, "black", ImageFont.load_default(14))
+        return page
+
+    pages = {f"{number}.png": invoice(number) for number in range(8)}
+    assert advice(pages | {"small.jpg": invoice(5).resize((336, 475))}) == {("small.jpg", "5.png")}
+
+
+def test_pictures_that_differ_only_at_the_border_stay(advice):
+    pictures = {f"{left}.png": photo(0, (320, 128)) for left in (0, 150, 316)}
+    for name, each in pictures.items():
+        each.paste("black", (left := int(name[:-4]), 0, left + 4, 4))
+    assert advice(pictures) == set()
+
+
+def test_what_the_picture_does_not_show_counts_too(advice, tmp_path):
+    drawings = {f"drawing{number}.png": Image.new("RGBA", (64, 64), (255, 255, 255, 0)) for number in range(3)}
+    for number, drawing in enumerate(drawings.values()):
+        photo(0).save(tmp_path / f"pages{number}.tif", save_all=True, append_images=[photo(1 + number)])
+        ImageDraw.Draw(drawing).line((0, 20 * number, 64, 30), "white", 3)
+        bands = np.dstack([np.asarray(photo(9)), np.asarray(photo(10 + number))[..., :2]])
+        tifffile.imwrite(tmp_path / f"bands{number}.tif", bands, photometric="minisblack", planarconfig="contig")
+    shutil.copy(tmp_path / "pages0.tif", tmp_path / "same.tif")
+    small = drawings["drawing1.png"].reduce(2)
+    assert advice(drawings | {"small.png": small}) >= {("same.tif", "pages0.tif")}
+    assert {key for key, _ in advice()} <= {"same.tif", "small.png"}
+
+
+def test_one_of_many_identical_pictures_stays(advice, tmp_path):
+    for number in range(60):
+        photo(0, (64, 48) if number % 2 else (48, 36)).save(tmp_path / f"{number}.jpg", comment=str(number))
+    assert len(found := advice()) == 59 and {match for _, match in found} == {"11.jpg"}
+
+
+def test_a_file_that_was_replaced_since_it_was_embedded_is_no_copy(advice, finished_run, tmp_path):
+    (images := tmp_path / "images").mkdir()
+    for name in "abcd":
+        photo(int(name > "b")).save(images / f"{name}.png")
+    vectors = dist_la.embed(finished_run, data=images, out=tmp_path / "vectors")
+    assert advice(data=vectors) == {("b.png", "a.png"), ("d.png", "c.png")}
+    photo(2).save(images / "b.png")
+    (images / "c.png").unlink()
+    assert advice(data=vectors) == set()

@@ -22,8 +22,7 @@ import dist_la
 from dist_la.config.images import ImageSettings
 from dist_la.config.model import ModelSettings
 from dist_la.encoders.encoder import Encoder
-from dist_la.features.nearest import UnitRows
-from dist_la.measures.pairs import NEIGHBOURS, nearest_pairs
+from dist_la.features.nearest import UnitRows, nearest_of_all
 from tools.benchmarks.measuring import arguments, timed
 
 WIDTH, PEER_QUERIES = 512, 2000
@@ -64,12 +63,11 @@ def search(count, device):
     for part in torch.from_numpy(rows).split(1 << 14):
         part.copy_((centres[torch.randint(3000, (len(part),))] + torch.randn(len(part), 96)) @ directions)
     rows[-copies:] = rows[:copies] + (0.3 * torch.randn(copies, 96) @ directions).numpy()
-    source, ids = UnitRows(rows), np.arange(count)
-    seconds, pairs = timed(lambda: nearest_pairs(source, ids, source, ids), device)
-    found = ((pairs.rows - pairs.matches == count - copies) & (pairs.matches < copies)).sum()
-    print(f"the search of duplicates, {count:,} rows of {WIDTH}: {seconds:.1f} s, {found:,} of {copies:,} copies found")
+    seconds, (_, near) = timed(lambda: nearest_of_all(UnitRows(rows), UnitRows(rows), 17), device)
+    found = (near[-copies:] == np.arange(copies)[:, None]).any(axis=1).sum()
+    print(f"nearest_of_all, {count:,} rows of {WIDTH}: {seconds:.1f} s, {found:,} of {copies:,} copies found")
     faiss.normalize_L2(rows)
-    some, _ = timed(lambda: faiss.knn(rows[:PEER_QUERIES], rows, NEIGHBOURS + 1), device)
+    some, _ = timed(lambda: faiss.knn(rows[:PEER_QUERIES], rows, 17), device)
     print(f"faiss's exact search: {some * count / PEER_QUERIES:.0f} s, extrapolated from {PEER_QUERIES:,} queries")
 
 

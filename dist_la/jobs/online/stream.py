@@ -19,7 +19,8 @@ from dist_la.data.sources.scan import fingerprint_of
 from dist_la.data.stream.loader import Batch, load, num_workers
 from dist_la.data.stream.plan import EpochSegment, Plan
 from dist_la.errors import UsageError
-from dist_la.measures.copies import Copies, ImageSet, contents_of
+from dist_la.measures.copies import chains_in_sources
+from dist_la.measures.folds import Copies, ImageSet
 from dist_la.runtime.randomness import uniform
 from dist_la.runtime.world import World
 from dist_la.storage.checkpoints import Checkpoint
@@ -49,7 +50,8 @@ class Stream:
         val_labels, num_classes = labels_like(val, train), len(train.classes)
         if settings.tasks > num_classes:
             raise UsageError(f"tasks={settings.tasks} is more than the {num_classes} classes; try tasks={num_classes}")
-        copies = Copies(ImageSet(contents_of(train), train.labels), ImageSet(contents_of(val), val_labels))
+        contents = chains_in_sources([(each, np.arange(len(each))) for each in (train, val)], settings.image)
+        copies = Copies(*map(ImageSet, contents, (train.labels, val_labels)))
         if not len(test_ids := copies.val.ids[~copies.val.among(copies.shared)]):
             raise UsageError("data.val holds the same images as data.train. Test on images that the stream lacks")
         task_of_class = np.arange(num_classes) * settings.tasks // num_classes

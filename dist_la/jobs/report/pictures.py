@@ -12,7 +12,7 @@ from dist_la.data.labels.matching import labels_like
 from dist_la.jobs.report.drawing import choose_classes, image_map, image_rows, shortened
 from dist_la.jobs.report.samples import TrainingSample, embed, thumbnails
 from dist_la.measures import knn
-from dist_la.measures.copies import contents_of
+from dist_la.measures.copies import chains_in_sources
 from dist_la.pages.page import Block, Chart
 from dist_la.runtime.randomness import sample
 from dist_la.stored.run import StoredRun
@@ -30,9 +30,9 @@ def nearest_images(rows: TrainingSample, prefix: str) -> Iterator[Block]:
     queries = _embed(rows, source, labels, _TESTED_IMAGES if run.labelled else 2 * _ROWS)
     assert queries.contents is not None
     own_ids, candidates = queries.ids.tolist(), rows.nearest(queries.vectors, _CANDIDATES)[1]
-    found, place_in_found = np.unique(candidates, return_inverse=True)
-    contents = contents_of(train, ids=found)
-    is_copy = contents[place_in_found].reshape(candidates.shape) == queries.contents.cpu().numpy()[:, None]
+    found = np.unique(candidates)
+    of_train, of_source = chains_in_sources([(train, found), (source, np.array(own_ids))], run.encoder.image)
+    contents, is_copy = of_train[found], of_train[candidates] == of_source[own_ids][:, None]
     nearest = [ids[~copies][: _COLUMNS - 1].tolist() for ids, copies in zip(candidates, is_copy, strict=True)]
 
     if run.labelled:

@@ -23,7 +23,6 @@ from dist_la.errors import UsageError
 from dist_la.features.of_images import Features
 from dist_la.jobs.suggest.picking import Doubts, Reason, pick
 from dist_la.pages import label_page
-from dist_la.pages.thumbnails import Pictures
 from dist_la.runtime.context import Context
 from dist_la.runtime.randomness import sample
 from dist_la.runtime.watchdog import enter_phase
@@ -33,6 +32,7 @@ from dist_la.stored.classifier import Preparing, StoredClassifier
 from dist_la.stored.feature_folder import StoredFeatures
 from dist_la.stored.feature_space import FeatureSpace
 from dist_la.stored.given_data import Data, open_data
+from dist_la.stored.pictures import pictures_of
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +77,7 @@ def check(settings: SuggestSettings, context: Context) -> tuple[FeatureSpace, Da
 def run(settings: SuggestSettings, context: Context) -> Suggestions:
     space, data, seen = check(settings, context)
     features, classifier = space.features(data), space.classifier
-    pictures = Pictures.find(space.extractor, data, features, settings.pictures)
+    pictures = pictures_of(space.extractor, data, settings.pictures).take(features.ids)
     if pictures.index is None:
         log.warning("the page will have no pictures. Say where the images lie: pictures=FOLDER")
     enter_phase("choosing images", unbounded=True)

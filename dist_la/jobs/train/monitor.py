@@ -1,7 +1,6 @@
 """How good the features are during training, on samples that are small enough to measure often."""
 
 import logging
-from functools import cached_property
 
 import numpy as np
 import torch
@@ -19,7 +18,7 @@ from dist_la.encoders.calibration import run_network
 from dist_la.encoders.extractor import Extractor
 from dist_la.errors import UsageError
 from dist_la.measures import knn
-from dist_la.measures.copies import contents_of
+from dist_la.measures.copies import chains_in_sources
 from dist_la.runtime.randomness import sample
 from dist_la.runtime.world import World
 from dist_la.stored.gallery import choose_gallery
@@ -51,6 +50,7 @@ class Monitor:
         self._gallery = choose_gallery(train, val, gallery)
         self._queries = val or self._gallery
         self._world = world
+        self._contents: list[np.ndarray] = []  # of the gallery and of the queries, equal for copies
         if train.label_problem:
             log.info("the labels of data.train are not used: %s", train.label_problem)
         if self._gallery and self._queries:
@@ -94,38 +94,21 @@ class Monitor:
     def _accuracy(self, extractor: Extractor, bank: MemoryBank) -> dict[str, float]:
         if not (self._gallery and self._queries):
             return {}
-        gallery = queries = self._query_sample.embed(extractor)
-        if self._gallery is self._train:
-            gallery = knn.Points.of_bank(bank, self._train.labels, self._train_contents)
+        query_ids = sample(np.flatnonzero(self._query_labels >= 0), self._most_images)
+        labels, is_bank = self._gallery.labels, self._gallery is self._train
+        gallery_ids = sample(np.flatnonzero(labels >= 0), len(labels) if is_bank else self._most_images)
+        if not self._contents:  # which reads the images' files, and so waits for the first measurement
+            sets = [(self._gallery, gallery_ids), (self._queries, query_ids)]
+            self._contents = chains_in_sources(sets, extractor.encoder.image, self._world)
+
+        def embed(index: Index, ids: np.ndarray, labels: np.ndarray, contents: np.ndarray) -> knn.Points:
+            own_ids, vectors = extractor.extract(index, [EMBEDDING], ids)
+            return knn.Points.of(vectors[EMBEDDING], own_ids, labels, contents)
+
+        gallery = queries = embed(self._queries, query_ids, self._query_labels, self._contents[1])
+        if is_bank:
+            gallery = knn.Points.of_bank(bank, labels, self._contents[0])
         elif self._gallery is not self._queries:
-            gallery = self._gallery_sample.embed(extractor)
+            gallery = embed(self._gallery, gallery_ids, labels, self._contents[0])
         scores = knn.accuracy(gallery, queries, len(self._gallery.classes), bank.world)
         return {f"knn/{name}": value for name, value in scores[knn.DEFAULT_K].items()}
-
-    # These may have to read the images' files, so they wait for the first measurement.
-    @cached_property
-    def _train_contents(self) -> np.ndarray:
-        return contents_of(self._train, self._world)
-
-    @cached_property
-    def _query_sample(self) -> "_Sample":
-        assert self._queries
-        return _Sample(self._queries, self._query_labels, self._most_images, self._world)
-
-    @cached_property
-    def _gallery_sample(self) -> "_Sample":
-        assert self._gallery
-        return _Sample(self._gallery, self._gallery.labels, self._most_images, self._world)
-
-
-class _Sample:
-    """A fixed choice of the images of `index` that have one of `labels` [N]."""
-
-    def __init__(self, index: Index, labels: np.ndarray, most: int, world: World) -> None:
-        self._index, self._labels, self._ids = index, labels, sample(np.flatnonzero(labels >= 0), most)
-        self._contents = np.zeros(len(index), np.int64)
-        self._contents[self._ids] = contents_of(index, world, self._ids)
-
-    def embed(self, extractor: Extractor) -> knn.Points:
-        ids, vectors = extractor.extract(self._index, [EMBEDDING], self._ids)
-        return knn.Points.of(vectors[EMBEDDING], ids, self._labels, self._contents)

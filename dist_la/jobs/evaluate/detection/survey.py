@@ -9,12 +9,14 @@ from functools import partial
 import numpy as np
 from PIL import Image
 
-from dist_la.config.images import PixelSettings
+from dist_la.config.images import ImageSettings, PixelSettings
 from dist_la.data.digests import digest_of
 from dist_la.data.images.decode import Unreadable, decode
 from dist_la.errors import UsageError
 from dist_la.jobs.evaluate.detection.voc import Scene
-from dist_la.measures.copies import Copies, ImageSet
+from dist_la.measures.copies import Evidence, chains
+from dist_la.measures.folds import Copies, ImageSet
+from dist_la.measures.sketches import sketch_of
 from dist_la.runtime.hardware import cores_per_rank
 from dist_la.runtime.progress import Progress
 from dist_la.runtime.watchdog import enter_phase
@@ -52,9 +54,8 @@ def survey(train: Sequence[Scene], val: Sequence[Scene], pixels: PixelSettings, 
         words = "%d images, such as %s, are not of the size in their XML. Their boxes are scaled to fit"
         log.warning(words, len(rescaled), rescaled[0])
 
-    contents = [
-        np.array([found[scene.image][1] for scene in split], np.uint64).view(np.int64) for split in (train, val)
-    ]
+    _, digests, sketches = zip(*(found[scene.image] for scene in [*train, *val]), strict=True)
+    contents = np.split(chains(Evidence(np.array(digests, np.uint64), np.stack(sketches)))[0], [len(train)])
     copies = Copies(*(ImageSet(each, np.zeros(len(each), int)) for each in contents))
     fold = copies.folds(seed)[0]
     train, val = ([found[split[id].image][0] for id in ids] for split, ids in ((train, fold.train), (val, fold.val)))
@@ -72,9 +73,13 @@ def read_image(scene: Scene, pixels: PixelSettings) -> tuple[Image.Image, bytes]
         raise UsageError(f"cannot read {scene.image}: {error}. Mend it, or take it out of its split") from None
 
 
-def _look_at(scene: Scene, pixels: PixelSettings) -> tuple[Scene, int]:
+def _look_at(scene: Scene, pixels: PixelSettings) -> tuple[Scene, int, np.ndarray]:
     image, content = read_image(scene, pixels)
-    return _fitted(scene, *image.size), digest_of(content)
+    return (
+        _fitted(scene, *image.size),
+        digest_of(content),
+        sketch_of(content, ImageSettings(**pixels.model_dump(include={"bands", "value_range"}))),
+    )
 
 
 def _fitted(scene: Scene, width: int, height: int) -> Scene:

@@ -1,0 +1,56 @@
+"""Fetch chosen images of a source, for the pages that show them and for comparing their pixels."""
+
+from collections.abc import Callable, Iterable
+from contextlib import closing, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice
+from typing import TypeVar
+
+import numpy as np
+import torch
+
+from dist_la.config.images import ImageSettings
+from dist_la.data.images.decode import Unreadable
+from dist_la.data.index import Index
+from dist_la.data.labels.lists import ABSENT
+from dist_la.data.stream.loader import decode_each
+from dist_la.data.stream.plan import Route
+from dist_la.data.stream.reader import Content, read
+from dist_la.runtime.watchdog import enter_phase
+
+T = TypeVar("T")
+_FILES_AT_ONCE = 64
+
+
+@dataclass(frozen=True)
+class Pictures:
+    """The image files behind the rows of some table, such as features."""
+
+    index: Index | None  # None if the images cannot be reached
+    ids: np.ndarray  # [N] in `index` for each row, or ABSENT
+    settings: ImageSettings  # how deep and many-band files become pictures
+
+    def take(self, rows: np.ndarray) -> "Pictures":
+        return replace(self, ids=self.ids[rows])
+
+    def convert(self, rows: Iterable[int], convert: Callable[[bytes], T]) -> dict[int, T]:
+        """What `convert` makes of each row's file. A row whose file is absent or unreadable is left out."""
+        row_of = {int(self.ids[row]): row for row in rows if self.ids[row] != ABSENT}
+        if self.index is None or not row_of:
+            return {}
+
+        def converted(contents: list[Content], place: int) -> T | None:
+            with suppress(Unreadable):
+                if isinstance(content := contents[place], bytes):
+                    return convert(content)
+            return None
+
+        found: dict[int, T] = {}
+        with closing(read(self.index, Route.straight(self.index, np.array(sorted(row_of))))) as files:
+            while batch := dict(islice(files, _FILES_AT_ONCE)):
+                enter_phase("reading pictures")
+                contents = list(batch.values())
+                results = decode_each(partial(converted, contents), contents, torch.get_num_threads())
+                found |= {row_of[id]: each for id, each in zip(batch, results, strict=True) if each is not None}
+        return found

@@ -1,0 +1,117 @@
+"""A picture's sketch: what resizing and recompressing leave of it, in about a kilobyte.
+
+Sketches propose the pairs that may be copies. An encoder's features would do that worse: different tiles of open sea
+reach a cosine of 0.999, while a small image and its recompressed copy may have 0.7.
+"""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+
+from dist_la.config.images import ImageSettings
+from dist_la.data.digests import NO_DIGEST
+from dist_la.data.images.decode import BOX, FULL_SIZE
+from dist_la.data.images.views import picture_of
+from dist_la.data.pictures import Pictures
+from dist_la.data.sources.scan import fingerprint_of
+from dist_la.data.sources.scan_cache import cache_folder
+from dist_la.features.cache import FeatureCache
+from dist_la.measures.pixels import agree_everywhere
+from dist_la.runtime.progress import Progress
+from dist_la.runtime.watchdog import enter_phase
+from dist_la.runtime.world import World
+
+_SIDE = 32
+# `size` is the picture's width and height, `grey` is it in 32 × 32 pixels, and `colour` its mean red, green and blue.
+_SKETCH = np.dtype([("size", "<u4", 2), ("file_bytes", "<u4"), ("colour", "<f4", 3), ("grey", "u1", (_SIDE, _SIDE))])
+SKETCH_BYTES = _SKETCH.itemsize
+_AT_ONCE = 2048
+_NEIGHBOURS, _FREQUENCIES, _REACH = 8, 5, 160  # the reach is five grey levels in each pixel
+_SHARED_EDGES, _COLOUR_WEIGHT = 0.95, 8
+_SMALL_SIDE = 128  # below it, compression changes even what a sketch shows
+
+
+class _Cache(FeatureCache):
+    def __init__(self, way: list[object]) -> None:
+        self.folder, self.limit = cache_folder() / "features" / fingerprint_of([way]), 10**10
+
+
+def sketch_of(content: bytes, settings: ImageSettings) -> np.ndarray:
+    """uint8 [SKETCH_BYTES] of an image file. Raises `Unreadable`."""
+    picture = picture_of(content, 3 * _SIDE, settings)
+    small = picture.resize((_SIDE, _SIDE), Image.Resampling.BICUBIC, picture.info.get(BOX), reducing_gap=4)
+    colour = np.frombuffer(small.tobytes(), np.uint8).reshape(-1, 3).T @ np.full(_SIDE**2, _SIDE**-2.0)
+    grey = np.frombuffer(small.convert("L").tobytes(), np.uint8).reshape(_SIDE, _SIDE)
+    return np.array([(picture.info.get(FULL_SIZE, picture.size), len(content), colour, grey)], _SKETCH).view(np.uint8)
+
+
+def fields_of(sketches: np.ndarray) -> np.ndarray:
+    """[N] records with `size`, `file_bytes`, `colour` and `grey`. All are 0 where the picture is not known."""
+    return np.ascontiguousarray(sketches).view(_SKETCH)[:, 0]
+
+
+def sketch_all(pictures: Pictures, digests: np.ndarray, world: World) -> np.ndarray:
+    """[N, SKETCH_BYTES] on the main rank, cached by the files' `digests` [N]. Every rank calls this."""
+    wanted, first, place = np.unique(digests, return_index=True, return_inverse=True)
+    sketches = np.zeros((len(wanted) * world.is_main, SKETCH_BYTES), np.uint8)
+    cache, is_open = _Cache(["sketch", pictures.settings.bands, pictures.settings.value_range]), wanted != NO_DIGEST
+    for stored, block in cache.blocks_with(wanted) if world.is_main and is_open.any() else ():
+        places = np.searchsorted(wanted, stored).clip(max=len(wanted) - 1)
+        hits = wanted[places] == stored
+        sketches[places[hits]], is_open[places[hits]] = block[hits], False
+    rows = world.broadcast_object(np.sort(first[is_open]))
+    with Progress("looking for copies", len(rows), unit="image") as progress:
+        for start in range(0, len(rows), step := _AT_ONCE * world.size):
+            mine = np.array_split(part := rows[start : start + step], world.size)[world.rank]
+            own = pictures.convert(mine.tolist(), lambda content: sketch_of(content, pictures.settings))
+            if made := {row: each for of_rank in world.gather_to_main(own) for row, each in of_rank.items()}:
+                sketches[place[list(made)]] = block = np.stack(list(made.values()))
+                if len(rows) * SKETCH_BYTES <= cache.limit:
+                    cache.add(digests[list(made)], block)
+            progress.advance(len(part))
+    return sketches[place] if world.is_main else sketches
+
+
+def alike_pairs(sketches: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """[P, 2] the pairs among `rows` whose sketches agree. Each row is tried with its nearest few, by coarse waves."""
+    from scipy.spatial import KDTree  # slow to load
+
+    waves = np.cos(np.outer(np.arange(_FREQUENCIES), np.arange(_SIDE) + 0.5) * np.pi / _SIDE).astype(np.float32)
+    waves /= np.linalg.norm(waves, axis=1, keepdims=True)
+    records, parts = fields_of(sketches), np.array_split(rows, 1 + len(rows) // _AT_ONCE)
+    points = np.concatenate([waves @ records["grey"][part] @ waves.T for part in parts]).reshape(-1, _FREQUENCIES**2)
+    # Equal points would crowd each other's neighbours out, so the first of them stands for all.
+    _, first, place = np.unique(points.view(f"V{points[0].nbytes}").ravel(), return_index=True, return_inverse=True)
+    tree, found = KDTree(points[first]), [np.stack([rows[first[place]], rows], axis=1)]
+    for part in np.array_split(first, len(parts)):
+        enter_phase("looking for copies")
+        distances, near = tree.query(points[part], _NEIGHBOURS + 1, eps=1, distance_upper_bound=_REACH)
+        # A copy lies far closer than its own contrast, which spares most pairs of plain pictures the comparison.
+        own, rank = (distances <= _REACH / 4 + np.linalg.norm(points[part, 1:], axis=1)[:, None] / 4).nonzero()
+        found.append(rows[np.stack([first[near[own, rank]], part[own]], axis=1)])
+    pairs = np.unique(np.sort(np.concatenate(found), axis=1), axis=0)
+    pairs = pairs[pairs[:, 0] != pairs[:, 1]]
+    return pairs[sketches_agree(sketches, pairs)]
+
+
+def sketches_agree(sketches: np.ndarray, pairs: np.ndarray, leeway: float = 1) -> np.ndarray:
+    """A mask over `pairs` [P, 2]: whether the two share their edges and their colour, and differ much in no spot."""
+    agree = np.zeros(len(pairs), bool)
+    for start in range(0, len(pairs), _AT_ONCE):
+        enter_phase("looking for copies")
+        both = fields_of(sketches)[pairs[start : start + _AT_ONCE]]
+        grey, side = torch.from_numpy(both["grey"].astype(np.float32)), both["size"].min(axis=(1, 2))
+        halved = F.interpolate(grey, _SIDE // 2, mode="bicubic", antialias=True)
+        apart, total = np.where(side < _SMALL_SIDE, _edge_energies(halved), _edge_energies(grey))
+        apart += _COLOUR_WEIGHT * np.square(both["colour"][:, 0] - both["colour"][:, 1]).sum(axis=1)
+        blur = torch.from_numpy(_SIDE / side).float()[:, None, None, None]  # a pixel of the file, in the sketch
+        locally = agree_everywhere(grey[:, :1], grey[:, 1:], leeway * (3 + 20 * blur), leeway * (0.04 + blur / 2))
+        agree[start : start + _AT_ONCE] = (apart <= (1 - _SHARED_EDGES) * total) & locally.numpy()
+    return agree
+
+
+def _edge_energies(grey: torch.Tensor) -> np.ndarray:
+    """[2, P] for pairs [P, 2, H, W]: the energy of the difference of their edges, and of all their edges."""
+    edges = torch.cat([grey.diff(dim=2).flatten(2), grey.diff(dim=3).flatten(2)], dim=2)
+    return torch.stack([(edges[:, 0] - edges[:, 1]).square().sum(dim=1), edges.square().sum(dim=(1, 2))]).numpy()

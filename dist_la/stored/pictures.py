@@ -1,0 +1,52 @@
+"""The images behind a command's `data`, which may be the folder of `embed`."""
+
+import logging
+from dataclasses import replace
+
+import numpy as np
+
+from dist_la.config.locations import from_storage
+from dist_la.data.digests import NO_DIGEST, content_digests
+from dist_la.data.index import Index, open_index
+from dist_la.data.labels.lists import ABSENT
+from dist_la.data.pictures import Pictures
+from dist_la.encoders.extractor import Extractor
+from dist_la.errors import UsageError
+from dist_la.features.of_images import Features
+from dist_la.measures.copies import Evidence
+from dist_la.stored.given_data import Data
+
+log = logging.getLogger(__name__)
+
+
+def pictures_of(extractor: Extractor, data: Data, moved: str | None = None) -> Pictures:
+    """One row for each image of `data`. A file that has changed since `embed` saw it counts as absent.
+
+    `embed`'s folder names the source of its images. `moved` says where they are now, and must be right.
+    """
+    if isinstance(data, Index):
+        return Pictures(data, np.arange(len(data)), extractor.encoder.image)
+    try:
+        if not (moved or "source" in data.about):
+            raise UsageError("it does not say where they lie")
+        index = open_index(moved or from_storage(data.about["source"], "source"), reading=extractor.loader)
+        id_of = {key: id for id, key in enumerate(index.keys())}
+        ids = np.array([id_of.get(key, ABSENT) for key in data.keys])
+        if (ids == ABSENT).all():
+            raise UsageError(f"{index.source} has no image with a key such as {data.key(0)}")
+    except UsageError as error:
+        if moved:
+            raise
+        log.warning("the images of %s cannot be reached: %s", data.source, error)
+        return Pictures(None, np.full(len(data), ABSENT), extractor.encoder.image)
+    rows = np.flatnonzero((ids != ABSENT) & (data.digests != NO_DIGEST))
+    ids[rows[content_digests(index, ids=ids[rows]) != data.digests[rows]]] = ABSENT
+    if num_absent := (ids == ABSENT).sum():
+        log.warning("%d images of %s have gone or changed since they were embedded", num_absent, data.source)
+    return Pictures(index, ids, extractor.encoder.image)
+
+
+def evidence_of(extractor: Extractor, data: Data, features: Features) -> Evidence:
+    """What tells copies among the rows of `features`, which are those of some images of `data`."""
+    evidence = Evidence.of(pictures_of(extractor, data).take(features.ids))
+    return replace(evidence, digests=features.digests, vectors=features.vectors)
