@@ -36,23 +36,32 @@ SIZE_VARIABLE, DEFAULT_GB = "DIST_LA_FEATURE_CACHE_GB", 10.0
 _BLOCK_BYTES, _BLOCK_SECONDS = 64 << 20, 60  # a job that is killed loses no more than one block
 _ABANDONED_SECONDS = 3600
 
-Block = tuple[np.ndarray, np.ndarray]  # ids or digests [n], and features [n, D]
+FeatureBlock = tuple[np.ndarray, np.ndarray]  # ids or digests [n], and features [n, D]
+
+
+def precision_of(extractor: Extractor) -> str:
+    return "bf16" if extractor.precision == "bf16" else "fp32"
+
+
+def embedding_digest(extractor: Extractor, layer: str) -> str:
+    """Of all that decides an image's features but its bytes. Features are used again only where this is the same."""
+    encoder = extractor.encoder
+    network = [encoder.fingerprint(), encoder.model.model_dump(mode="json"), layer, precision_of(extractor)]
+    return fingerprint_of([network, encoder.image.identity(), __version__, PIL.__version__])
 
 
 class FeatureCache:
-    """The blocks of one way of embedding. Past the size limit, the blocks of any way that were used longest ago go."""
+    """One folder of the cache. When all folders together pass the limit, the blocks that were used longest ago go."""
 
-    def __init__(self, extractor: Extractor, layer: str) -> None:
-        encoder = extractor.encoder
-        network = [encoder.fingerprint(), encoder.model.model_dump(mode="json"), layer, extractor.precision == "bf16"]
-        decoding = [encoder.image.identity(), __version__, PIL.__version__]
-        self.folder = cache_folder() / "features" / fingerprint_of([network, decoding])
+    def __init__(self, way: object) -> None:
+        """`way` is any JSON that names how the rows are computed from an image's bytes."""
+        self.folder = cache_folder() / "features" / fingerprint_of([way])
         try:
             self.limit = int(float(os.environ.get(SIZE_VARIABLE) or DEFAULT_GB) * 1e9)
         except (ValueError, OverflowError):
             raise UsageError(f"{SIZE_VARIABLE} must be a number of gigabytes, or 0 to keep no features") from None
 
-    def blocks_with(self, wanted: np.ndarray) -> Iterator[Block]:
+    def blocks_with(self, wanted: np.ndarray) -> Iterator[FeatureBlock]:
         """The digests and features of each block that has one of the sorted digests `wanted`."""
         for path in sorted(self.folder.glob("*.safetensors")) if self.limit > 0 else ():
             try:
@@ -103,7 +112,7 @@ class _Wanted:
         )
         self._open = self.digests != NO_DIGEST
 
-    def serve(self, digests: np.ndarray, vectors: np.ndarray) -> Block:
+    def serve(self, digests: np.ndarray, vectors: np.ndarray) -> FeatureBlock:
         """The ids of the waiting images that have one of these digests, and their rows of `vectors`."""
         places = np.searchsorted(self.digests, digests).clip(max=len(self.digests) - 1)
         rows = np.flatnonzero((self.digests[places] == digests) & self._open[places])
@@ -124,20 +133,21 @@ class Digests(NamedTuple):
     stored: np.ndarray  # [N] of the bytes that are decoded
 
 
-def digests_of(index: Index, world: World) -> Digests:
-    stored, listed = content_digests(index, world, as_stored=True), index.places["digest"]
+def digests_of(index: Index, world: World, ids: np.ndarray | None = None) -> Digests:
+    stored = content_digests(index, world, ids, as_stored=True)
+    listed = index.places["digest"] if ids is None else index.places["digest"][ids]
     return Digests(np.where(listed == NO_DIGEST, stored, listed), stored)
 
 
 def feature_blocks(
-    extractor: Extractor, index: Index, layer: str, digests: np.ndarray, known: Iterator[Block] | None = None
-) -> Iterator[Block]:
+    extractor: Extractor, index: Index, layer: str, digests: np.ndarray, known: Iterator[FeatureBlock] | None = None
+) -> Iterator[FeatureBlock]:
     """Yield the id and features of each readable image once, in any order, and embed only those never seen before.
 
     `digests` are those that `digests_of` gives as `stored`, and `known` has further ones with their features. Every
     rank runs this to its end, but only the main rank is given anything.
     """
-    world, wanted, cache = extractor.world, _Wanted(digests), FeatureCache(extractor, layer)
+    world, wanted, cache = extractor.world, _Wanted(digests), FeatureCache(embedding_digest(extractor, layer))
     done = np.zeros(len(index), bool)
     enter_phase("looking up features", unbounded=True)
     for blocks in (known or (), cache.blocks_with(wanted.digests)) if world.is_main else ():
@@ -163,21 +173,26 @@ def feature_blocks(
         check_unreadable(extractor.loader, int((~done).sum()), index)
 
 
-def _embed(extractor: Extractor, index: Index, layer: str, ids: np.ndarray) -> Iterator[Block]:
+def _embed(extractor: Extractor, index: Index, layer: str, ids: np.ndarray) -> Iterator[FeatureBlock]:
     """All ranks' batches, joined into blocks on the main rank."""
     world, waiting, size, since = extractor.world, [], 0, time.monotonic()
-    for own_ids, own in extractor.batches(index, [layer], ids) if len(ids) else ():
-        batch = [world.concatenate(part)[0] for part in (own_ids, own[layer])]
-        if world.is_main and len(batch[0]):
-            waiting.append([part.cpu().numpy() for part in batch])
-            size += batch[1].nbytes
-        if waiting and (size >= _BLOCK_BYTES or time.monotonic() - since > _BLOCK_SECONDS):
+    try:
+        for own_ids, own in extractor.batches(index, [layer], ids) if len(ids) else ():
+            batch = [world.concatenate(part)[0] for part in (own_ids, own[layer])]
+            if world.is_main and len(batch[0]):
+                waiting.append([part.cpu().numpy() for part in batch])
+                size += batch[1].nbytes
+            if waiting and (size >= _BLOCK_BYTES or time.monotonic() - since > _BLOCK_SECONDS):
+                yield _joined(waiting)
+                waiting, size, since = [], 0, time.monotonic()
+    except (KeyboardInterrupt, UsageError):
+        if waiting:  # these reach the cache before the job ends
             yield _joined(waiting)
-            waiting, size, since = [], 0, time.monotonic()
+        raise
     if waiting:
         yield _joined(waiting)
 
 
-def _joined(batches: list[list[np.ndarray]]) -> Block:
+def _joined(batches: list[list[np.ndarray]]) -> FeatureBlock:
     ids, vectors = zip(*batches, strict=True)
     return np.concatenate(ids), np.concatenate(vectors)

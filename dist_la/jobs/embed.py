@@ -2,20 +2,37 @@
 
 import logging
 import os
+from collections import deque
+from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from dist_la.config.commands import EmbedSettings
 from dist_la.config.locations import for_storage, split_list
 from dist_la.data.index import Index, open_index
+from dist_la.data.sources.scan import fingerprint_of
+from dist_la.data.stream.loader import check_unreadable
 from dist_la.encoders.extractor import Extractor
 from dist_la.encoders.loading import absolute_name
 from dist_la.errors import UsageError
+from dist_la.features.cache import FeatureBlock, digests_of, embedding_digest, feature_blocks, precision_of
 from dist_la.runtime.context import Context
+from dist_la.runtime.watchdog import enter_phase
+from dist_la.storage import files, outputs
 from dist_la.storage.locks import locked
-from dist_la.stored.feature_folder import StoredFeatures, store_features
+from dist_la.storage.tables import write_table
+from dist_la.stored.feature_folder import ABOUT, DIGESTS, ITEMS, VECTORS, StoredFeatures, read_about
 from dist_la.stored.given_data import encoder_for
 
 log = logging.getLogger(__name__)
+
+_FILES = VECTORS, ITEMS, DIGESTS
+_UNFINISHED = ".embedding"  # marks a folder whose files are being replaced
+_HEADER_BYTES = 128  # of any two-dimensional .npy file
+_BLOCK_ROWS = 1 << 14
 
 
 def check(settings: EmbedSettings, context: Context) -> tuple[Extractor, Index]:
@@ -32,9 +49,108 @@ def check(settings: EmbedSettings, context: Context) -> tuple[Extractor, Index]:
 
 
 def run(settings: EmbedSettings, context: Context) -> StoredFeatures:
-    extractor, index = check(settings, context)
+    (extractor, index), out = check(settings, context), settings.out
     named = {"encoder": absolute_name(settings.encoder), "source": for_storage(settings.data.source)}
-    with locked(settings.out) if context.world.is_main else nullcontext():
-        store_features(extractor, index, settings.layer, settings.out, named)
-    log.info("the features of %s are in %s", index.source, settings.out)
-    return StoredFeatures.open(str(settings.out))
+    with locked(out) if context.world.is_main else nullcontext():
+        _update(out, extractor, index, settings.layer, named)
+    log.info("the features of %s are in %s", index.source, out)
+    return StoredFeatures.open(str(out))
+
+
+def _update(out: Path, extractor: Extractor, index: Index, layer: str, named: Mapping[str, str]) -> None:
+    """Embed only new and changed images. `named` has the `encoder` and the `source`. Every rank calls this."""
+    world, encoder = extractor.world, extractor.encoder
+    old = world.broadcast_object(read_about(out) if world.is_main and (out / ABOUT).exists() else {})
+    if encoder.image.value_range is None and (kept := old.get("image", {}).get("value_range")):
+        encoder.image = encoder.image.model_copy(update={"value_range": tuple(kept)})  # new images would shift it
+    extractor.settle_range(index)
+    about: dict[str, Any] = {
+        **named,
+        "weights": encoder.fingerprint(),
+        "model": encoder.model.model_dump(mode="json"),
+        "image": encoder.image.identity(),
+        "layer": layer,
+        "precision": precision_of(extractor),
+        "embedding": embedding_digest(extractor, layer),
+        "index": index.fingerprint,
+    }
+    if old and (not _is_repeat(old, about) or encoder.image.differences(old["image"])):
+        raise UsageError(f"{out} holds other features. Delete them, or choose another `out`")
+    if world.is_main and not old and not (out / _UNFINISHED).exists():
+        outputs.require_free(out, _FILES, "embed")
+    digests, stored = digests_of(index, world)
+    about |= {"data": fingerprint_of([index.fingerprint], stored), "shrunk": bool((digests != stored).any())}
+    if world.broadcast_object(about.items() <= old.items() and all((out / name).exists() for name in _FILES)):
+        check_unreadable(extractor.loader, old["unreadable"], index)
+        return
+    if world.is_main:
+        if old:
+            outputs.check(out / ITEMS, "embed")  # someone may have typed labels into it
+        # A shrunk image is listed under its original's digest, which does not say whether its features still hold.
+        reusable = old and old["embedding"] == about["embedding"] and not old["shrunk"]
+        blocks = feature_blocks(extractor, index, layer, stored, _stored_blocks(out) if reusable else None)
+        _write(out, blocks, index, digests, about)
+    else:
+        deque(feature_blocks(extractor, index, layer, stored), maxlen=0)
+        enter_phase("writing features", unbounded=True)
+    world.barrier()
+
+
+def _is_repeat(old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
+    """Whether both are of the same layer, images and encoder. The last two may have either changed or moved."""
+    same = {name for name, value in new.items() if old.get(name) == value}
+    return "layer" in same and bool(same & {"source", "index"}) and bool(same & {"encoder", "weights"})
+
+
+def _stored_blocks(folder: Path) -> Iterator[FeatureBlock]:
+    try:
+        digests, vectors = np.load(folder / DIGESTS), np.load(folder / VECTORS, mmap_mode="r")
+    except (OSError, ValueError, EOFError):  # damaged
+        return
+    for start in range(0, len(digests) if len(digests) == len(vectors) else 0, _BLOCK_ROWS):
+        yield digests[start : start + _BLOCK_ROWS], vectors[start : start + _BLOCK_ROWS]
+
+
+def _write(out: Path, blocks: Iterator[FeatureBlock], index: Index, digests: np.ndarray, about: dict[str, Any]) -> None:
+    """The folder keeps its earlier features until the new ones are whole. Without ABOUT, nothing reads it."""
+    files.remove_partial_files(out)
+    with files.written_aside(out / VECTORS) as aside:
+        kept = _write_vectors(aside, blocks, len(index))
+        keys = [index.key(id) for id in kept.tolist()]
+        files.write_text(out / _UNFINISHED, "")
+        with outputs.writing(out / ITEMS, "embed") as items:
+            write_table(items, ["key", "label"], zip(keys, map(index.class_name, kept.tolist()), strict=True))
+            if (out / ABOUT).exists() and (out / ITEMS).exists() and items.read_bytes() != (out / ITEMS).read_bytes():
+                outputs.check(out / ITEMS, "embed")
+            files.remove(out / ABOUT)
+    with files.written_aside(out / DIGESTS) as aside, aside.open("wb") as file:
+        np.save(file, digests[kept])
+    left_out = {index.key(id): index.class_name(id) for id in np.setdiff1d(np.arange(len(index)), kept).tolist()}
+    held = {"keys": fingerprint_of(keys), "images": len(kept), "unreadable": len(left_out), "left_out": left_out}
+    files.write_json(out / ABOUT, {**about, **held, "classes": index.classes, "label_problem": index.label_problem})
+    files.remove(out / _UNFINISHED)
+
+
+def _write_vectors(path: Path, blocks: Iterator[FeatureBlock], num_images: int) -> np.ndarray:
+    """Write a .npy file as the features come, never holding them all. Returns the ids of its rows."""
+    written, width = np.zeros(num_images, bool), 0
+    with path.open("w+b") as file:
+        for ids, vectors in blocks:
+            written[ids], width = True, vectors.shape[1]
+            for id, vector in zip(ids.tolist(), vectors, strict=True):
+                file.seek(_HEADER_BYTES + id * vector.nbytes)
+                file.write(vector.tobytes())
+        enter_phase("writing features", unbounded=True)
+        kept = np.flatnonzero(written)
+        for row in np.flatnonzero(kept != np.arange(len(kept))).tolist():  # close the gaps of unreadable images
+            file.seek(_HEADER_BYTES + int(kept[row]) * 4 * width)
+            content = file.read(4 * width)
+            file.seek(_HEADER_BYTES + row * 4 * width)
+            file.write(content)
+        file.truncate(_HEADER_BYTES + len(kept) * 4 * width)
+        file.seek(0)
+        np.lib.format.write_array_header_1_0(
+            file, {"descr": "<f4", "fortran_order": False, "shape": (len(kept), width)}
+        )
+        assert file.tell() == _HEADER_BYTES
+    return kept

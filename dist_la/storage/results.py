@@ -17,7 +17,6 @@ from dist_la.storage.run_folder import RunFolder
 log = logging.getLogger(__name__)
 
 RESULTS = "results.json"
-_METRICS_OF_FORMAT_1 = ("top1", "top5", "ap50")
 _Z = 1.96  # standard errors on either side of a 95% interval
 Interval = tuple[float, float]
 
@@ -48,11 +47,12 @@ def read_and_log(folder: Path) -> dict[str, Any]:
 
 def results_of(run: RunFolder) -> dict[str, dict[str, Any]]:
     """All results of a run, by the names of their folders."""
-    return {path.parent.name: files.read_json(path) for path in sorted(run.evaluations.glob(f"*/{RESULTS}"))}
+    unnamed = {"metrics": ["top1", "top5", "ap50"]}  # for a result of format 1, which does not name its own
+    return {path.parent.name: unnamed | files.read_json(path) for path in sorted(run.evaluations.glob(f"*/{RESULTS}"))}
 
 
 def metrics_of(results: Mapping[str, Any]) -> dict[str, float]:
-    return {name: results[name] for name in results.get("metrics", _METRICS_OF_FORMAT_1) if name in results}
+    return {name: results[name] for name in results["metrics"] if name in results}
 
 
 def intervals_of(results: Mapping[str, Any]) -> dict[str, Interval]:

@@ -6,13 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from dist_la.config import read_yaml
 from dist_la.config.data import LoaderSettings
 from dist_la.config.explore import FeatureSpaceSettings, GivenOrTrainingData
-from dist_la.config.locations import from_storage
 from dist_la.config.model import EMBEDDING
 from dist_la.encoders.extractor import Extractor
-from dist_la.encoders.loading import locate
+from dist_la.encoders.loading import Origin, locate
 from dist_la.encoders.saved import SavedEncoder
 from dist_la.errors import UsageError
 from dist_la.features.of_images import Features
@@ -22,7 +20,8 @@ from dist_la.storage.run_folder import RunFolder
 from dist_la.stored.classifier import StoredClassifier
 from dist_la.stored.feature_folder import StoredFeatures
 from dist_la.stored.given_data import Data, encoder_for, features_of, open_data
-from dist_la.stored.run import StoredRun, reading_of_run
+from dist_la.stored.run import StoredRun
+from dist_la.stored.run_data import RunData
 
 
 @dataclass(frozen=True)
@@ -54,9 +53,9 @@ class FeatureSpace:
             usual = POOLED if encoder.model.head == "none" else layer
             layer = settings.layer or (stored[0].layer if stored else usual)
         encoder.check_layers([layer])
-        for data in stored:
-            data.check(encoder, layer)
         extractor = Extractor(encoder, world, loader, settings.precision, settings.batch_size)
+        for data in stored:
+            data.check(extractor, layer)
         return cls(encoder, extractor, layer, classifier)
 
     def features(self, data: Data, ids: np.ndarray | None = None) -> Features:
@@ -68,22 +67,22 @@ class FeatureSpace:
 def open_given_or_training(
     settings: FeatureSpaceSettings, given: GivenOrTrainingData, world: World
 ) -> tuple[FeatureSpace, Data, StoredRun | None]:
-    """The space and the images. The run is returned too if the rows of its bank can stand for their features."""
+    """The given images, or else the run's training images. The run is returned if its bank can stand for them."""
+    origin = Origin(None) if _open_classifier(settings.encoder, world) else locate(settings.encoder)
+    own, run = RunData(origin), StoredRun(origin.checkpoint, given, world) if origin.checkpoint else None
     if given.source:
-        data = open_data(given.source, world, given)
-        return FeatureSpace.open(settings, given, [data], world), data, None
-    origin = None if _open_classifier(settings.encoder, world) else locate(settings.encoder)
-    run = StoredRun(origin.checkpoint, given, world) if origin and origin.checkpoint else None
+        reading = own.reading(given, own.is_own(given.source))
+        data = open_data(given.source, world, reading)
+        return FeatureSpace.open(settings, reading, [data], world), data, None
     if run and run.has_bank:
         data = run.train
-    elif origin and origin.run:
-        stored, run = read_yaml(origin.run.config)["data"], None
-        reading = given.model_copy(update=reading_of_run(stored).model_dump(exclude_defaults=True))
-        data = open_data(given.train or from_storage(stored["train"], "data.train"), world, reading)
+    elif source := own.stored and (given.train or own.source("train")):
+        data, run = open_data(source, world, own.reading(given)), None
     else:
         raise UsageError(f"{settings.encoder} is not a run, so it has no training images. Name some: data=FOLDER")
     # Training has accepted these images, and those that have gone since are named and left out.
-    space = FeatureSpace.open(settings, given.model_copy(update={"max_unreadable": 1}), [data], world, EMBEDDING)
+    lenient = {} if "max_unreadable" in given.model_fields_set else {"max_unreadable": 1}
+    space = FeatureSpace.open(settings, own.reading(given).model_copy(update=lenient), [data], world, EMBEDDING)
     return space, data, run if space.layer == EMBEDDING and not settings.image.model_dump(exclude_none=True) else None
 
 

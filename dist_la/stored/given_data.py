@@ -35,7 +35,7 @@ def open_data(source: str, world: World | None = None, reading: LoaderSettings |
     stored, reading = StoredFeatures.open(images), reading or LoaderSettings()
     if listed is not None:
         stored = _apply_list(stored, listed, reading)
-    elif set(stored.classes) <= set(stored.about.get("classes", ())):  # these were judged when it was embedded
+    elif set(stored.classes) <= set(stored.about["classes"]):  # these were judged when it was embedded
         return stored
     doubt = None if reading.trust_labels else doubt_about(stored.classes)
     if problem := stored.label_problem or (doubt and f"{doubt}, or set trust_labels=true if the names are right"):
@@ -80,7 +80,7 @@ def features_of(
             require_labels(data)
         ids = ids[data.labels[ids] != UNLABELLED]
     if isinstance(data, StoredFeatures):
-        data.check(extractor.encoder, layer)
+        data.check(extractor, layer)
         unreadable = {key: name for key, name in data.unreadable.items() if name or not labelled_only}
         return replace(data if len(ids) == len(data) else data.take(ids), unreadable=unreadable)
     extractor.settle_range(data)

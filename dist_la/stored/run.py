@@ -1,6 +1,6 @@
 """A run as it lies on the disk: its weights, its bank, and the images that the bank's rows stand for."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -10,9 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dist_la.config import build
-from dist_la.config.data import MovedData, ReadingSettings
-from dist_la.config.locations import from_storage
+from dist_la.config.data import LoaderSettings, MovedData
 from dist_la.data.index import Index, open_index
 from dist_la.encoders.encoder import Encoder
 from dist_la.encoders.loading import Origin, load_encoder, locate
@@ -21,15 +19,9 @@ from dist_la.runtime.world import World
 from dist_la.storage import files
 from dist_la.storage.checkpoints import STATE, list_checkpoints, require_sound
 from dist_la.stored.gallery import choose_gallery
-from dist_la.stored.run_images import open_run_list
+from dist_la.stored.run_data import RunData
 
-_WHAT_TO_READ = ("member", "label_field", "image_column", "label_column", "trust_labels")
 _WINDOW = 1 << 16  # rows of a bank's file that are mapped into memory at a time
-
-
-def reading_of_run(data: Mapping[str, Any]) -> ReadingSettings:
-    """Of a run's stored `data` section, the settings that decide which images and labels a source has."""
-    return build(ReadingSettings, {name: data[name] for name in _WHAT_TO_READ if name in data})
 
 
 @dataclass
@@ -65,12 +57,16 @@ class StoredRun:
         return load_encoder(self.origin.weights or self.path).place(self.world.device)
 
     @cached_property
+    def loader(self) -> LoaderSettings:
+        """How to read the run's images."""
+        return self._own.reading(self._given)
+
+    @cached_property
     def train(self) -> Index:
         """The training images with the ids that the run gave them, also if the source has gained or lost some."""
-        stored = self.state["settings"]["data"]
-        source = self.data.train or from_storage(stored["train"], "data.train")
-        folder, fingerprint = self.checkpoint.parents[1], self.state.get("fingerprint", "")
-        return open_run_list(source, folder, fingerprint, reading=reading_of_run(stored))
+        if not (source := self.data.train or self._own.source("train")):
+            raise UsageError(f"{self.path} is not a run, so it has no training images")
+        return self._own.open_as_trained(source, self._given, self.world)
 
     @cached_property
     def val(self) -> Index | None:
@@ -81,11 +77,18 @@ class StoredRun:
         """The images that vote in kNN, as during training."""
         return choose_gallery(self.train, self.val, self._open_optional("gallery"))
 
+    @cached_property
+    def _own(self) -> RunData:
+        return RunData(self.origin)
+
+    @property
+    def _given(self) -> LoaderSettings:
+        return self.data if isinstance(self.data, LoaderSettings) else LoaderSettings()
+
     def _open_optional(self, name: str) -> Index | None:
-        given, stored = getattr(self.data, name), self.state["settings"]["data"]
-        if not (given or stored[name]):
+        if not (source := getattr(self.data, name) or self._own.source(name)):
             return None
-        return open_index(given or from_storage(stored[name], f"data.{name}"), reading=reading_of_run(stored))
+        return open_index(source, reading=self._own.reading(self._given, is_own=bool(self._own.stored.get(name))))
 
     @property
     def has_bank(self) -> bool:

@@ -27,25 +27,28 @@ log = logging.getLogger(__name__)
 
 RUN_LIST = "images.safetensors"
 _PROBES = 8  # images whose content is compared, to tell other data that has the same names and sizes
+# Local images are all read for their digests if that is as quick as reading this many bytes. Opening a file has a cost.
+_MOST_BYTES_READ, _BYTES_PER_OPENING = 8e9, 50_000
 
 
 def save_run_list(index: Index, folder: Path) -> None:
     """Write the list into the run folder, unless it is there. Only the main rank calls this."""
     if index.by_format_1_rules or _saved_fingerprint(folder) == index.fingerprint:
         return
-    probes = cheap_sample(index, _PROBES)
+    probes, cost = cheap_sample(index, _PROBES), int(index.places["size"].sum()) + _BYTES_PER_OPENING * len(index)
+    by_digest = bool(index.places["digest"].any()) or (cost <= _MOST_BYTES_READ and not index.shards[0].file.is_remote)
     arrays = {
         "key_bytes": index.key_bytes,
         "key_bounds": index.key_bounds,
         "group_bounds": index.group_bounds,
         "labels": index.labels,
         "sizes": index.places["size"],
-        "marks": _marks(index).view(np.int64),
+        "marks": _marks(index, by_digest).view(np.int64),
         "probes": probes,
         "probe_digests": content_digests(index, ids=probes).view(np.int64),
     }
     tensors = {name: torch.from_numpy(array.copy()) for name, array in arrays.items()}
-    about = {"fingerprint": index.fingerprint, "classes": index.classes, "marks_are_digests": _has_digests(index)}
+    about = {"fingerprint": index.fingerprint, "classes": index.classes, "marks_are_digests": by_digest}
     files.write_tensors(folder / RUN_LIST, tensors, **about)
 
 
@@ -54,16 +57,16 @@ def open_run_list(
 ) -> Index:
     """Open `source` with the ids that it had for the run in `folder`, whose checkpoints hold `fingerprint`.
 
-    Images that have gone are unreadable, new ones are left out, and the labels are today's. Other data is refused.
-    Every rank calls this.
+    Images that have gone or were replaced count as unreadable, new ones are left out, and the labels are today's.
+    Other data is refused. Every rank calls this.
     """
     world, reading = world or World(), reading or ReadingSettings()
     index = open_index(source, world, reading)
+    if world.broadcast_object(_saved_fingerprint(folder) == fingerprint if world.is_main else None):
+        listed: Index | None = world.broadcast_object(_as_listed(index, folder) if world.is_main else None)
+        return index if listed is None else listed
     if index.fingerprint == fingerprint:
         return index
-    if world.broadcast_object(_saved_fingerprint(folder) == fingerprint if world.is_main else None):
-        found: Index = world.broadcast_object(_as_listed(index, folder) if world.is_main else None)
-        return found
     if older := find_format_1_index(source, index, fingerprint, world, reading):
         return older
     raise UsageError(
@@ -79,13 +82,9 @@ def _saved_fingerprint(folder: Path) -> str | None:
     return None
 
 
-def _has_digests(index: Index) -> bool:
-    return bool(index.places["digest"].any())
-
-
-def _marks(index: Index) -> np.ndarray:
-    """The surest sign of each image that the index has: its digest, or else its time, version or CRC."""
-    return np.ascontiguousarray(index.places["digest" if _has_digests(index) else "checksum"])
+def _marks(index: Index, by_digest: bool) -> np.ndarray:
+    """[N] what changes when an image is replaced: its digest, or else its file's time, version or CRC."""
+    return content_digests(index) if by_digest else np.ascontiguousarray(index.places["checksum"])
 
 
 @dataclass(frozen=True)
@@ -101,15 +100,21 @@ class _Images:
         return replace(self, sizes=[0 if own else size for own, size in zip(named, self.sizes, strict=True)])
 
 
-def _as_listed(index: Index, folder: Path) -> Index:
+def _as_listed(index: Index, folder: Path) -> Index | None:
+    """Arrange today's `index` like the run's list. Returns None if it is so already."""
     tensors, about = files.read_tensors(folder / RUN_LIST)
     saved = {name: tensor.numpy() for name, tensor in tensors.items()}
+    marks = _marks(index, by_digest := about["marks_are_digests"])
+    if index.fingerprint == about["fingerprint"]:  # which holds the names and sizes, but only a sample of the content
+        unchanged = (marks == saved["marks"].view(np.uint64)).mean()
+        if unchanged == 1 or (unchanged < 0.5 and not by_digest):  # the latter is a copy, whose files have new times
+            return None
     keys = split_keys(saved["key_bytes"], saved["key_bounds"])
     before = _Images(keys, saved["sizes"].tolist(), saved["marks"].view(np.uint64).tolist())
-    now = _Images(index.keys(), index.places["size"].tolist(), _marks(index).tolist())
+    now = _Images(index.keys(), index.places["size"].tolist(), marks.tolist())
     if not index.shards[0].KNOWS_SIZES:
         before, now = before.by_name_alone(), now.by_name_alone()
-    ids = _match(before, now, by_digest=about["marks_are_digests"] and _has_digests(index))
+    ids = _match(before, now, by_digest)
     missing = np.flatnonzero(ids == ABSENT)
 
     probes = saved["probes"][ids[saved["probes"]] != ABSENT]
@@ -142,16 +147,18 @@ def _match(before: _Images, now: _Images, by_digest: bool) -> np.ndarray:
     def name(images: _Images, id: int) -> str:
         return images.keys[id].rpartition("/")[2]
 
-    traits: list[Callable[[_Images, int], Hashable]] = [lambda images, id: (images.keys[id], images.marks[id])]
+    traits: list[Callable[[_Images, int], Hashable]]
     if by_digest:
-        traits.append(lambda images, id: images.marks[id])
-    else:  # a copy has other times, so these are tried from the surest to the least sure
+        traits = [lambda images, id: (images.keys[id], images.marks[id]), lambda images, id: images.marks[id]]
+    else:  # from the surest to the least sure
         traits = [
             lambda images, id: (images.keys[id], images.sizes[id], images.marks[id]),
             lambda images, id: (name(images, id), images.sizes[id], images.marks[id]),
-            lambda images, id: (images.keys[id], images.sizes[id]),
-            lambda images, id: (name(images, id), images.sizes[id]),
         ]
+        if np.isin(np.array(before.marks, np.uint64), np.array(now.marks, np.uint64)).mean() < 0.5:
+            # The data was copied, so a new time does not show that a file was replaced.
+            traits.append(lambda images, id: (images.keys[id], images.sizes[id]))
+            traits.append(lambda images, id: (name(images, id), images.sizes[id]))
     ids, unused = np.full(len(before.keys), ABSENT), list(range(len(now.keys)))
     for trait in traits:
         wanted = {id: trait(before, id) for id in np.flatnonzero(ids == ABSENT).tolist()}

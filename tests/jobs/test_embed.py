@@ -66,6 +66,38 @@ def test_stored_features_stand_in_for_their_images_and_for_no_others(data, own_r
         run("embed", own_run, f"data={tmp_path}/vectors/val", f"out={tmp_path}/again")
 
 
+def test_features_of_one_precision_never_stand_for_those_of_another(data, finished_run, tmp_path):
+    def embed(out, *words):
+        return np.array(run("embed", finished_run, f"data={data / 'val'}", f"out={tmp_path / out}", *words).vectors)
+
+    exact, rough = embed("exact"), embed("out", "precision=bf16")
+    assert not np.array_equal(exact, rough)
+    with pytest.raises(UsageError, match="embedded with precision=bf16, not fp32"):
+        run("eval", "knn", finished_run, f"data={tmp_path}/out", f"out={tmp_path}", "precision=fp32")
+    assert np.array_equal(embed("out", "precision=fp32"), exact)
+    assert np.array_equal(embed("out", "precision=bf16"), rough) and np.array_equal(embed("out"), exact)
+
+
+def test_the_same_weights_in_another_network_get_their_own_features(data, finished_run, tmp_path):
+    (encoder := load_encoder(finished_run)).save(path := tmp_path / "encoder.safetensors")
+    words = ["embed", path, f"data={data / 'val'}", f"out={tmp_path}/out"]
+    width = run(*words).vectors.shape[1]
+    encoder.model = encoder.model.model_copy(update={"features": "joined"})
+    encoder.save(path)
+    with pytest.raises(UsageError, match="embedded with other weights"):
+        run("eval", "knn", path, f"data={tmp_path}/out", f"out={tmp_path}")
+    assert run(*words).vectors.shape[1] == width + encoder.model.dim
+
+
+def test_a_folder_that_is_up_to_date_still_heeds_max_unreadable(data, finished_run, tmp_path):
+    for path in sorted(shutil.copytree(data / "val", tmp_path / "tree").glob("*/*"))[:3]:
+        path.write_text(path.name)
+    words = ["embed", finished_run, f"data={tmp_path}/tree", f"out={tmp_path}/out"]
+    assert len(run(*words, "data.max_unreadable=0.2")) == 20
+    with pytest.raises(UsageError, match="3 of the 23 images"):
+        run(*words)
+
+
 def test_all_four_class_mean_methods_on_two_ranks(own_run):
     run_on_ranks(2, "eval", "ncm", own_run, "methods=ncm,ncmml,ncmc,lmnn", "new_share=0")
     (path,) = (own_run / "eval").iterdir()

@@ -1,11 +1,13 @@
 """A run finishes on its own images, whatever has happened to their source."""
 
+import os
 import shutil
 
 import pytest
 
 from dist_la.config.data import ReadingSettings
 from dist_la.errors import UsageError
+from dist_la.stored import run_images
 from dist_la.stored.run_images import open_run_list, save_run_list
 from tests.data.support import epoch, opened, write_files, write_members
 from tests.support import write_tar
@@ -43,6 +45,48 @@ def test_ids_and_order_stay_when_images_come_and_go(tmp_path, kind, caplog):
     saved = (tmp_path / "run/images.safetensors").read_bytes()
     save_run_list(after, tmp_path / "run")
     assert (tmp_path / "run/images.safetensors").read_bytes() == saved
+
+
+ALIKE = {f"cat/{number:03d}.bmp": f"{number:03d}".encode() for number in range(200)}
+
+
+def unreadable(index):
+    return [index.key(id) for id, content in sorted(epoch(index)) if not isinstance(content, bytes)]
+
+
+@pytest.mark.parametrize("times", ["as they fall", "as before", "all new"])
+def test_a_file_replaced_by_one_of_the_same_size_loses_its_id(tmp_path, times):
+    before, reopen = begin(write_files(tmp_path / "data", ALIKE), tmp_path / "run")
+    status = (path := tmp_path / "data/cat/001.bmp").stat()
+    path.write_bytes(b"new")
+    if times == "as before":
+        os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+    for each in path.parent.iterdir() if times == "all new" else [path.with_name("002.bmp")]:
+        os.utime(each, (1, 1))
+    assert opened(tmp_path / "data").fingerprint == before.fingerprint
+    assert unreadable(reopen()) == ["cat/001.bmp"]
+
+
+def test_a_source_too_large_to_read_in_advance_goes_by_its_files_times(tmp_path, monkeypatch):
+    monkeypatch.setattr(run_images, "_MOST_BYTES_READ", 1000)
+    _, reopen = begin(write_files(tmp_path / "data", ALIKE), tmp_path / "run")
+    (path := tmp_path / "data/cat/001.bmp").write_bytes(b"new")
+    os.utime(path, (1, 1))
+    assert unreadable(reopen()) == ["cat/001.bmp"]
+    for each in write_files(tmp_path / "data", ALIKE).glob("*/*"):  # as a copy of the data
+        os.utime(each, (2, 2))
+    assert not unreadable(reopen())
+    path.unlink()
+    assert unreadable(reopen()) == ["cat/001.bmp"]
+
+
+def test_a_parquet_row_whose_picture_was_replaced_loses_its_id(tmp_path):
+    rows = [(content, key, "cat") for key, content in ALIKE.items()]
+    write_parquet(tmp_path / "data", rows, 200, 200)
+    before, reopen = begin(tmp_path / "data", tmp_path / "run")
+    shutil.rmtree(tmp_path / "data")
+    write_parquet(tmp_path / "data", [*rows[:99], (b"new", *rows[99][1:]), *rows[100:]], 200, 200)
+    assert unreadable(reopen()) == [before.key(99)]
 
 
 def test_a_parquet_file_with_one_row_fewer_does_not_strand_a_run(tmp_path):

@@ -3,39 +3,27 @@
 import hashlib
 import json
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from dist_la.config import RECIPES, as_stored, build, fields, flatten, nest, read_recipe
+from dist_la.config import RECIPES, Settings, as_stored, build, fields, flatten, nest, read_recipe
 from dist_la.config.evaluate import EvalSettings
 from dist_la.jobs.evaluate.subject import Subject
 
-# The digests of format 1 hold these settings, by section. Any other counts only when it differs from what it would
-# have been then, so that a stored result, or a stopped probe, is still found after settings are added.
-_ALWAYS_IN_DIGEST = {
-    "": "kind seed precision batch_size k temperature layer gallery solver layers held_out epochs rates momentum "
-    "weight_decay crops methods new_share shots random_start",
-    "augment": "size min_area max_ratio flip grey jitter brightness contrast saturation hue",
-    "data": "train_split val_split",
-    "detector": "min_side max_side anchor_sizes region_size regions_per_image proposals frozen_stages batchnorm",
-    "estimator": "n_components objective n_centroids metric targets",
-    "optimizer": "kind lr momentum weight_decay",
-    "schedule": "kind milestones factor ramp_epochs",
-}
-
 
 def task_digest(kind: str, settings: EvalSettings, subject: Subject) -> str:
-    """Of the protocol, the preprocessing and the data, but not of the weights."""
-    defaults = flatten(as_stored(type(settings), {}))
+    """Of all that decides a result but the weights: the protocol, the network, its preprocessing and the data."""
+    encoder, sets = subject.encoder, {name: each["fingerprint"] for name, each in subject.data.items()}
+    protocol = _changed(type(settings), settings.protocol())
+    network = [_changed(type(each), each.model_dump(mode="json")) for each in (encoder.model, encoder.image)]
+    return digest([kind, protocol, network, sets])
 
-    def counts(key: str, value: Any) -> bool:
-        section, _, name = key.rpartition(".")
-        return name in _ALWAYS_IN_DIGEST.get(section, "").split() or value != defaults.get(key)
 
-    protocol = nest(item for item in flatten({"kind": kind, **settings.protocol()}).items() if counts(*item))
-    # Decoding at a reduced scale is a quicker way to the same crop.
-    protocol["image"] = {key: value for key, value in subject.encoder.image.identity().items() if key != "reduce_jpeg"}
-    return digest([protocol, {name: each["fingerprint"] for name, each in subject.data.items()}])
+def _changed(kind: type[Settings], tree: Mapping[str, Any]) -> dict[str, Any]:
+    """Only those that differ from their defaults, so that a digest stays the same when a version adds settings."""
+    defaults = flatten(as_stored(kind, {}))
+    return {key: value for key, value in flatten(tree).items() if value != defaults.get(key)}
 
 
 def folder_name(kind: str, settings: EvalSettings, subject: Subject) -> str:

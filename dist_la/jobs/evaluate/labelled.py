@@ -65,17 +65,26 @@ class Task:
         stored = [data for data in (sets.train, sets.val) if isinstance(data, StoredFeatures)]
         encoder, origin = encoder_for(settings, stored, world)
         encoder.check_layers(layers)
-        extractor = Extractor(encoder, world, settings.data, settings.precision, settings.batch_size)
+        extractor = Extractor(encoder, world, sets.data, settings.precision, settings.batch_size)
         extractor.settle_range(*(data for data in (sets.train, sets.val) if isinstance(data, Index)))
         for data in stored:
             for layer in layers:
-                data.check(encoder, layer)
+                data.check(extractor, layer)
         about = {
             name: {"source": for_storage(source or ""), "fingerprint": data.fingerprint, "images": len(data)}
             for name, source, data in (("train", sets.data.train, sets.train), ("val", sets.data.val, sets.val))
         }
         subject = Subject(encoder, origin, about, sets.name)
-        return cls(settings, subject, extractor, layers, sets.train, sets.val, val_labels)
+        settings = settings.model_copy(update={"data": sets.data})
+        return cls(
+            settings.model_copy(update={"data": sets.data}),
+            subject,
+            extractor,
+            layers,
+            sets.train,
+            sets.val,
+            val_labels,
+        )
 
     @property
     def world(self) -> World:
@@ -100,9 +109,7 @@ class Task:
 
         sets = () if self._lacks_digests else (self.copies.train, self.copies.val)
         contents = fingerprint_of([], *(each.contents for each in sets))
-        return evaluate_once(
-            kind, self.settings, self.subject, self.world, measured, lambda: self.copies.exist, contents
-        )
+        return evaluate_once(kind, self.settings, self.subject, self.world, measured, contents)
 
     @property
     def _lacks_digests(self) -> bool:

@@ -86,7 +86,7 @@ def _sgd_probe(
     held_out = np.zeros(0, np.int64)
     if choosing := len(settings.rates) > 1:
         held_out = held_out_ids(fold.train, task.copies.train.contents, settings.held_out, settings.seed)
-    cursor = Cursor(train, batch_size, settings.seed, settings.data, world, np.setdiff1d(fold.train, held_out))
+    cursor = Cursor(train, batch_size, settings.seed, task.settings.data, world, np.setdiff1d(fold.train, held_out))
     with context.stop.catching_signals():
         _train_heads(heads, task, cursor, settings, scratch, context)
 

@@ -15,6 +15,7 @@ from dist_la.runtime.world import World
 from dist_la.storage import files, outputs
 from dist_la.storage.locks import locked
 from dist_la.storage.results import RESULTS, accuracy_interval, read_and_log, write_results
+from dist_la.stored.older.evaluations import upgraded_identity
 
 log = logging.getLogger(__name__)
 
@@ -43,30 +44,24 @@ def evaluate_once(
     subject: Subject,
     world: World,
     measure: Callable[[Path], Findings],
-    misled_format_1: Callable[[], bool],
     contents: str,
 ) -> dict[str, Any]:
     """Return what results.json holds, after `measure(scratch)` if no earlier job has finished. Every rank calls this.
 
-    `scratch` is a folder to resume from, which is deleted once there is a result. `misled_format_1` says whether the
-    data has what format 1 overlooked, such as copies. What that version stored is then set aside and measured anew.
-    So is a result for other `contents`, a digest of every image, since a set's fingerprint only samples them.
+    `scratch` is a folder to resume from, which is deleted once there is a result. `contents` is a digest of every
+    image, since a set's fingerprint only samples them. A result for other contents is set aside and measured anew.
     """
     encoder, weights = subject.encoder, subject.encoder.fingerprint()
-    identity = {"task": task_digest(kind, settings, subject), "weights": weights, "step": encoder.step}
-    path: Path = world.broadcast_object(_find_folder(kind, settings, subject, identity) if world.is_main else None)
-    is_old = world.broadcast_object(world.is_main and _stored_identity(path).get("format") == 1)
-    if is_old and misled_format_1() and world.is_main:
-        log.warning("an earlier version misjudged this data, so its result moves to %s", _set_aside(path, "superseded"))
-    if world.is_main and _stored_identity(path).get("contents") not in (None, contents):
-        log.warning("some images have changed, so the earlier result moves to %s", _set_aside(path, "superseded"))
+    task = task_digest(kind, settings, subject)
+    identity = {"task": task, "weights": weights, "step": encoder.step, "contents": contents}
+    path: Path = world.broadcast_object(_make_room(kind, settings, subject, identity) if world.is_main else None)
     with ExitStack() as stack:
         results = None
         if world.is_main:
-            if not _stored_identity(path):
+            if not (path / _IDENTITY).exists():
                 outputs.require_free(path, [_SCRATCH], "eval")
             stack.enter_context(locked(path))
-            files.write_json(path / _IDENTITY, {**identity, "contents": contents})
+            files.write_json(path / _IDENTITY, identity)
         if world.broadcast_object(not (path / RESULTS).exists()):
             findings = measure(path / _SCRATCH)
             details = {
@@ -91,22 +86,28 @@ def evaluate_once(
         return dict(world.broadcast_object(results))
 
 
-def _find_folder(kind: str, settings: EvalSettings, subject: Subject, identity: Mapping[str, Any]) -> Path:
+def _make_room(kind: str, settings: EvalSettings, subject: Subject, identity: dict[str, Any]) -> Path:
+    """Choose the result's folder, and rename an outdated result that lies there."""
     run = run_of(settings, subject.origin)
     path = run.evaluations / folder_name(kind, settings, subject)
-    before = _stored_identity(path) or identity
+    before = _stored_identity(path, identity)
     same_task, same_weights = before["task"] == identity["task"], before["weights"] == identity["weights"]
     if same_task and not same_weights and run == subject.origin.run:
-        _set_aside(
-            path, f"step-{before['step']}"
-        )  # the run has trained on, and the plain name is for its newest weights
+        # The run has trained on, and the plain name is for its newest weights.
+        _set_aside(path, f"step-{before['step']}")
     elif not (same_task and same_weights):
-        return path.with_name(f"{path.name}-{digest(identity)}")
+        path = path.with_name(f"{path.name}-{digest([identity['task'], identity['weights']])}")
+    if _stored_identity(path, identity)["contents"] != identity["contents"]:
+        words = "the earlier result is for other images or from an older version, and moves to %s"
+        log.warning(words, _set_aside(path, "superseded"))
     return path
 
 
-def _stored_identity(path: Path) -> dict[str, Any]:
-    return files.read_json(path / _IDENTITY) if (path / _IDENTITY).exists() else {}
+def _stored_identity(path: Path, wanted: dict[str, Any]) -> dict[str, Any]:
+    """What the folder's result, or its unfinished work, belongs to. A new folder belongs to the `wanted` one."""
+    if not (path / _IDENTITY).exists():
+        return wanted
+    return upgraded_identity(files.read_json(path / _IDENTITY), wanted, is_finished=(path / RESULTS).exists())
 
 
 def _set_aside(path: Path, suffix: str) -> Path:

@@ -4,21 +4,15 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any
 
-from dist_la.config import build, read_yaml
 from dist_la.config.evaluate import LabelledData
-from dist_la.config.locations import REDACTED, for_storage, from_storage, redact
+from dist_la.config.locations import REDACTED, for_storage, redact
 from dist_la.data.labels.matching import require_labels
 from dist_la.encoders.loading import Origin
 from dist_la.errors import UsageError
 from dist_la.runtime.world import World
-from dist_la.storage import files
-from dist_la.storage.checkpoints import STATE, require_sound
 from dist_la.stored.gallery import choose_gallery
 from dist_la.stored.given_data import Data, open_data
-from dist_la.stored.run import reading_of_run
-from dist_la.stored.run_images import open_run_list
-
-_SOURCES = {"source", "train", "val"}
+from dist_la.stored.run_data import RunData
 
 
 @dataclass(frozen=True)
@@ -35,25 +29,21 @@ def open_sets(given: LabelledData, origin: Origin, world: World, bank: bool = Fa
     With `bank`, the set to learn from is the run's training set, with the ids of the bank's rows. With `test_only`,
     the test set stands for both.
     """
-    stored = read_yaml(origin.run.config).get("data", {}) if origin.run else {}
+    run, opened = RunData(origin), dict[str, Data]()
     wanted = {"gallery": given.source or given.train, "val": given.source or given.val}
-    as_the_run = reading_of_run(stored).model_dump(exclude_unset=True)
-    changes = given.model_dump(exclude_unset=True, exclude=_SOURCES)
-    opened: dict[str, Data] = {}
 
-    def open_set(source: str | None, key: str, as_trained: bool = False) -> Data | None:
-        """The given `source`, or else the run's data.<key>, which is read as the run read it."""
-        reading = given if source else build(LabelledData, as_the_run, changes)
-        setting = "data.val" if key == "val" else "data.train"
-        if not (source := source or (stored.get(key) and from_storage(str(stored[key]), setting))):
+    def open_set(source: str | None, name: str) -> Data | None:
+        """The given `source`, or else the run's data.<name>."""
+        is_own = not source or run.is_own(source)
+        if not (source := source or run.source(name, "data.val" if name == "val" else "data.train")):
             return None
         if source not in opened:
-            opened[source] = (
-                _as_trained(source, origin, world, reading) if as_trained else open_data(source, world, reading)
-            )
+            opened[source] = open_data(source, world, run.reading(given, is_own))
         return opened[source]
 
-    gallery = open_set(wanted["gallery"], "train", as_trained=True) if bank else None
+    gallery: Data | None = None
+    if bank and (source := wanted["gallery"] or run.source("train")):
+        gallery = opened[source] = _open_for_bank(source, run, given, world)
     val = open_set(wanted["val"], "val")
     if not (bank or (test_only and val)):
         gallery = open_set(wanted["gallery"], "gallery")
@@ -71,17 +61,15 @@ def open_sets(given: LabelledData, origin: Origin, world: World, bank: bool = Fa
         raise UsageError(f"{train.source} has only the class {train.classes[0]!r}, so there is nothing to tell apart")
     train_source, val_source = (next(name for name in opened if opened[name] is each) for each in (train, val))
     sources = {"source": None, "train": train_source, "val": val_source}
-    data = build(LabelledData, {} if all(wanted.values()) else as_the_run, changes).model_copy(update=sources)
-    return Sets(train, val, data, _name(wanted, stored))
+    data = run.reading(given, is_own=not all(wanted.values())).model_copy(update=sources)
+    return Sets(train, val, data, _name(wanted, run.stored))
 
 
-def _as_trained(source: str, origin: Origin, world: World, reading: LabelledData) -> Data:
-    if not origin.checkpoint:
-        return open_data(source, world, reading)  # `submit` checks with a stand-in encoder, which has no bank yet
-    require_sound(origin.checkpoint, STATE, world)
-    fingerprint = files.read_json(origin.checkpoint / STATE).get("fingerprint", "")
+def _open_for_bank(source: str, run: RunData, given: LabelledData, world: World) -> Data:
+    if not run.origin.checkpoint:
+        return open_data(source, world, given)  # `submit` checks with a stand-in encoder, which has no bank yet
     try:
-        return open_run_list(source, origin.checkpoint.parents[1], fingerprint, world, reading)
+        return run.open_as_trained(source, given, world)
     except UsageError as error:
         raise UsageError(f"gallery=bank needs the run's own images; gallery=images takes any. {error}") from None
 

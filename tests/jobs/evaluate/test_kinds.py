@@ -1,17 +1,26 @@
 """What all evaluations share: their sets, their results, `compare`, and how little a new one needs."""
 
+import shutil
 import sys
 from types import ModuleType, SimpleNamespace
 
 import pytest
 
 import dist_la
-from dist_la.config import arguments, catalogue
+from dist_la.config import build, catalogue
+from dist_la.config.evaluate import KnnSettings, LabelledData
+from dist_la.config.explore import ClusterSettings, GivenOrTrainingData
 from dist_la.config.images import ImageSettings
+from dist_la.config.model import ModelSettings
 from dist_la.encoders.extractor import Extractor
+from dist_la.encoders.loading import locate
 from dist_la.errors import UsageError
 from dist_la.jobs import calling
 from dist_la.jobs.evaluate.identity import task_digest
+from dist_la.jobs.evaluate.sets import open_sets
+from dist_la.runtime.world import World
+from dist_la.stored.feature_space import open_given_or_training
+from dist_la.stored.run import StoredRun
 from tests.support import run, train_words, write_tree
 
 NEW_EVALUATION = """
@@ -43,21 +52,53 @@ def test_a_new_evaluation_is_one_module_and_one_line(own_run, tmp_path, monkeypa
     assert "columns 16.0 (1.0 to 99.0)" in dist_la.report(own_run).read_text()
 
 
-@pytest.mark.parametrize(
-    ("line", "digest"),
-    [
-        ("knn x", "53660dcd"),
-        ("linear x", "0dad95c2"),
-        ("linear x recipe=paper", "e563f563"),
-        ("detect x data=y", "728e73d7"),
-    ],
-)
-def test_the_digests_are_those_of_format_1(line, digest):
-    """Or its results would be measured again, and its stopped jobs would start afresh."""
-    settings = arguments.parse(["eval", *line.split(), "device=cpu", "hang_seconds=9"])[1]
-    data = {"train": {"fingerprint": "a"}, "val": {"fingerprint": "b"}}
-    subject = SimpleNamespace(encoder=SimpleNamespace(image=ImageSettings()), data=data)
-    assert task_digest(line.split()[0], settings, subject) == digest
+def test_a_digest_outlasts_new_settings_but_no_change_to_the_network_or_its_input():
+    """Or stored results would be measured again and stopped jobs would start afresh, or both would be misused."""
+
+    class Later(KnnSettings):
+        added: int = 3
+
+    def digest(kind=KnnSettings, model=None, image=None, **settings):
+        encoder = SimpleNamespace(model=ModelSettings(**model or {}), image=ImageSettings(**image or {}))
+        subject = SimpleNamespace(encoder=encoder, data={"val": {"fingerprint": "b"}})
+        return task_digest("knn", build(kind, {"encoder": "x", **settings}), subject)
+
+    assert digest() == digest(Later, device="cpu", hang_seconds=9)
+    others = [digest(Later, added=4), digest(precision="bf16"), digest(model={"features": "joined"})]
+    others += [digest(image={"reduce_jpeg": each}) for each in (True, False)]
+    assert len(set(others)) == 5
+
+
+@pytest.fixture(scope="module")
+def lenient_run(data, tmp_path_factory):
+    """Of images of which a tenth cannot be read."""
+    folder = tmp_path_factory.mktemp("lenient")
+    for path in sorted(shutil.copytree(data / "train", folder / "images").glob("*/*"))[::10]:
+        path.write_text(f"{path} is no image")
+    words = ["data.max_unreadable=0.2", f"data.cache_dir={folder / 'near'}", "data.trust_labels=true"]
+    return run(*train_words(folder / "images", folder / "run", "max_steps=1", "monitor.images=0", *words))
+
+
+@pytest.mark.parametrize("words", ["knn", "linear recipe=pooled epochs=1 batch_size=32"])
+def test_an_evaluation_accepts_the_unreadable_images_that_its_run_did(lenient_run, data, tmp_path, words):
+    kind, *words = [*words.split(), f"data.val={data / 'val'}"]
+    with pytest.raises(UsageError, match=r"raise max_unreadable from 0\.01"):
+        run("eval", kind, lenient_run, *words, f"out={tmp_path}/strict", "data.max_unreadable=0.01")
+    assert run("eval", kind, lenient_run, *words, f"out={tmp_path}")["queries"] == 23
+
+
+def test_whatever_reopens_the_data_of_a_run_reads_it_as_the_run_did(lenient_run, data):
+    own, other = (
+        open_sets(LabelledData(source=source), locate(lenient_run), World()).data
+        for source in (None, str(data / "val"))
+    )
+    explored, *_ = open_given_or_training(
+        build(ClusterSettings, {"encoder": str(lenient_run)}), GivenOrTrainingData(), World()
+    )
+    found = [own, other, StoredRun(lenient_run.path).loader, explored.extractor.loader]
+    assert [each.cache_dir for each in found] == [lenient_run.path.parent / "near"] * 4
+    assert [each.max_unreadable for each in found] == [0.2, 0.2, 0.2, 1]
+    assert [each.trust_labels for each in found] == [True, False, True, True]
 
 
 def test_the_gallery_is_the_one_that_training_uses(data, tmp_path):
@@ -112,7 +153,7 @@ def test_compare_takes_one_labelled_set_and_keeps_results_in_out(own_run, data, 
 def test_mistakes_are_named_before_any_work(own_run, data, tmp_path):
     dist_la.load_encoder(own_run).save(alone := tmp_path / "alone.safetensors")
     for words, message in [
-        (["compare", own_run, "evaluations=detect"], "detect is no evaluation by labelled images"),
+        (["compare", own_run, "evaluations=detect"], "`compare` cannot run detect"),
         (["compare", own_run, tmp_path / "nothing"], "is not a run folder"),
         (["compare", alone], "needs labels"),
         (["eval", "knn", own_run, f"data={data}/val", f"data.val={data}/val"], "but not both"),

@@ -39,7 +39,7 @@ def sets(finished_run, tmp_path_factory):
         run("embed", finished_run, f"data={root / source}", f"out={root / source}-features")
         old = shutil.copytree(root / f"{source}-features", root / f"{source}-format-1")
         about = json.loads((old / "features.json").read_text())
-        (old / "features.json").write_text(json.dumps(about | {"format": 1, "data": about["index"]}))
+        (old / "features.json").write_text(json.dumps(about | {"format": 1, "keys": None, "data": about["index"]}))
         (old / "digests.npy").unlink()
     rough = shutil.copytree(root / "plain-format-1", root / "rough-format-1") / "features.npy"  # as bf16 gives them
     np.save(rough, np.load(rough) * np.random.default_rng(0).normal(1, 0.002, np.load(rough).shape).astype(np.float32))
@@ -120,11 +120,11 @@ def test_copies_are_held_out_together():
     assert 10 <= len(held_out) <= 20 and set(np.bincount(contents[held_out])) == {0, 2}
 
 
-@pytest.mark.parametrize(("val", "is_kept"), [("others", True), ("packed", False)])
-def test_a_result_of_format_1_is_measured_again_only_if_copies_misled_it(evaluate, tmp_path, val, is_kept):
-    truth = evaluate("knn", "plain", val)
+@pytest.mark.parametrize("format", [1, 2])
+def test_a_result_of_an_older_version_is_set_aside_since_copies_may_have_misled_it(evaluate, tmp_path, format):
+    truth = evaluate("knn", "plain", "packed")
     (folder,) = (tmp_path / "eval").iterdir()
-    for name, changes in {"identity.json": {"format": 1}, "results.json": {"format": 1, "top1": 100}}.items():
-        (folder / name).write_text(json.dumps(json.loads((folder / name).read_text()) | changes))
-    assert evaluate("knn", "plain", val)["top1"] == (100 if is_kept else truth["top1"])
-    assert is_kept or results(tmp_path, f"{folder.name}-superseded")["top1"] == 100
+    for name, changes in {"identity.json": {"task": "53660dcd"}, "results.json": {"top1": 100}}.items():
+        (folder / name).write_text(json.dumps(json.loads((folder / name).read_text()) | changes | {"format": format}))
+    assert evaluate("knn", "plain", "packed")["top1"] == results(tmp_path, folder.name)["top1"] == truth["top1"]
+    assert results(tmp_path, f"{folder.name}-superseded")["top1"] == 100

@@ -72,11 +72,8 @@ def run(settings: DetectionSettings, context: Context) -> dict[str, Any]:
         details = {"by_class": by_class, "queries": len(scenes.val), "copies": scenes.copies.counts}
         return Findings({"ap50": round(fmean(by_class.values()), 3)}, {}, details | {"rescaled": scenes.num_rescaled})
 
-    def misled_format_1() -> bool:
-        return scenes.copies.exist or scenes.num_rescaled > 0
-
     contents = fingerprint_of([], scenes.copies.train.contents, scenes.copies.val.contents)
-    return evaluate_once("detect", settings, subject, world, measure, misled_format_1, contents)
+    return evaluate_once("detect", settings, subject, world, measure, contents)
 
 
 def read_scenes(data: VocData) -> tuple[list[Scene], list[Scene], list[str]]:

@@ -1,0 +1,61 @@
+"""The one way to find a run's data again, and to read it as the run did."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+from dist_la.config import build, read_yaml
+from dist_la.config.data import LoaderSettings
+from dist_la.config.locations import for_storage, from_storage
+from dist_la.data.index import Index
+from dist_la.encoders.loading import Origin
+from dist_la.runtime.world import World
+from dist_la.storage import files
+from dist_la.storage.checkpoints import STATE, require_sound
+from dist_la.stored.run_images import open_run_list
+
+S = TypeVar("S", bound=LoaderSettings)
+_FOR_ANY_SOURCE = {"cache_dir", "cache_gb", "max_unreadable"}
+_FOR_ITS_OWN_SOURCES = LoaderSettings.model_fields.keys() - {"workers"}  # which suit only the machine that trained
+
+
+@dataclass(frozen=True)
+class RunData:
+    """The `data` settings of the run that an encoder comes from. An encoder without a run has none."""
+
+    origin: Origin
+
+    @cached_property
+    def stored(self) -> dict[str, Any]:
+        if self.origin.run:
+            return dict(read_yaml(self.origin.run.config).get("data", {}))
+        checkpoint = self.origin.checkpoint
+        return files.read_json(checkpoint / STATE).get("settings", {}).get("data", {}) if checkpoint else {}
+
+    def source(self, name: str, setting: str | None = None) -> str | None:
+        """The run's data.<name>. If that held a secret, the error asks for it as `setting`."""
+        stored = self.stored.get(name)
+        return from_storage(str(stored), setting or f"data.{name}") if stored else None
+
+    def is_own(self, source: str) -> bool:
+        return for_storage(source) in [self.stored.get(name) for name in ("train", "val", "gallery")]
+
+    def reading(self, given: S, is_own: bool = True) -> S:
+        """Fill in the settings that a command was not `given` from the run's.
+
+        Those that choose a source's images and labels, such as `label_column`, hold only for one of the run's own.
+        """
+        names = self.stored.keys() & (_FOR_ITS_OWN_SOURCES if is_own else _FOR_ANY_SOURCE)
+        names -= given.model_fields_set
+        of_run = build(LoaderSettings, {name: self.stored[name] for name in names})
+        return given.model_copy(update={name: getattr(of_run, name) for name in names})
+
+    def open_as_trained(self, source: str, given: LoaderSettings, world: World) -> Index:
+        """The training images, now at `source`, with the ids that the run gave them. Every rank calls this."""
+        if checkpoint := self.origin.checkpoint:
+            require_sound(checkpoint, STATE, world)
+            folder, fingerprint = checkpoint.parents[1], files.read_json(checkpoint / STATE).get("fingerprint", "")
+        else:
+            assert self.origin.run
+            folder, fingerprint = self.origin.run.path, self.origin.run.read_record()["data"]["fingerprint"]
+        return open_run_list(source, folder, fingerprint, world, self.reading(given))
