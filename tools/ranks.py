@@ -117,8 +117,8 @@ def traced_main(words, trace):
             return batch
 
         @contextlib.contextmanager
-        def traced(cursor, views):
-            with rest_of_epoch(cursor, views) as batches:
+        def traced(cursor, *args):
+            with rest_of_epoch(cursor, *args) as batches:
                 yield (note(cursor, batch) for batch in batches)
 
         Cursor.rest_of_epoch = traced

@@ -4,7 +4,6 @@ Run it from the checkout: python -m tools.soak
 """
 
 import argparse
-import multiprocessing
 import os
 import random
 import signal
@@ -15,6 +14,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
+import psutil
 from PIL import Image
 
 from dist_la.cli.program import main as dist_la
@@ -46,7 +46,7 @@ def doomed(words, trace, victim, rank, phase, delay):
             time.sleep(0.0005)
         print(f"struck in <{current_phase()}>", flush=True)
         while victim == "worker":  # a job does not miss a worker that had finished its epoch, so then another must go
-            for worker in multiprocessing.active_children()[:1]:
+            for worker in [each for launcher in psutil.Process().children() for each in launcher.children()][:1]:
                 worker.kill()
             time.sleep(0.3)
         os.kill(os.getpid(), signal.SIGKILL)

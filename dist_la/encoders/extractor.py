@@ -12,7 +12,7 @@ from dist_la.data.images.colour import to_float
 from dist_la.data.images.depth import with_range
 from dist_la.data.images.views import CentreCrop, Views
 from dist_la.data.index import Index
-from dist_la.data.stream.loader import check_unreadable, load, num_workers
+from dist_la.data.stream.loader import check_unreadable, load, workers_for_pass
 from dist_la.data.stream.plan import EpochSegment, Plan
 from dist_la.encoders.encoder import Encoder
 from dist_la.encoders.saved import SavedEncoder
@@ -65,8 +65,7 @@ class Extractor:
         count = len(index if ids is None else ids)
         per_rank = images_at_once(world.device, crop.size)
         batch_size = max(world.size, min(count, (self.batch_size or per_rank * world.size) // crop.count))
-        num_batches = -(-count // batch_size)
-        workers = min(num_workers(self.loader, world.device), num_batches) if num_batches > 1 else 0
+        workers = workers_for_pass(self.loader, world.device, count // world.size)
         plan = Plan(index, ids, batch_size, EpochSegment(world.size, max(1, workers), 1, 0), key=None)
         unreadable = 0
         enter_phase("extracting features")

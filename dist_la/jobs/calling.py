@@ -25,7 +25,8 @@ def run(job: Job, settings: Settings) -> Any:
     if job in OTHER_COMMANDS:
         return module.run(settings)
     from dist_la.runtime.context import job_context  # which imports torch
+    from dist_la.runtime.pool import pool_for_job
 
     common = settings if isinstance(settings, JobSettings) else JobSettings(device="cpu")
-    with job_context(common, job.distributed) as context:
+    with pool_for_job(), job_context(common, job.distributed) as context:
         return module.run(settings, context)

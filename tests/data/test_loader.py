@@ -1,26 +1,34 @@
 """The loader's processes: what they deliver, how they fail, and what they leave behind."""
 
-import multiprocessing
 import os
+import shutil
 import signal
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from PIL import Image
 
-from dist_la.config.images import ImageSettings
-from dist_la.data.images.views import CentreCrop
+from dist_la.config.data import StreamSettings
+from dist_la.config.images import AugmentSettings, ImageSettings
+from dist_la.data.images.views import CentreCrop, RandomCrops
 from dist_la.data.index import open_index
 from dist_la.data.stream import workers
+from dist_la.data.stream.cursor import Cursor
 from dist_la.data.stream.loader import load
 from dist_la.data.stream.plan import EpochSegment, Plan
 from dist_la.errors import UsageError
+from dist_la.runtime.pool import pool_for_job
 from dist_la.runtime.world import World
-from tests.support import picture
+from tests.support import picture, train_keywords, wait_for
 
 CPU = torch.device("cpu")
 
@@ -37,7 +45,8 @@ def by_id(batches):
 
 
 def leftovers():
-    return multiprocessing.active_children(), threading.active_count(), signal.getsignal(signal.SIGCHLD)
+    workers = [worker for launcher in psutil.Process().children() for worker in launcher.children()]
+    return workers, threading.active_count(), signal.getsignal(signal.SIGCHLD)
 
 
 def test_workers_started_from_a_thread_give_batches_to_keep_and_leave_nothing_behind(data, device):
@@ -71,12 +80,16 @@ def test_each_job_hears_once_of_an_unreadable_image_and_of_further_pages(tmp_pat
 
 
 def after_one_item(action):
-    def fill(worker, arrays):
+    def fill(arrays):
         next(arrays)[:] = 7
         yield "first"
         action()
 
     return fill
+
+
+def in_a_worker(fill, num_items):
+    return workers.filled([[fill]], (3,), num_items, CPU, in_workers=True)
 
 
 def fail(error):
@@ -92,29 +105,127 @@ def fail(error):
     ],
 )
 def test_a_workers_failure_comes_after_the_work_that_it_finished(action, kind, message):
-    with workers.filled(after_one_item(action), (3,), 2, 1, CPU) as items:
-        tensor, note = next(items)
-        assert (tensor.tolist(), note) == ([7, 7, 7], "first")
+    with in_a_worker(after_one_item(action), 2) as items:
+        tensor, notes = next(items)
+        assert (tensor.tolist(), notes) == ([7, 7, 7], ["first"])
         with pytest.raises(kind, match=message):
             next(items)
 
 
-def test_a_stuck_worker_ends_with_the_block_even_while_a_traceback_is_held(monkeypatch):
-    monkeypatch.setattr(workers, "_SECONDS_TO_END", 0.2)
+def test_a_stuck_worker_ends_with_the_block_even_while_a_traceback_is_held():
     before, stuck = leftovers(), after_one_item(lambda: time.sleep(600))
-    with pytest.raises(KeyboardInterrupt) as held, workers.filled(stuck, (3,), 2, 1, CPU) as items:
+    with pytest.raises(KeyboardInterrupt) as held, in_a_worker(stuck, 2) as items:
         next(items)
         raise KeyboardInterrupt
     assert held.traceback and leftovers() == before
 
 
 def test_a_worker_that_is_no_longer_needed_closes_what_it_reads(tmp_path):
-    def fill(worker, arrays):
+    def fill(arrays):
         try:
             yield from (None for _ in arrays)
         finally:
             (tmp_path / "closed").touch()
 
-    with workers.filled(fill, (3,), 100, 1, CPU) as items:
+    with in_a_worker(fill, 100) as items:
         next(items)
     assert (tmp_path / "closed").exists()
+
+
+def asked_of_a_worker(question):
+    with in_a_worker(lambda arrays: (question() for _ in arrays), 1) as items:
+        return next(items)[1][0]
+
+
+def test_a_job_keeps_its_workers_also_for_a_pass_within_a_pass_and_the_next_job_gets_others(monkeypatch):
+    with pool_for_job():
+        first = asked_of_a_worker(os.getpid)
+        with in_a_worker(lambda arrays: (os.getpid() for _ in arrays), 9) as outer:
+            assert next(outer)[1] == [asked_of_a_worker(os.getpid)] == [first]
+            assert len(list(outer)) == 8
+    assert not psutil.pid_exists(first)
+    monkeypatch.setenv("A_TOKEN", "renewed")
+    assert asked_of_a_worker(lambda: os.getenv("A_TOKEN")) == "renewed"
+
+
+def test_workers_inherit_nothing_that_the_job_has_started_and_a_dead_launcher_is_replaced(monkeypatch):
+    monkeypatch.setattr(sys, "held_by_the_job", True, raising=False)
+    launcher = psutil.Process(asked_of_a_worker(os.getppid))
+    launcher.kill()
+    launcher.wait()
+    assert not asked_of_a_worker(lambda: hasattr(sys, "held_by_the_job"))
+
+
+def test_large_arrays_are_mapped_and_not_copied_even_from_a_deleted_cache(tmp_path):
+    np.save(tmp_path / "kept.npy", values := np.arange(100_000))
+    np.save(tmp_path / "gone.npy", values)
+    kept, gone = (np.asarray(np.load(tmp_path / f"{name}.npy", mmap_mode="r")) for name in ("kept", "gone"))
+    (tmp_path / "gone.npy").unlink()
+    arrays = [kept, gone, kept[::-1], values[::2]]
+    found = asked_of_a_worker(lambda: [(each.tolist(), each.base.filename) for each in arrays])
+    assert [values for values, _ in found] == [each.tolist() for each in arrays]
+    assert [name and Path(name).name for _, name in found] == ["kept.npy", None, None, None]
+
+
+@dataclass(frozen=True)
+class Signed(CentreCrop):
+    """Its pixels hold the id of the process that cut them."""
+
+    def cut(self, content, draws, out):
+        out[:] = os.getpid() % 256
+        return ()
+
+
+@pytest.mark.parametrize("batch_size", [23, 14])
+def test_workers_share_few_batches_and_change_nothing_in_them(data, tmp_path, batch_size):
+    tree = shutil.copytree(data / "val", tmp_path / "val")
+    for path in tree.glob("blue/*"):  # more than one worker's whole part
+        path.write_text("no image")
+    index, crop = open_index(str(tree)), RandomCrops(AugmentSettings(), ImageSettings(size=8), 2)
+
+    def batches(views, num_workers):
+        plan = Plan(index, None, batch_size, EpochSegment(1, max(1, num_workers), 1, 0), key=None)
+        with load(plan, views, World(), num_workers) as found:
+            return list(found)
+
+    with pool_for_job():
+        for shared, alone in zip(batches(crop, 4), batches(crop, 0), strict=True):
+            torch.testing.assert_close(shared[:3], alone[:3])
+            assert shared.unreadable == alone.unreadable
+        assert len(torch.cat([batch.images for batch in batches(Signed(ImageSettings(size=8)), 4)]).unique()) == 4
+
+
+def test_the_next_epoch_is_read_before_it_is_asked_for_and_is_the_same(data, server):
+    index, crop = open_index(f"{server.url}/shards/shard-000000.tar"), CentreCrop(ImageSettings(size=8))
+
+    def epochs(last_step):
+        cursor = Cursor(index, 11, 0, StreamSettings(workers=2), World())
+        for _ in range(2):
+            server.requests.clear()
+            with cursor.rest_of_epoch(crop, last_step) as batches:
+                yield [cursor.count_step() or batch[:3] for batch in batches]
+
+    with pool_for_job():
+        plain = epochs(last_step=0)
+        expected, num_requests = [next(plain)], len(server.requests)
+        expected.append(next(plain))
+        num_requests += len(server.requests)
+        ahead = epochs(last_step=8)
+        found = [next(ahead)]
+        wait_for(lambda: len(server.requests) == num_requests, timeout=10)
+        torch.testing.assert_close([*found, next(ahead)], expected)
+        assert not server.requests
+
+
+@pytest.mark.slow
+def test_a_script_without_a_main_guard_runs_once_and_its_kill_leaves_no_process(data, tmp_path):
+    (tmp_path / "script.py").write_text(
+        "import os, psutil, socket, dist_la\n"
+        "socket.setdefaulttimeout(0.01)\n"
+        f"dist_la.train('cifar10-paper', **{train_keywords({'train': str(data / 'shards'), 'workers': 2}, 'run')})\n"
+        "print(*(each.pid for each in psutil.Process().children(recursive=True)), flush=True)\n"
+        "os.kill(os.getpid(), 9)\n"
+    )
+    shown = subprocess.run([sys.executable, "script.py"], cwd=tmp_path, stdout=subprocess.PIPE, timeout=100)
+    assert shown.returncode == -9  # and the output has ended, which the launcher held open
+    assert len(shown.stdout.split()) == 1 and (tmp_path / "run/checkpoints/step-000000015").exists()

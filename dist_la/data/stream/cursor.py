@@ -1,7 +1,7 @@
 """A training job's place in its stream of epochs."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import asdict, replace
 
 import numpy as np
@@ -35,6 +35,8 @@ class Cursor:
         self.step = 0
         self.unreadable = 0  # in the epoch of the latest step
         self._segments: list[EpochSegment] = []
+        self._next_epoch: tuple[int, Views, Iterator[Batch]] | None = None  # if begun: its first step, views, batches
+        self._next_epoch_closer = ExitStack()
 
     @property
     def epoch(self) -> int:
@@ -50,16 +52,34 @@ class Cursor:
         return self._seed, self.epoch
 
     @contextmanager
-    def rest_of_epoch(self, views: Views) -> Iterator[Iterator[Batch]]:
-        """This rank's batches. Call `advance` or `count_step` after each."""
+    def rest_of_epoch(self, views: Views, last_step: int = 0) -> Iterator[Iterator[Batch]]:
+        """This rank's batches. Call `advance` or `count_step` after each.
+
+        If the job goes on to a `last_step` in a later epoch, the workers start on the next one as they finish this.
+        """
         if self.between_epochs:
             self._segments, self.unreadable = [], 0
         workers = num_workers(self._settings, self._world.device)
         segment = EpochSegment.of(self.index, self._world.size, max(1, workers), self._settings.shuffle_buffer)
         self._segments = continued(self._segments, segment)
-        plan = Plan.of_epoch(self.index, self._ids, self._batch_size, self._segments, self.key)
-        with load(plan, views, self._world, workers) as batches:
-            yield batches
+        epoch, end = self.epoch, (self.epoch + 1) * self.steps_per_epoch
+
+        def start(epoch: int, segments: list[EpochSegment]) -> AbstractContextManager[Iterator[Batch]]:
+            plan = Plan.of_epoch(self.index, self._ids, self._batch_size, segments, (self._seed, epoch))
+            return load(plan, views, self._world, workers)
+
+        def looking_ahead(batches: Iterator[Batch]) -> Iterator[Batch]:
+            for step, batch in enumerate(batches, self.step + 1):
+                if workers and last_step > end and end - step <= workers and not self._next_epoch:
+                    self._next_epoch = end, views, self._next_epoch_closer.enter_context(start(epoch + 1, [segment]))
+                yield batch
+
+        with self._next_epoch_closer.pop_all() as stack:
+            begun, self._next_epoch = self._next_epoch, None
+            if begun and begun[:2] == (self.step, views):
+                yield looking_ahead(begun[2])
+            else:
+                yield looking_ahead(stack.enter_context(start(epoch, self._segments)))
 
     def advance(self, batch: Batch, stop_requested: bool) -> bool:
         """Count a step and its unreadable images, and say whether any rank has been told to stop.

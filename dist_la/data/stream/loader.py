@@ -29,12 +29,18 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 CROP_STREAM, COLOUR_STREAM = 101, 102
 _LARGE_FILE = 32_000  # bytes, from which decoding leaves Python's lock free for long enough that threads pay
+_FEW_IMAGES = 256
 
 
 def num_workers(settings: LoaderSettings, device: torch.device) -> int:
     if settings.workers is not None:
         return settings.workers
     return min(cores_per_rank() - 1, 16) if device.type == "cuda" else cores_per_rank() // 4
+
+
+def workers_for_pass(settings: LoaderSettings, device: torch.device, num_images: int) -> int:
+    """How many workers should load a rank's `num_images` once. By default, a few images do not get any."""
+    return 0 if settings.workers is None and num_images < _FEW_IMAGES else num_workers(settings, device)
 
 
 def check_unreadable(settings: LoaderSettings, count: int, index: Index) -> None:
@@ -53,47 +59,67 @@ class Batch(NamedTuple):
 
 
 class _Contents(NamedTuple):
-    """What a worker sends with a batch's images."""
+    """What a worker sends with its part of a batch's images."""
 
     ids: np.ndarray
-    weights: np.ndarray
-    unreadable: list[str]
+    problems: dict[int, str]  # why an image is unreadable, by its slot in the batch
     remarks: dict[str, str]  # for each remark on a file, an image that it applies to
 
 
 @contextmanager
 def load(plan: Plan, views: Views, world: World, num_workers: int) -> Iterator[Iterator[Batch]]:
-    """This rank's batches for the steps that are left. `plan` must be for `max(1, num_workers)` workers."""
-    shape = views.count, int(plan.slots[world.rank]), views.size, views.size, 3
-    plan.prepare(world.rank)  # here, or each worker would work out the order again
+    """This rank's batches for the steps that are left. `plan` must be for `max(1, num_workers)` workers.
+
+    Where there are too few steps to go round, several workers share each batch. That changes nothing in it.
+    """
+    size, steps = int(plan.slots[world.rank]), range(plan.segment.steps, plan.num_steps)
+    num_readers = max(1, min(num_workers, len(steps)))
+    num_parts = 1 if plan.index.is_stream else max(1, min(num_workers // num_readers, size))
+    parts = [range(size * part // num_parts, size * (part + 1) // num_parts) for part in range(num_parts)]
+    plan.prepare(world.rank)
     fill = partial(_fill_batches, plan, views, world.rank, max(1, torch.get_num_threads() // max(1, num_workers)))
-    with filled(fill, shape, plan.num_steps - plan.segment.steps, num_workers, world.device) as items:
-        yield (_as_batch(images, contents, plan.index) for images, contents in items)
+    teams = [[partial(fill, steps[reader::num_readers], part) for part in parts] for reader in range(num_readers)]
+    shape = views.count, size, views.size, views.size, 3
+    with filled(teams, shape, len(steps), world.device, in_workers=num_workers > 0) as items:
+        num_real = partial(plan.num_real, world.rank)
+        yield (_as_batch(*item, num_real(step), plan.index) for step, item in zip(steps, items, strict=True))
 
 
-def _as_batch(images: Tensor, contents: _Contents, index: Index) -> Batch:
+def _as_batch(images: Tensor, parts: list[_Contents], num_real: int, index: Index) -> Batch:
     """Each unreadable image and each kind of remark is reported once, however many epochs meet it."""
-    messages = {each: f"skipping an unreadable image, {each}" for each in contents.unreadable}
-    messages |= {remark: f"{remark} (as in {image})" for remark, image in contents.remarks.items()}
+    ids = np.concatenate([part.ids for part in parts])
+    problems = {slot: problem for part in parts for slot, problem in part.problems.items()}
+    readable = np.ones(len(ids), bool)
+    readable[list(problems)] = False
+    if problems:  # other images stand in, since black would upset BatchNorm
+        stand_ins, values = np.resize(np.flatnonzero(readable), len(problems)), images.numpy()
+        values[:, ~readable] = values[:, stand_ins] if readable.any() else 0
+    unreadable = [problem for slot, problem in problems.items() if slot < num_real]
+    messages = {each: f"skipping an unreadable image, {each}" for each in unreadable}
+    messages |= {remark: f"{remark} (as in {image})" for part in parts for remark, image in part.remarks.items()}
     for subject, message in messages.items():
         if subject not in index.reported:
             index.reported.add(subject)
             log.warning("%s", message)
-    return Batch(images, torch.from_numpy(contents.ids), torch.from_numpy(contents.weights), contents.unreadable)
+    weights = (readable & (np.arange(len(ids)) < num_real)).astype(np.float32)
+    return Batch(images, torch.from_numpy(ids), torch.from_numpy(weights), unreadable)
 
 
 def _fill_batches(
-    plan: Plan, views: Views, rank: int, num_threads: int, worker: int, arrays: Iterator[np.ndarray]
+    plan: Plan, views: Views, rank: int, num_threads: int, steps: range, slots: range, arrays: Iterator[np.ndarray]
 ) -> Generator[_Contents, None, None]:
-    # The workers are asked in turn from the first, also when an epoch resumes in the middle.
-    first_step, size = plan.segment.steps + worker, int(plan.slots[rank])
-    with closing(read(plan.index, plan.route(rank, first_step % plan.segment.workers))) as files:
-        for step in range(first_step, plan.num_steps, plan.segment.workers):
+    """Fill these `slots` of the batch of each of `steps`, which all belong to one of the plan's readers."""
+    size, route = int(plan.slots[rank]), plan.route(rank, steps.start % plan.segment.workers)
+    slot_of_turn = np.arange(len(route.ids)) % max(1, size)
+    route = route.only((slot_of_turn >= slots.start) & (slot_of_turn < slots.stop))
+    with closing(read(plan.index, route)) as files:
+        for step in steps:
             num_real = plan.num_real(rank, step)
-            items = list(islice(files, num_real))
-            if num_real < size:
-                items += read(plan.index, Route.straight(plan.index, plan.padding(rank, size - num_real)))
-            yield _fill(next(arrays), items, num_real, plan, views, num_threads)
+            items = list(islice(files, len(slots)))
+            if num_real < slots.stop:
+                padding = plan.padding(rank, size - num_real)[max(0, slots.start - num_real) : slots.stop - num_real]
+                items += read(plan.index, Route.straight(plan.index, padding))
+            yield _fill(next(arrays), slots, items, plan, views, num_threads)
 
 
 def decode_each(work: Callable[[int], T], contents: Sequence[Content], num_threads: int) -> list[T]:
@@ -105,30 +131,24 @@ def decode_each(work: Callable[[int], T], contents: Sequence[Content], num_threa
 
 
 def _fill(
-    images: np.ndarray, items: list[tuple[int, Content]], num_real: int, plan: Plan, views: Views, num_threads: int
+    images: np.ndarray, slots: range, items: list[tuple[int, Content]], plan: Plan, views: Views, num_threads: int
 ) -> _Contents:
-    """Cut the views of each item into `images`. Those after the first `num_real` are padding."""
+    """Cut the views of each item into its slot of `images`."""
     ids, contents = np.array([id for id, _ in items], np.int64), [content for _, content in items]
     draws = uniform((*(plan.key or ()), CROP_STREAM), ids, views.count * views.num_draws)
 
-    def cut(slot: int) -> tuple[str, ...] | Unreadable:
-        if isinstance(content := contents[slot], Unreadable):
+    def cut(number: int) -> tuple[str, ...] | Unreadable:
+        if isinstance(content := contents[number], Unreadable):
             return content
         try:
-            return views.cut(content, draws[slot].reshape(views.count, -1).tolist(), images[:, slot])
+            return views.cut(content, draws[number].reshape(views.count, -1).tolist(), images[:, slots[number]])
         except Unreadable as error:
             return error.with_traceback(None)
 
-    outcomes = decode_each(cut, contents, num_threads)
-    readable, unreadable, remarks = np.ones(len(ids), bool), [], dict[str, str]()
-    for slot, (id, outcome) in enumerate(zip(ids.tolist(), outcomes, strict=True)):
+    problems, remarks = {}, dict[str, str]()
+    for slot, id, outcome in zip(slots, ids.tolist(), decode_each(cut, contents, num_threads), strict=True):
         if isinstance(outcome, Unreadable):
-            readable[slot] = False
-            unreadable += [f"{plan.index.describe(id)}: {outcome}"] if slot < num_real else []
+            problems[slot] = f"{plan.index.describe(id)}: {outcome}"
         else:
             remarks |= {remark: plan.index.describe(id) for remark in outcome}
-    if not readable.all():  # other images stand in, since black would upset BatchNorm
-        stand_ins = np.resize(np.flatnonzero(readable), (~readable).sum())
-        images[:, ~readable] = images[:, stand_ins] if readable.any() else 0
-    weights = (readable & (np.arange(len(ids)) < num_real)).astype(np.float32)
-    return _Contents(ids, weights, unreadable, remarks)
+    return _Contents(ids, problems, remarks)

@@ -80,12 +80,12 @@ class Route:
         order = np.argsort(ids, kind="stable")
         return cls(ids[order], _block_of(index, ids[order], index.block), np.argsort(order))
 
-    def after(self, count: int) -> "Route":
-        """What is left once `count` images are handed on."""
-        if not count:
+    def only(self, turns: slice | np.ndarray) -> "Route":
+        """The route through those images alone that `turns` selects from the order of handing on."""
+        if len(chosen := self.yield_order[turns]) == len(self.ids):
             return self
-        left = np.sort(self.yield_order[count:])
-        return Route(self.ids[left], self.blocks[left], np.searchsorted(left, self.yield_order[count:]))
+        kept = np.sort(chosen)
+        return Route(self.ids[kept], self.blocks[kept], np.searchsorted(kept, chosen))
 
 
 class Plan:
@@ -126,14 +126,14 @@ class Plan:
         return int((self._last_slots if step == self.num_steps - 1 else self.slots)[rank])
 
     def prepare(self, rank: int) -> None:
-        """Work out the rank's part of the epoch's order now, so that the workers it forks need not each do so."""
+        """Work out the rank's part of the epoch's order now, so that its workers need not each do so."""
         self.order(self._bounds[rank * self.segment.workers], self._bounds[(rank + 1) * self.segment.workers])
 
     def route(self, rank: int, worker: int) -> Route:
         """What the reader has still to read, after the segment's steps so far."""
         reader = rank * self.segment.workers + worker
         route = self._mix(self.order(self._bounds[reader], self._bounds[reader + 1]))
-        return route.after(self._supplied(rank, worker, self.segment.steps))
+        return route.only(slice(self._supplied(rank, worker, self.segment.steps), None))
 
     def padding(self, rank: int, count: int) -> np.ndarray:
         """Ids to fill a rank's last batch with: those at the start of its stretch."""

@@ -1,41 +1,47 @@
-"""Forked processes that fill arrays of one shape, which the parent receives in a fixed order.
+"""Have the job's workers fill arrays of one shape, and receive those in a fixed order.
 
-Each worker reuses two arrays in shared memory. torch's DataLoader would map fresh memory for every batch, needs room in
+Each pass over the data has one file in memory, which all its workers map. It holds the index's large arrays, and
+the arrays to fill, which are reused. torch's DataLoader would map fresh memory for every batch, needs room in
 /dev/shm, leaves a signal handler behind, and has no public way to end its workers.
 """
 
-import gc
-import math
+import io
 import mmap
-import multiprocessing
-import time
+import os
+import pickle
+import socket
+import tempfile
 import traceback
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from itertools import count
-from typing import Any
+from pathlib import Path
+from typing import IO, Any
 
+import cloudpickle
 import numpy as np
 import torch
 from torch import Tensor
 
 from dist_la.errors import UsageError
-from dist_la.runtime.stop import die_with_parent, hold_stop_signals
+from dist_la.runtime.pool import current_pool, hang_up, receive_message, send_message
 
-# Takes a worker's number and an endless supply of arrays. It fills the next array, yields what goes with it, and so on.
-Fill = Callable[[int, Iterator[np.ndarray]], Generator[Any, None, None]]
-_ARRAYS_PER_WORKER = 2
-_SECONDS_TO_END = 2
+# Takes an endless supply of arrays. It fills its part of the next array, yields what goes with it, and so on.
+Fill = Callable[[Iterator[np.ndarray]], Generator[Any, None, None]]
+Filled = tuple[Tensor, list[Any]]
+_ARRAYS_PER_TEAM = 2
+_LARGE_ARRAY = 1 << 16  # bytes
 
 
 @contextmanager
 def filled(
-    fill: Fill, shape: tuple[int, ...], num_items: int, num_workers: int, device: torch.device
-) -> Iterator[Iterator[tuple[Tensor, Any]]]:
-    """`num_items` uint8 tensors, each with what `fill` yielded, from the workers in turn or else from this process.
+    teams: Sequence[Sequence[Fill]], shape: tuple[int, ...], num_items: int, device: torch.device, in_workers: bool
+) -> Iterator[Iterator[Filled]]:
+    """`num_items` uint8 tensors from the teams in turn, each with what the members of its team yielded.
 
-    The tensors are the caller's to keep, and are pinned if `device` is a GPU.
+    Each member gets a worker. Without workers, there is one team of one. The tensors are the caller's to keep, and
+    are pinned if `device` is a GPU.
     """
 
     def empty() -> Tensor:
@@ -45,31 +51,48 @@ def filled(
             return torch.empty(shape, dtype=torch.uint8, pin_memory=True)
 
     with ExitStack() as stack:
-        if not num_workers:
-            yield stack.enter_context(closing(_fill_here(fill, empty)))
+        if not in_workers or not num_items:
+            yield stack.enter_context(closing(_fill_here(teams[0][0], empty)))
             return
+        pool = stack.enter_context(current_pool())
+        closer = stack.enter_context(ExitStack())
         receiver = stack.enter_context(ThreadPoolExecutor(1, "dist_la loader"))
-        workers: list[_Worker] = []
-        stack.callback(_end, workers)  # before the receiver is waited for, which they may be keeping
-        with hold_stop_signals():
-            workers.extend(_Worker(fill, number, shape) for number in range(min(num_workers, num_items)))
+        with _memory_file() as file:
+            arrays = np.memmap(file, np.uint8, "w+", shape=(len(teams), _ARRAYS_PER_TEAM, *shape))
+            _SharingPickler(work := io.BytesIO(), file).dump(teams)
+            channels: list[socket.socket] = []
+            for place in np.ndindex(len(teams), len(teams[0])):
+                channels.append(pool.start(len(channels), _serve, file.fileno(), work.getvalue(), arrays.shape, *place))
+                stack.callback(hang_up, closer.enter_context(channels[-1]))  # before the receiver is waited for
 
-        def receive(item: int) -> tuple[Tensor, Any]:
-            tensor = empty()
-            return tensor, workers[item % num_workers].receive(tensor.numpy())
+        def receive(item: int) -> Filled:
+            turn, team = divmod(item, len(teams))
+            workers = range(team * len(teams[0]), (team + 1) * len(teams[0]))
+            results, tensor = [_result(channels[worker], worker) for worker in workers], empty()
+            tensor.numpy()[...] = arrays[team, turn % _ARRAYS_PER_TEAM]
+            for worker in workers:
+                with suppress(ConnectionError):  # it has nothing left to fill
+                    channels[worker].send(b".")  # the array is free again
+            return tensor, results
 
-        def one_ahead() -> Iterator[tuple[Tensor, Any]]:
+        def one_ahead() -> Iterator[Filled]:
             """The next item is copied while the caller works on this one."""
-            coming = [receiver.submit(receive, 0)] if num_items else []
+            coming = [receiver.submit(receive, 0)]
             for item in range(1, num_items + 1):
-                result = coming.pop().result()
+                try:
+                    result = coming.pop().result()
+                except EOFError as error:
+                    raise UsageError(
+                        f"a process that loads images ended with status {pool.end(*error.args)}. "
+                        "If memory ran out (status -9), lower data.workers"
+                    ) from None
                 coming += [receiver.submit(receive, item)] if item < num_items else []
                 yield result
 
         yield one_ahead()
 
 
-def _fill_here(fill: Fill, empty: Callable[[], Tensor]) -> Generator[tuple[Tensor, Any], None, None]:
+def _fill_here(fill: Fill, empty: Callable[[], Tensor]) -> Generator[Filled, None, None]:
     tensors = []
 
     def arrays() -> Iterator[np.ndarray]:
@@ -77,72 +100,75 @@ def _fill_here(fill: Fill, empty: Callable[[], Tensor]) -> Generator[tuple[Tenso
             tensors.append(empty())
             yield tensors[-1].numpy()
 
-    with closing(fill(0, arrays())) as items:
-        for item in items:
-            yield tensors.pop(), item
+    with closing(fill(arrays())) as results:
+        for result in results:
+            yield tensors.pop(), [result]
 
 
-class _Worker:
-    def __init__(self, fill: Fill, number: int, shape: tuple[int, ...]) -> None:
-        context = multiprocessing.get_context("fork")  # shares the index and the plan
-        memory = mmap.mmap(-1, _ARRAYS_PER_WORKER * math.prod(shape))
-        self._arrays, self._received = np.frombuffer(memory, np.uint8).reshape(-1, *shape), 0
-        self._results, self._results_in = context.Pipe(duplex=False)
-        self._orders, self._orders_in = context.Pipe(duplex=False)  # True: an array is free again. False: end.
-        self.process = context.Process(target=self._work, args=(fill, number), daemon=True)
-        self.process.start()
-        self._results_in.close()  # so that the worker's death is the end of its results
-
-    def receive(self, out: np.ndarray) -> Any:
-        """Copy the worker's next array into `out`, and return what goes with it."""
-        try:
-            result = self._results.recv()
-        except EOFError:
-            self.process.join(_SECONDS_TO_END)
-            raise UsageError(
-                f"a process that loads images ended with status {self.process.exitcode}. "
-                "If memory ran out (status -9), lower data.workers"
-            ) from None
-        if isinstance(result, Exception):
-            raise result
-        out[...] = self._arrays[self._received % _ARRAYS_PER_WORKER]
-        self._received += 1
-        self._orders_in.send(True)
-        return result
-
-    def ask_to_end(self) -> None:
-        self._orders_in.send(False)
-
-    def _work(self, fill: Fill, number: int) -> None:
-        gc.freeze()  # a full collection would touch, and so copy, all that was inherited
-        die_with_parent()
-        self._orders_in.close()
-        torch.set_num_threads(1)
-        try:
-            with closing(fill(number, self._free_arrays())) as results:
-                for result in results:
-                    self._results_in.send(result)
-        except UsageError as error:
-            self._results_in.send(UsageError(str(error)))
-        except Exception:
-            self._results_in.send(RuntimeError(f"a process that loads images failed:\n{traceback.format_exc()}"))
-
-    def _free_arrays(self) -> Iterator[np.ndarray]:
-        for number in count():
-            if number >= _ARRAYS_PER_WORKER and not self._orders.recv():
-                raise SystemExit
-            yield self._arrays[number % _ARRAYS_PER_WORKER]
-
-
-def _end(workers: list[_Worker]) -> None:
-    """Give the workers a moment to close what they read. One that is stuck in a read is killed."""
-    deadline = time.monotonic() + _SECONDS_TO_END
+def _result(channel: socket.socket, worker: int) -> Any:
     try:
-        for worker in workers:
-            worker.ask_to_end()
-        for worker in workers:
-            worker.process.join(max(0, deadline - time.monotonic()))
-    finally:
-        for worker in workers:
-            worker.process.kill()
-            worker.process.join()
+        result, _ = receive_message(channel)
+    except EOFError:
+        raise EOFError(worker) from None
+    if isinstance(result, Exception):
+        raise result
+    return result
+
+
+def _serve(
+    channel: socket.socket, descriptor: int, work: bytes, shape: tuple[int, ...], team: int, member: int
+) -> None:
+    """In a worker: fill arrays until the work is done or the job hangs up."""
+
+    def free_arrays(arrays: np.ndarray) -> Iterator[np.ndarray]:
+        for number in count():
+            if number >= _ARRAYS_PER_TEAM and not channel.recv(1):
+                raise SystemExit  # of this thread
+            yield arrays[number % _ARRAYS_PER_TEAM]
+
+    with channel, open(descriptor, "r+b") as file:
+        try:
+            fill = _SharingUnpickler(io.BytesIO(work), file).load()[team][member]
+            with closing(fill(free_arrays(np.asarray(np.memmap(file, np.uint8, shape=shape))[team]))) as results:
+                for result in results:
+                    send_message(channel, result)
+        except UsageError as error:
+            send_message(channel, UsageError(str(error)))
+        except Exception:
+            send_message(channel, RuntimeError(f"a process that loads images failed:\n{traceback.format_exc()}"))
+
+
+def _memory_file() -> IO[bytes]:
+    return os.fdopen(os.memfd_create("dist_la"), "r+b") if hasattr(os, "memfd_create") else tempfile.TemporaryFile()
+
+
+class _SharingPickler(cloudpickle.Pickler):
+    """Large arrays go into `shared` and not to each worker, unless they are mapped from a file already.
+
+    cloudpickle also sends the functions and classes that a script or a notebook defines.
+    """
+
+    def __init__(self, out: IO[bytes], shared: IO[bytes]) -> None:
+        super().__init__(out)
+        self._shared = shared
+
+    def persistent_id(self, value: Any) -> tuple[Any, ...] | None:
+        if type(value) is not np.ndarray or value.nbytes < _LARGE_ARRAY or value.dtype.hasobject:
+            return None
+        mapped: Any = value.base
+        is_whole = isinstance(mapped, np.memmap) and value.__array_interface__ == mapped.__array_interface__
+        if is_whole and mapped.filename and Path(mapped.filename).exists():  # a cache may have been deleted
+            return mapped.filename, value.dtype, mapped.offset, value.shape
+        offset = self._shared.seek(-self._shared.seek(0, io.SEEK_END) % mmap.PAGESIZE, io.SEEK_END)
+        value.tofile(self._shared)
+        return None, value.dtype, offset, value.shape
+
+
+class _SharingUnpickler(pickle.Unpickler):
+    def __init__(self, source: IO[bytes], shared: IO[bytes]) -> None:
+        super().__init__(source)
+        self._shared = shared
+
+    def persistent_load(self, place: tuple[Any, ...]) -> np.ndarray:
+        path, dtype, offset, shape = place
+        return np.asarray(np.memmap(path or self._shared, dtype, "r", offset, shape))
