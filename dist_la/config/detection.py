@@ -6,6 +6,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from dist_la.config import Location, Many, Settings, with_defaults
 from dist_la.config.evaluate import EvalSettings
+from dist_la.config.images import PixelSettings
 from dist_la.config.optimizer import OptimizerSettings, ScheduleSettings
 
 
@@ -60,7 +61,10 @@ class DetectionSettings(EvalSettings):
     schedule: DetectionSchedule
 
     @model_validator(mode="after")
-    def _sees_whole_images(self) -> Self:
-        if self.image.model_dump(exclude_none=True, include={"size", "crop_fraction", "interpolation"}):
+    def _all_take_effect(self) -> Self:
+        if self.image.model_dump(exclude_none=True).keys() - {*PixelSettings.model_fields, "mean", "std"}:
             raise ValueError("a detector takes no centre crop; set detector.min_side instead of image.*")
+        given = self.detector.model_dump(exclude_unset=True)
+        if self.random_start and (given.get("frozen_stages") or given.get("batchnorm") == "frozen"):
+            raise ValueError("random_start trains every layer; leave out detector.frozen_stages and detector.batchnorm")
         return self

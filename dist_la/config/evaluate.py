@@ -54,6 +54,12 @@ class LabelledData(StreamSettings):
 class LabelledSettings(EvalSettings):
     data: LabelledData
 
+    @model_validator(mode="after")
+    def _shuffles_only_to_train(self) -> Self:
+        if "shuffle_buffer" in self.data.model_fields_set and getattr(self, "solver", None) != "sgd":
+            raise ValueError("data.shuffle_buffer has an effect only in `eval linear solver=sgd`; leave it out")
+        return self
+
     def protocol(self) -> dict[str, Any]:
         """Without `data`: a result knows its sets by their fingerprints, whatever settings opened them."""
         return {name: value for name, value in super().protocol().items() if name not in ("data", "batch_size")}
@@ -90,7 +96,7 @@ class ClusteringAccuracySettings(LayerSettings):
     """How often k-means is run, each time from another start. The figures are means over these runs."""
 
 
-_SGD_ONLY = ("epochs", "rates", "momentum", "weight_decay", "crops", "augment", "schedule")
+_SGD_ONLY = ("epochs", "rates", "momentum", "weight_decay", "crops", "augment", "schedule", "checkpoint_steps")
 
 
 @with_defaults(milestones=(30, 60))
@@ -123,7 +129,7 @@ class LinearSettings(LabelledSettings):
     @model_validator(mode="after")
     def _used_by_the_solver(self) -> Self:
         given = self.model_dump(exclude_unset=True)
-        if self.solver == "lbfgs" and (unused := [name for name in _SGD_ONLY if given.get(name)]):
+        if self.solver == "lbfgs" and (unused := [name for name in _SGD_ONLY if given.get(name, {}) != {}]):
             raise ValueError(f"the quick probe has no {', '.join(unused)}; add recipe=paper or recipe=pooled")
         if self.augment.size:
             raise ValueError("a probe trains at the size that it is tested at; set image.size, not augment.size")
@@ -143,6 +149,12 @@ class NcmSettings(LayerSettings):
     shots: Many[PositiveInt] = (1, 10, 100)
     """The classes that `new_share` leaves out are added back from this many images each, and from all of theirs."""
     estimator: EstimatorSettings
+
+    @model_validator(mode="after")
+    def _has_classes_to_add(self) -> Self:
+        if "shots" in self.model_fields_set and not self.new_share:
+            raise ValueError("new_share=0 adds no classes, so `shots` would have no effect; leave out one of them")
+        return self
 
 
 class CompareSettings(ExtractionSettings):

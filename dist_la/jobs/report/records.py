@@ -133,7 +133,10 @@ def evaluations(runs: list[Records]) -> Iterator[Block]:
     ]
     yield Table(["Run", "Evaluation", "Result in percent (95% interval)", "Test images", "Copies"], rows)
     if any(any(found.get("copies", {}).values()) for *_, found in results):
-        yield "Copies are repeats within a set, and test images that are also training images. They raised no result."
+        yield (
+            "Copies are repeats within a set, and test images that are also training images. "
+            "They were left out, so the figures are not inflated."
+        )
 
     probes = {
         f"{run}: {name}": {layer: each["top1"] for layer, each in found["by_layer"].items()}

@@ -17,6 +17,7 @@ from dist_la.errors import UsageError
 from dist_la.jobs.report.records import LABEL_FREE, Records
 from dist_la.jobs.report.samples import embed
 from dist_la.measures import knn
+from dist_la.measures.crops import RECORDED_SHARES
 from dist_la.measures.few_shot import few_shot_accuracy
 from dist_la.measures.grouping import clustering_accuracy
 from dist_la.models.backbone import POOLED
@@ -27,6 +28,9 @@ from dist_la.stored.run import StoredRun
 
 log = logging.getLogger(__name__)
 _SHOTS, _VOTERS, _IMAGES_PER_CLASS = 5, 20, 20
+_CROP_MEASURES = {
+    name: f"Crops matched within the nearest {share:.0%} of images (%)" for name, share in RECORDED_SHARES.items()
+}
 
 
 class _Score(NamedTuple):
@@ -101,11 +105,9 @@ def _in_a_sentence(before: _Scores, after: _Scores) -> str:
 def _without_labels(run: Records) -> tuple[_Scores, _Scores]:
     """What `adapt` has recorded, or else the first and the latest figures of training's monitor."""
     if "after" in (measures := run.facts.get("measures", {})):
+        count = run.facts.get("measured_images")
         before, after = (
-            {
-                _in_words(name): _Score(value, None, run.facts.get("measured_images"))
-                for name, value in measures[when].items()
-            }
+            {_CROP_MEASURES[name]: _Score(value, None, count) for name, value in measures[when].items()}
             for when in ("before", "after")
         )
         return before, after
@@ -115,12 +117,6 @@ def _without_labels(run: Records) -> tuple[_Scores, _Scores]:
         {words: _Score(points[end, 1], None, count) for words, points in curves.items()} for end in (0, -1)
     )
     return before, after
-
-
-def _in_words(measure: str) -> str:
-    """The name of one of the `measures` in run.json."""
-    share = measure.removeprefix("crops_among_nearest_").removesuffix("_percent")
-    return f"Crops matched within the nearest {share}% of images (%)" if share != measure else measure
 
 
 def _start(run: Records, stored: StoredRun, most_images: int) -> tuple[Encoder, str]:

@@ -19,6 +19,7 @@ from dist_la.encoders.extractor import Extractor
 from dist_la.errors import UsageError
 from dist_la.measures import knn
 from dist_la.measures.copies import chains_in_sources
+from dist_la.measures.crops import percent_matched
 from dist_la.runtime.randomness import sample
 from dist_la.runtime.world import World
 from dist_la.stored.gallery import choose_gallery
@@ -83,12 +84,11 @@ class Monitor:
         features = features.nan_to_num(0, 0, 0).double()
         if not features.numel():
             return {}
-        first, second = F.normalize(features - features.mean(dim=(0, 1)), dim=2)
-        found = (first @ second.T).argmax(dim=1) == torch.arange(len(first), device=first.device)
+        centred = F.normalize(features - features.mean(dim=(0, 1)), dim=2)
         return {
-            "features/view_agreement": 100 * float(found.double().mean()),
-            "features/images": len(first),
-            "features/effective_rank": effective_rank(first),
+            "features/view_agreement": percent_matched(centred),
+            "features/images": centred.shape[1],
+            "features/effective_rank": effective_rank(centred[0]),
         }
 
     def _accuracy(self, extractor: Extractor, bank: MemoryBank) -> dict[str, float]:

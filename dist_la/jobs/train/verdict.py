@@ -5,8 +5,6 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from dist_la.config.images import AugmentSettings
@@ -16,6 +14,7 @@ from dist_la.data.stream.plan import cheap_sample
 from dist_la.encoders.calibration import run_network
 from dist_la.encoders.encoder import Encoder
 from dist_la.encoders.extractor import Extractor
+from dist_la.measures.crops import RECORDED_SHARES, percent_matched
 from dist_la.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -23,7 +22,6 @@ log = logging.getLogger(__name__)
 Measures = dict[str, float]
 MEASURED_IMAGES = 512
 _CROPS = AugmentSettings(min_area=0.25)
-_NEAR = {"crops_among_nearest_1_percent": 0.01, "crops_among_nearest_10_percent": 0.1}
 # In points. Drawing similar images together may cost a little of telling them apart; damage costs far more.
 _TOLERATED_FALL = 3
 _RECORDED = ("start", "measured_images", "measures", "verdict", "result")
@@ -39,13 +37,7 @@ def measure(extractor: Extractor, index: Index) -> Measures:
 
 
 def crops_matched(features: Tensor) -> Measures:
-    """The percentages of crops whose partner is among their nearest 1% and 10%. `features` are [2, n, C]."""
-    first, second = F.normalize(features.nan_to_num(0, 0, 0).double(), dim=2)
-    cosines = first @ second.T
-    partners = cosines.diagonal()
-    # Ties count against the partner, or an encoder that gives all images one vector would be perfect.
-    ranks = torch.cat([(cosines >= partners[:, None]).sum(dim=1), (cosines >= partners).sum(dim=0)])
-    return {name: 100 * float((ranks <= max(1, near * len(first))).double().mean()) for name, near in _NEAR.items()}
+    return {name: percent_matched(features, share) for name, share in RECORDED_SHARES.items()}
 
 
 def is_worse(new: Measures, old: Measures, num_images: int) -> bool:
@@ -110,7 +102,7 @@ class Verdict:
 
 def _in_words(result: Mapping[str, Any], measures: Mapping[str, Measures], refused: Measures | None) -> str:
     def shown(found: Measures) -> str:
-        return " and ".join(f"{found[name]:.0f}%" for name in _NEAR)
+        return " and ".join(f"{found[name]:.0f}%" for name in RECORDED_SHARES)
 
     choice = {
         "start": "The result is the starting encoder, unchanged",

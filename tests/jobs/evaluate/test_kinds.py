@@ -165,3 +165,20 @@ def test_mistakes_are_named_before_any_work(own_run, data, tmp_path):
         with pytest.raises(UsageError, match=message):
             run(*words)
     assert not (own_run / "eval").exists()
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("knn x data.shuffle_buffer=9", "only in `eval linear solver=sgd`"),
+        ("linear x momentum=0", "has no momentum"),
+        ("linear x checkpoint_steps=9", "has no checkpoint_steps"),
+        ("ncm x new_share=0 shots=5", "`shots` would have no effect"),
+        ("detect x data=y image.reduce_jpeg=true", "takes no centre crop"),
+        ("detect x data=y random_start=true detector.frozen_stages=1", "trains every layer"),
+        ("detect x data=y random_start=true detector.batchnorm=frozen", "trains every layer"),
+    ],
+)
+def test_a_setting_that_would_have_no_effect_is_refused(line, message):
+    with pytest.raises(UsageError, match=message):
+        run("eval", *line.split())
