@@ -33,9 +33,10 @@ def guess_precision(means: Tensor) -> float:
     return (4 + math.log(len(means))) / spread if spread > 1e-12 else 1.0
 
 
-def calibrate(logits: Logits, codes: Tensor, guess: float | None = None) -> Calibration:
+def calibrate(logits: Logits, codes: Tensor, log_shares: Tensor | None, guess: float | None = None) -> Calibration:
     """The precision with the least log-loss for the true classes `codes` [n], and that loss.
 
+    `log_shares` [C] are added to the logits, so that the precision need not make up for a class being rare.
     As in Platt's scaling the target is (n + 1) / (n + 2) rather than 1: n right answers do not prove certainty, and
     without this the best precision for separable classes is infinite. A `guess` of the precision acts as a prior,
     which decides while the examples are a handful.
@@ -45,6 +46,8 @@ def calibrate(logits: Logits, codes: Tensor, guess: float | None = None) -> Cali
 
     def loss(log_precision: float) -> float:
         values = logits(math.exp(log_precision))
+        if log_shares is not None:
+            values += log_shares
         own = values.gather(1, codes[:, None])
         values.scatter_(1, codes[:, None], -torch.inf)
         top = values.amax(1, keepdim=True)

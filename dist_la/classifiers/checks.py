@@ -1,10 +1,9 @@
 """Checks of what users hand to an estimator."""
 
-import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, column_or_1d, validate_data
 
-from dist_la.classifiers.features import Features
+from dist_la.classifiers.rows import LazyRows
 from dist_la.errors import UsageError
 
 
@@ -25,9 +24,9 @@ def as_usage_error() -> Iterator[None]:
         raise UsageError(str(error)) from error
 
 
-def check_features(x: Any, estimator: BaseEstimator | None = None, reset: bool = False) -> Features:
+def check_features(x: Any, estimator: BaseEstimator | None = None, reset: bool = False) -> LazyRows:
     """Check the shape of `x` [N, D], against `estimator` if given. Its values are checked as they are read."""
-    array = x[:1].read() if isinstance(x, Features) else _from_torch(x)
+    array = x[:1].read() if isinstance(x, LazyRows) else _from_torch(x)
     with as_usage_error():
         if estimator is None:
             array = check_array(array, ensure_all_finite=False)
@@ -35,7 +34,7 @@ def check_features(x: Any, estimator: BaseEstimator | None = None, reset: bool =
             array = validate_data(estimator, array, reset=reset, ensure_all_finite=False)
     if array.dtype.kind not in "biuf":
         raise UsageError(f"The features must be numbers, not {array.dtype}.")
-    return x if isinstance(x, Features) else Features.of(array)
+    return x if isinstance(x, LazyRows) else LazyRows.of(array)
 
 
 def check_labels(y: Any, num_rows: int) -> np.ndarray:
@@ -63,25 +62,9 @@ def check_same_kind(labels: np.ndarray, classes: np.ndarray) -> None:
         raise UsageError(f"Labels must be all text or all numbers: got {new!r}, but the classes are like {known!r}.")
 
 
-def check_integer(name: str, value: Any, minimum: int) -> None:
+def check_count(name: str, value: Any, minimum: int) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
         raise UsageError(f"{name} must be an integer of at least {minimum}, not {value!r}.")
-
-
-def check_number(name: str, value: Any, above: float, up_to: float = math.inf) -> None:
-    if not isinstance(value, Real) or not math.isfinite(value) or not above < float(value) <= up_to:
-        limit = f" and at most {up_to}" if math.isfinite(up_to) else ""
-        raise UsageError(f"{name} must be a number above {above}{limit}, not {value!r}.")
-
-
-def check_flag(name: str, value: Any) -> None:
-    if not isinstance(value, bool | np.bool_):
-        raise UsageError(f"{name} must be True or False, not {value!r}.")
-
-
-def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
-    if value not in choices:
-        raise UsageError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
 
 
 def check_device(name: Any) -> torch.device:

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.optim.adam import adam
 
 from dist_la.errors import UsageError
 from dist_la.runtime.progress import Progress
@@ -14,7 +13,7 @@ from dist_la.runtime.progress import Progress
 MIN_GAIN = 2e-3  # the share of the held-out loss that a check must save to count as progress
 
 
-class Objective(NamedTuple):
+class DescentLosses(NamedTuple):
     """What to descend on. Both losses take all the parameters; `batch_loss` draws a new batch at every call."""
 
     batch_loss: Callable[..., Tensor]
@@ -22,36 +21,10 @@ class Objective(NamedTuple):
     extra: tuple[Tensor, ...] = ()  # the starting values of parameters that come after the weight
 
 
-class _Adam:
-    """Adam for one tensor. Making a `torch.optim.Adam` imports the compiler, which takes longer than most fits."""
-
-    def __init__(self, parameter: Tensor, rate: float) -> None:
-        self._parameter, self._rate = parameter, rate
-        self._moments = [torch.zeros_like(parameter)], [torch.zeros_like(parameter)]
-        self._count = parameter.new_zeros(())
-
-    def step(self, gradient: Tensor) -> None:
-        adam(
-            [self._parameter],
-            [gradient.contiguous()],
-            *self._moments,
-            [],
-            [self._count],
-            fused=True,
-            amsgrad=False,
-            beta1=0.9,
-            beta2=0.999,
-            lr=self._rate,
-            weight_decay=0.0,
-            eps=1e-8,
-            maximize=False,
-        )
-
-
 def descend(
     start: Sequence[Tensor],
     rates: Sequence[float],
-    objective: Objective,
+    objective: DescentLosses,
     max_steps: int,
     check_every: int = 100,
     patience: int | None = None,
@@ -61,19 +34,17 @@ def descend(
     `rates` are Adam's, one for each parameter. With `patience=None` nothing is checked, and the last parameters are
     returned with a loss of infinity.
     """
-    parameters, averages = (
-        [each.contiguous().clone().requires_grad_() for each in start],
-        [each.clone() for each in start],
-    )
-    optimizers = [_Adam(parameter, rate) for parameter, rate in zip(parameters, rates, strict=True)]
+    parameters, averages = [each.contiguous().clone().requires_grad_() for each in start], [*map(torch.clone, start)]
+    groups = [{"params": [parameter], "lr": rate} for parameter, rate in zip(parameters, rates, strict=True)]
+    optimizer = torch.optim.Adam(groups, fused=True)
     check = objective.held_out_loss if patience else None
     best, least, stale, step = list(start), check(*start) if check else math.inf, 0, 0
-    with Progress("fitting the classes" + " (it may stop early)" * bool(check), max_steps) as progress:
+    with Progress("fitting the classes (it may stop early)" if check else "fitting the classes", max_steps) as progress:
         for step in range(1, max_steps + 1):
+            optimizer.zero_grad()
             with torch.enable_grad():
-                gradients = torch.autograd.grad(objective.batch_loss(*parameters), parameters)
-            for optimizer, gradient in zip(optimizers, gradients, strict=True):
-                optimizer.step(gradient)
+                torch.autograd.backward(objective.batch_loss(*parameters))
+            optimizer.step()
             # Averaging over about the last quarter of the steps does the work of a decaying rate, with no set horizon.
             for average, parameter in zip(averages, parameters, strict=True):
                 average.lerp_(parameter.detach(), 4 / (step + 3))

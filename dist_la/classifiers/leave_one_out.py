@@ -33,10 +33,13 @@ class LeaveOneOut:
     """Tests examples `x` [n, D] of classes `codes` [n], which all have two examples or more.
 
     `within`, `means` [C, D] and `counts` [C] include these examples. `x`, `means` and `within` are in the same unit.
+    `log_shares` are those of `calibrate`.
     """
 
-    def __init__(self, within: WithinClass, means: Tensor, counts: Tensor, x: Tensor, codes: Tensor) -> None:
-        centre = means.mean(0)
+    def __init__(
+        self, within: WithinClass, means: Tensor, counts: Tensor, x: Tensor, codes: Tensor, log_shares: Tensor | None
+    ) -> None:
+        centre, self._log_shares = means.mean(0), log_shares
         self._within, self._counts, self._codes = within, counts.float(), codes
         self._means = ((means - centre) @ within.axes).float()
         self._residuals = ((x - means[codes]) @ within.axes).float()
@@ -73,7 +76,7 @@ class LeaveOneOut:
         distances.scatter_(1, codes[:, None], own).mul_(-0.5)
 
         guess = guess_precision(means) / float(kept.mean())  # shrunk means give flatter logits
-        precision, loss = calibrate(lambda factor: factor * distances, codes, guess)
+        precision, loss = calibrate(lambda factor: factor * distances, codes, self._log_shares, guess)
         return Trial(shrinkage, prior_count, precision, loss, own[:, 0])
 
     def _prior_count(self, means: Tensor, noise: float) -> float:

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dist_la.classifiers.features import Features
+from dist_la.classifiers.rows import LazyRows
 
 # An embedding then decides while labels are few, and with many the learned metric draws on all the features.
 EMBEDDING_WEIGHT = 2.0
@@ -39,12 +39,12 @@ class Preparation(nn.Module):
 
 def wants_root(vectors: np.ndarray) -> bool:
     """Whether these features [N, D] look like a ReLU's: none of them is negative."""
-    return all(values.min() >= 0 for _, values in Features.of(vectors).chunks())
+    return all(values.min() >= 0 for _, values in LazyRows.of(vectors).chunks())
 
 
 @dataclass(frozen=True)
 class Prepared:
-    """`vectors` [N, D] as `preparation` makes them, computed when rows are read. `Features.of` takes it."""
+    """`vectors` [N, D] as `preparation` makes them, computed when rows are read. `LazyRows.of` takes it."""
 
     vectors: np.ndarray
     preparation: nn.Module

@@ -12,8 +12,8 @@ import numpy as np
 from sklearn.base import clone
 
 from dist_la.classifiers import checks
-from dist_la.classifiers.base import MeanClassifier
-from dist_la.classifiers.features import Features, rows_by_class
+from dist_la.classifiers.estimators import MeanClassifier
+from dist_la.classifiers.rows import LazyRows, rows_by_class
 from dist_la.classifiers.scores import score
 from dist_la.errors import UsageError
 from dist_la.runtime.progress import Progress
@@ -47,10 +47,11 @@ def new_class_protocol(
         seen: top-1 on the `old` and `new` classes and on `all`, when the metric was learned on all of them.
         added: for each entry of `shots`, the same three with `shots` (a number or "all") and `add_seconds`.
     """
-    checks.check_number("new_fraction", new_fraction, 0, 1)
+    if not 0 < new_fraction <= 1:
+        raise UsageError(f"new_fraction must be above 0 and at most 1, not {new_fraction!r}.")
     for count in shots:
         if count is not None:
-            checks.check_integer("shots", count, 1)
+            checks.check_count("shots", count, 1)
     (x_train, y_train), (x_test, y_test) = _labelled(x_train, y_train), _labelled(x_test, y_test)
     checks.check_same_kind(y_test, y_train)
     if x_test.width != x_train.width:
@@ -110,7 +111,7 @@ def cross_validate_per_class(
         groups: [N] equal for copies of one example. They stay in one fold, and only the first is tested.
         extend: add each fold's training examples to the fitted `estimator`, in place of fitting afresh.
     """
-    checks.check_integer("folds", folds, 2)
+    checks.check_count("folds", folds, 2)
     x, y = _labelled(x, y)
     groups = np.arange(len(y)) if groups is None else np.asarray(groups)
     if groups.shape != y.shape:
@@ -134,7 +135,7 @@ def cross_validate_per_class(
     return score(y, predicted, tested) | {"copies": len(y) - len(first)}
 
 
-def _labelled(x: Any, y: Any) -> tuple[Features, np.ndarray]:
+def _labelled(x: Any, y: Any) -> tuple[LazyRows, np.ndarray]:
     features = checks.check_features(x)
     return features, checks.check_labels(y, len(features))
 

@@ -13,13 +13,13 @@ from torch import Tensor, nn
 from dist_la.classifiers.objectives import squared_distances, sum_centroids
 
 Logits = Callable[[float], Tensor]
-Readout = Callable[[Tensor], Logits]
+LogitReader = Callable[[Tensor], Logits]
 
 GALLERY_TILE = 4096
 SHARED_VOTES = 1 / 3  # per neighbour
 
 
-def mean_readout(means: Tensor, biases: Tensor | None = None) -> Readout:
+def mean_readout(means: Tensor, biases: Tensor | None = None) -> LogitReader:
     """By the projected class `means` [C, d], with `biases` [C] added to the logits."""
 
     def read(z: Tensor) -> Logits:
@@ -29,7 +29,7 @@ def mean_readout(means: Tensor, biases: Tensor | None = None) -> Readout:
     return read
 
 
-def centroid_readout(centroids: Tensor, used: Tensor) -> Readout:
+def centroid_readout(centroids: Tensor, used: Tensor) -> LogitReader:
     """By the projected `centroids` [C·k, d], of which `used` [C, k] count."""
 
     def read(z: Tensor) -> Logits:
@@ -41,7 +41,7 @@ def centroid_readout(centroids: Tensor, used: Tensor) -> Readout:
 
 def neighbour_readout(
     gallery: Tensor, codes: Tensor, num_classes: int, num_neighbours: int, sharpness: float = 1.0
-) -> Readout:
+) -> LogitReader:
     """By a vote of the nearest rows of `gallery` [N, d], of classes `codes` [N], with weights exp(-½ distance²).
 
     A class's logit is `sharpness` times the log of its votes.
@@ -50,7 +50,7 @@ def neighbour_readout(
     places = torch.bincount(codes, minlength=num_classes).clamp(max=num_neighbours)
 
     def read(z: Tensor) -> Logits:
-        distances, rows = nearest_rows(z, gallery, num_neighbours)
+        distances, rows = _nearest_voters(z, gallery, num_neighbours)
         voters = codes[rows]
         # Votes are summed by a product with this [n, k, k], because scatter_add is not repeatable on a GPU.
         same_class = (voters[:, :, None] == voters[:, None]).to(z.dtype) * places.max() / places[voters][:, None]
@@ -67,7 +67,7 @@ def neighbour_readout(
     return read
 
 
-def nearest_rows(z: Tensor, gallery: Tensor, k: int) -> tuple[Tensor, Tensor]:
+def _nearest_voters(z: Tensor, gallery: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """Squared distances and positions [n, min(k, N)] of the nearest rows of `gallery` [N, d], nearest first."""
     distances, rows = z[:, :0], z[:, :0].long()
     for start in range(0, len(gallery), GALLERY_TILE):
@@ -82,14 +82,14 @@ def nearest_rows(z: Tensor, gallery: Tensor, k: int) -> tuple[Tensor, Tensor]:
 class Probabilities(nn.Module):
     """Features [B, D] -> probabilities [B, C], for export."""
 
-    def __init__(self, center: Tensor, weight: Tensor, readout: Readout) -> None:
+    def __init__(self, center: Tensor, weight: Tensor, logits: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
-        self.center, self.weight, self.readout = nn.Buffer(center), nn.Buffer(weight), readout
+        self.center, self.weight, self.logits = nn.Buffer(center), nn.Buffer(weight), logits
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.readout(project(self.weight, x - self.center))(1.0).softmax(1)
+        return self.logits(project(self.weight, x - self.center)).softmax(1)
 
 
 def project(weight: Tensor, x: Tensor) -> Tensor:
-    """`weight` is W [d, D], or one number for the Euclidean metric."""
+    """Wx for the rows of `x` [n, D]. `weight` is W [d, D], or one number for the Euclidean metric."""
     return x @ weight.T if weight.ndim else x * weight

@@ -10,38 +10,23 @@ import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
-from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from dist_la.classifiers.base import DEFAULT_REACH, MeanClassifier
 from dist_la.classifiers.checks import check_device
-from dist_la.classifiers.lmnn import LMNN
-from dist_la.classifiers.ncm import NCM
-from dist_la.classifiers.ncmc import NCMC
-from dist_la.classifiers.ncmml import NCMML
+from dist_la.classifiers.estimators import METHODS, MeanClassifier
+from dist_la.classifiers.model import DEFAULT_REACH, ClassModel
 from dist_la.errors import UsageError
 from dist_la.storage import files
 
 _FORMAT_1_KEY = "dist_la.classifier"  # where the metadata of format 1 is
 
-# Each array's axes by letter: C classes, D features, d components, k centroids, N examples.
-_MEANS = {"center_": "D", "counts_": "C", "means_": "CD"}
-_LEARNED = _MEANS | {"components_": "dD"}
-_OPTIONAL = {
-    "scatter_": "DD",
-    "mixing_": "dD",
-    "examples_": "ND",
-    "example_codes_": "N",
-    "tilts_": "Cd",
-    "biases_": "C",
-}
-_ARRAYS: dict[type[MeanClassifier], dict[str, str]] = {
-    NCM: _MEANS | {"components_": ""},
-    NCMML: _LEARNED | _OPTIONAL,
-    NCMC: _LEARNED | _OPTIONAL | {"centroids_": "CkD", "centroid_counts_": "Ck"},
-    LMNN: _LEARNED | {"scatter_": "DD", "mixing_": "dD", "gallery_": "Nd", "gallery_codes_": "N"},
-}
-_KINDS = {kind.__name__: kind for kind in _ARRAYS}
+# The axes of a model's arrays by letter: C classes, D features, d components, k centroids, N examples.
+_ARRAYS = {"center": "D", "counts": "C", "means": "CD", "components": "dD", "scatter": "DD", "mixing": "dD"}
+_ARRAYS |= {"tilts": "Cd", "biases": "C", "centroids": "CkD", "centroid_counts": "Ck"}
+_ARRAYS |= {"gallery": "Nd", "gallery_codes": "N", "examples": "ND", "example_codes": "N"}
+_NUMBERS = {"radius": float, "reach": float, "prior_count": float, "seed": int}
+_OPTIONAL_NUMBERS = {"shrinkage": float, "n_steps": int, "sharpness": float}
+_KINDS = {kind.__name__: kind for kind in METHODS.values()}
 
 
 def save_estimator(estimator: MeanClassifier, path: str | PathLike[str]) -> None:
@@ -61,10 +46,10 @@ def load_estimator(path: str | PathLike[str], device: str | torch.device = "cpu"
 def as_tensors(estimator: MeanClassifier) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """The arrays of a fitted estimator, and the rest of it in JSON's types."""
     kind = type(estimator)
-    if kind not in _ARRAYS:
+    if kind not in _KINDS.values():
         raise UsageError(f"Only {', '.join(_KINDS)} can be saved, not {kind.__name__}.")
-    check_is_fitted(estimator)
-    settings = estimator.get_params()
+    model = estimator.current_model()
+    settings = estimator.get_params() | {"shares": model.options.shares}
     del settings["device"]
     if isinstance(settings["random_state"], np.random.RandomState):
         settings["random_state"] = None
@@ -74,9 +59,9 @@ def as_tensors(estimator: MeanClassifier) -> tuple[dict[str, Tensor], dict[str, 
         "classes": estimator.classes_,
         "classes_dtype": "str" if estimator.classes_.dtype.kind == "U" else estimator.classes_.dtype.name,
         "feature_names": getattr(estimator, "feature_names_in_", None),
-        "numbers": {name: getattr(estimator, name) for name in _numbers(kind)},
+        "numbers": {f"{name}_": getattr(model, name) for name in _NUMBERS | _OPTIONAL_NUMBERS},
     }
-    arrays = {name: getattr(estimator, name) for name in _ARRAYS[kind]}
+    arrays = {f"{name}_": getattr(model, name) for name in _ARRAYS}
     tensors = {name: torch.tensor(array) for name, array in arrays.items() if array is not None}
     return tensors, json.loads(json.dumps(about, default=lambda value: value.tolist()))
 
@@ -111,34 +96,29 @@ def _read_format_1(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]] | Non
     return load_file(path), about
 
 
-def _numbers(kind: type[MeanClassifier]) -> dict[str, type]:
-    numbers: dict[str, type] = {"radius_": float, "reach_": float, "prior_count_": float, "seed_": int}
-    if kind is not NCM:
-        numbers |= {"shrinkage_": float, "n_steps_": int}
-    if kind is LMNN:
-        numbers["sharpness_"] = float
-    return numbers
-
-
 def _restore(about: Mapping[str, Any], arrays: dict[str, np.ndarray], device: str | torch.device) -> MeanClassifier:
     if (kind := _KINDS.get(about["estimator"])) is None:
         raise ValueError(f"{about['estimator']!r} is none of {', '.join(_KINDS)}.")
     estimator = kind().set_params(**about["settings"], device=device)
-    with estimator._changing():
-        estimator.classes_ = np.array(about["classes"], dtype=about["classes_dtype"])
-        if not np.array_equal(estimator.classes_, np.unique(estimator.classes_)):
-            raise ValueError("its classes are not sorted and distinct.")
-        sizes = {"C": len(estimator.classes_)}
-        for name, axes in _ARRAYS[kind].items():
-            array = arrays.get(name) if name in _OPTIONAL else arrays[name]
-            if array is not None:
-                _check_array(name, array, axes, sizes)
-            setattr(estimator, name, array)
-        for name, convert in _numbers(kind).items():
-            setattr(estimator, name, convert(about["numbers"][name]))
-        estimator.n_features_in_ = sizes["D"]
-        if about["feature_names"] is not None:
-            estimator.feature_names_in_ = np.array(about["feature_names"], dtype=object)
+    options, classes = estimator.checked_options(), np.array(about["classes"], dtype=about["classes_dtype"])
+    if not np.array_equal(classes, np.unique(classes)):
+        raise ValueError("its classes are not sorted and distinct.")
+    needed = {"center", "counts", "means", "components"}
+    if options.n_centroids:
+        needed |= {"centroids", "centroid_counts"}
+    if options.n_neighbors:
+        needed |= {"gallery", "gallery_codes"}
+    fitted: dict[str, Any] = {name: arrays[f"{name}_"] for name in _ARRAYS if name in needed or f"{name}_" in arrays}
+    sizes = {"C": len(classes)}
+    for name, array in fitted.items():
+        is_euclidean_metric = name == "components" and not options.learning_rate
+        _check_array(name, array, "" if is_euclidean_metric else _ARRAYS[name], sizes)
+    for name, convert in (_NUMBERS | _OPTIONAL_NUMBERS).items():
+        if name in _NUMBERS or f"{name}_" in about["numbers"]:
+            fitted[name] = convert(about["numbers"][f"{name}_"])
+    estimator.model_, estimator.n_features_in_ = ClassModel(options, classes=classes, **fitted), sizes["D"]
+    if about["feature_names"] is not None:
+        estimator.feature_names_in_ = np.array(about["feature_names"], dtype=object)
     return estimator
 
 

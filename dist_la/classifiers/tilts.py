@@ -4,21 +4,22 @@ That is zero on average over the class's own examples, so a class without a tilt
 as a move of the class's point: -½‖Wx - Wμ‖² + t·(Wx - Wμ) = -½‖Wx - (Wμ + t)‖² + ½‖t‖².
 """
 
-from typing import NamedTuple
-
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from dist_la.classifiers.descent import Objective, descend
+from dist_la.classifiers.descent import DescentLosses, descend
+from dist_la.classifiers.model import ClassModel
+from dist_la.classifiers.rows import Examples, sample_rows
 
 SPEED = 0.4  # of a tilt, relative to the learning rate
 HALF_SPEED_COUNT = 50  # a class of this many examples tilts at half that speed, since few examples would mislead it
-STEPS, ADDED_PER_BATCH = 80, 128  # of `place`, whose batches have three times as many examples of the known classes
+STEPS, ADDED_PER_BATCH = 80, 128  # for added classes. A batch has three times as many examples of the known ones.
+MAX_ADDED_ROWS = 50_000
 
 
-def speeds(counts: Tensor) -> Tensor:
+def tilt_speeds(counts: Tensor) -> Tensor:
     """[C, 1] what each class's parameter is multiplied by to give its tilt."""
     return (SPEED * counts / (counts + HALF_SPEED_COUNT)).float()[:, None]
 
@@ -28,50 +29,44 @@ def tilted_logits(z: Tensor, means: Tensor, tilts: Tensor) -> Tensor:
     return torch.addmm(-(means * (0.5 * means + tilts)).sum(1), z, (means + tilts).T)
 
 
-class Added(NamedTuple):
-    """K added classes, after the projection."""
+def learn_added_tilts(model: ClassModel, examples: Examples, is_new: np.ndarray) -> None:
+    """Learn the tilts and biases of the classes that `is_new` [C] marks, from their `examples`. No other class changes.
 
-    z: Tensor  # [n, d] their examples
-    codes: Tensor  # [n] each one's position among these classes
-    means: Tensor  # [K, d]
-    counts: Tensor  # [K]
-
-
-class Known(NamedTuple):
-    """The other classes, whose examples are gone, after the projection."""
-
-    means: Tensor  # [C, d]
-    points: Tensor  # [C, d] the means plus their tilts
-    biases: Tensor  # [C]
-    deviations: Tensor  # [m, d] drawn from a Gaussian with the within-class covariance
-
-
-def place(
-    added: Added, known: Known, noise: Tensor, learning_rate: float, rng: np.random.Generator
-) -> tuple[Tensor, Tensor]:
-    """Learn the tilts [K, d] of added classes, and their biases [K] in the read-out. The known classes do not change.
-
-    A known class's example is stood in for by its mean plus a deviation: a Gaussian one, or an added example's, which
-    has the heavy tails of real features. Rows of `noise` [m, d] are added to all examples, against overfitting.
+    A known class's examples are gone, so its mean plus a deviation stands in for one. The deviation is Gaussian, or
+    an added example's, which has the heavy tails of real features. All examples get noise, against overfitting.
     """
-    real_deviations, speed = added.z - added.means[added.codes], speeds(added.counts)
-    known_levels = known.biases - 0.5 * known.points.square().sum(1)
+    assert model.tilts is not None and model.biases is not None
+    rng, rows = np.random.default_rng(model.seed), np.flatnonzero(is_new[examples.codes])
+    sample = examples.select(rows[sample_rows(len(rows), MAX_ADDED_ROWS, rng)])
+    added, codes = model.project(sample.x.read()), model.tensor(np.cumsum(is_new)[sample.codes] - 1)
+    new, means = model.tensor(is_new), model.project(model.class_points())
+    added_means, speed = means[new], tilt_speeds(model.tensor(model.counts[is_new]))
+    known_means, known_points = means[~new], model.points()[~new]
+    known_levels = model.tensor(model.biases[~is_new]) - 0.5 * known_points.square().sum(1)
+
+    within = model.within()
+    normal = model.tensor(rng.standard_normal((2, 2048, len(model.center))))
+    normal *= np.sqrt(within.average / model.counts.sum())
+    gaussian = (normal[0] * within.variances.sqrt()) @ (model.tensor(model.components) @ within.axes).T
+    deviations = added - added_means[codes], gaussian.float()
+    noise = (model.options.noise * normal[1] @ model.tensor(model.mixing).T).float()  # round once whitened, as in a fit
     # How often each class is drawn. With the logarithms of these added to the logits, what is learned favours none.
-    added_shares = added.codes.bincount(minlength=len(speed)) / len(added.codes)
+    added_shares = codes.bincount(minlength=len(speed)) / len(codes)
     log_shares = torch.cat([added_shares, torch.full_like(known_levels, 3 / len(known_levels))]).log()
 
     def draw(rows: Tensor, size: int) -> Tensor:
-        return torch.as_tensor(rng.integers(len(rows), size=size), device=rows.device)
+        return model.tensor(rng.integers(len(rows), size=size))
 
     def batch_loss(tilts: Tensor, biases: Tensor) -> Tensor:
-        new, old = draw(added.z, ADDED_PER_BATCH), draw(known.means, 3 * ADDED_PER_BATCH)
-        deviations = torch.cat([rows[draw(rows, len(old) // 2)] for rows in (real_deviations, known.deviations)])
-        z = torch.cat([added.z[new], known.means[old] + deviations])
+        drawn, known = draw(added, ADDED_PER_BATCH), draw(known_means, 3 * ADDED_PER_BATCH)
+        stand_ins = known_means[known] + torch.cat([each[draw(each, len(known) // 2)] for each in deviations])
+        z = torch.cat([added[drawn], stand_ins])
         z += noise[draw(noise, len(z))]
-        added_logits = tilted_logits(z, added.means, speed * tilts) + speed[:, 0] * biases
-        logits = torch.cat([added_logits, torch.addmm(known_levels, z, known.points.T)], dim=1)
-        return cross_entropy(logits + log_shares, torch.cat([added.codes[new], len(speed) + old]))
+        added_logits = tilted_logits(z, added_means, speed * tilts) + speed[:, 0] * biases
+        logits = torch.cat([added_logits, torch.addmm(known_levels, z, known_points.T)], dim=1)
+        return cross_entropy(logits + log_shares, torch.cat([codes[drawn], len(speed) + known]))
 
-    start = torch.zeros_like(added.means), torch.zeros_like(added_shares)
-    (tilts, biases), _, _ = descend(start, [learning_rate, 4 * learning_rate], Objective(batch_loss), STEPS)
-    return speed * tilts, speed[:, 0] * biases + 0.5 * (speed * tilts).square().sum(1)
+    start, rate = (torch.zeros_like(added_means), torch.zeros_like(added_shares)), model.options.learning_rate
+    (tilts, biases), _, _ = descend(start, [rate, 4 * rate], DescentLosses(batch_loss), STEPS)
+    model.tilts[is_new] = (speed * tilts).cpu().numpy()
+    model.biases[is_new] = (speed[:, 0] * biases + 0.5 * (speed * tilts).square().sum(1)).cpu().numpy()

@@ -20,8 +20,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dist_la.classifiers.features import Features
 from dist_la.classifiers.preparation import Preparation, Prepared, wants_root
+from dist_la.classifiers.rows import LazyRows
 from dist_la.config.classifier import MIN_PROBABILITY
 from dist_la.data.sources.scan import fingerprint_of
 from dist_la.encoders.encoder import Encoder
@@ -36,7 +36,7 @@ from dist_la.storage import files, outputs
 from dist_la.stored.examples import KnownExamples
 
 if TYPE_CHECKING:
-    from dist_la.classifiers.base import MeanClassifier
+    from dist_la.classifiers.estimators import MeanClassifier
 
 ABOUT, ENCODER, STATE = "classifier.json", "encoder.safetensors", "classifier.safetensors"
 EVALUATION, FORMAT_1_ESTIMATOR = "evaluation.json", "estimator.safetensors"
@@ -160,9 +160,9 @@ class StoredClassifier:
     def preparation(self) -> nn.Module:
         return self.preparing.module(self.encoder) if self.preparing else nn.Identity()
 
-    def prepared(self, vectors: np.ndarray) -> Features:
+    def prepared(self, vectors: np.ndarray) -> LazyRows:
         """What the estimator takes, from the `layer`'s features [N, D]. Rows are computed as they are read."""
-        return Features.of(Prepared(vectors, self.preparation, self.device))
+        return LazyRows.of(Prepared(vectors, self.preparation, self.device))
 
     def judge(self, vectors: np.ndarray, min_probability: float = MIN_PROBABILITY) -> Judgement:
         """From the `layer`'s features [n, D]. Give many in pieces, since the result holds n × C numbers."""

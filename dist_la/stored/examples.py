@@ -12,7 +12,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from dist_la.classifiers.features import Features, Stacked
+from dist_la.classifiers.rows import LazyRows, Stacked
 from dist_la.errors import UsageError
 from dist_la.measures.copies import sketch
 from dist_la.storage import files
@@ -26,7 +26,7 @@ class Batch(NamedTuple):
     digests: np.ndarray  # [n] uint64
     keys: np.ndarray  # [n] str objects
     labels: np.ndarray  # [n] class names
-    x: Features  # [n, D] prepared features
+    x: LazyRows  # [n, D] prepared features
 
     def select(self, rows: np.ndarray) -> "Batch":
         return Batch(self.digests[rows], self.keys[rows], self.labels[rows], self.x[rows])
@@ -51,13 +51,13 @@ class KnownExamples:
         return len(self.digests)
 
     @cached_property
-    def x(self) -> Features:
+    def x(self) -> LazyRows:
         """[N, D] the prepared features, which are read when they are used."""
         try:
             stacked = Stacked([np.load(self.folder / name, mmap_mode="r") for name in self.parts])
         except (OSError, ValueError, EOFError) as error:
             raise UsageError(f"cannot read the examples of {self.folder}: {error}") from None
-        return Features(stacked, self.rows)
+        return LazyRows(stacked, self.rows)
 
     def find(self, digests: np.ndarray) -> np.ndarray:
         """The position [n] of each digest among the examples, or -1."""
@@ -131,7 +131,7 @@ def remove_other_parts(folder: Path, parts: Sequence[str]) -> None:
             files.remove(path)
 
 
-def _write_part(folder: Path, x: Features) -> str:
+def _write_part(folder: Path, x: LazyRows) -> str:
     """Write the features a few rows at a time, to a file that is named after its content."""
     digest, unnamed = xxhash.xxh3_64(), folder / f"examples-{0:016x}.npy"
     with files.written_aside(unnamed) as aside, aside.open("wb") as file:

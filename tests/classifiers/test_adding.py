@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -10,27 +11,21 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import softmax
 from sklearn.base import clone
 
-from dist_la.classifiers import NCM, NCMC, NCMML, learned, load_estimator, ncmml, save_estimator
-from dist_la.classifiers.base import MeanClassifier
+from dist_la.classifiers import NCM, NCMC, NCMML, fitting, load_estimator, save_estimator
 from dist_la.classifiers.leave_one_out import LeaveOneOut
+from dist_la.classifiers.model import ClassModel
 from dist_la.classifiers.whitening import WithinClass
 
 
-@pytest.fixture
-def keeping_no_examples(monkeypatch):
-    monkeypatch.setattr(ncmml, "MAX_KEPT_EXAMPLES", 0)
-
-
-@pytest.mark.usefixtures("keeping_no_examples")
 def test_adding_classes_in_any_order_or_in_pieces(estimator, blobs):
     x, y = blobs()
     old = np.isin(y, [1, 3, 4])
     if "tilt" in estimator.get_params():  # an added class's tilt is learned against the classes so far
         estimator.set_params(tilt=False)
-    estimator.fit(x[old], y[old])
+    estimator.fit(x[old], y[old]).drop_examples()
     at_once = copy.deepcopy(estimator).partial_fit(x[~old], y[~old])
     assert_allclose(at_once.means_, [x[y == c].mean(0) for c in range(6)], atol=1e-12)
-    if isinstance(estimator, NCMML):
+    if isinstance(estimator, NCMML | NCMC):
         residuals = x - at_once.means_[y]
         assert_allclose(at_once.scatter_, residuals.T @ residuals, atol=1e-8)
 
@@ -65,7 +60,6 @@ def test_adding_to_few_examples_is_a_refit(blobs):
     assert_array_equal(added.predict_proba(x), NCMML().fit(x[order], y[order]).predict_proba(x))
 
 
-@pytest.mark.usefixtures("keeping_no_examples")
 def test_classes_unlike_the_fitted_ones_do_as_well_as_after_a_refit_unless_the_metric_is_frozen():
     def draw(seed):
         """The last three classes vary in directions in which the others do not."""
@@ -86,8 +80,7 @@ def test_classes_unlike_the_fitted_ones_do_as_well_as_after_a_refit_unless_the_m
     assert frozen.score(x_test[new], y_test[new]) < refit.score(x_test[new], y_test[new]) - 0.05
 
 
-@pytest.mark.usefixtures("keeping_no_examples")
-def test_tilts_suit_classes_that_differ_in_shape_and_are_learned_for_added_ones(monkeypatch, tmp_path):
+def test_tilts_suit_classes_that_differ_in_shape_and_are_learned_for_added_ones(tmp_path):
     def draw(seed):
         """More classes than features, so that no one metric suits them all."""
         world, y = np.random.default_rng(1), np.arange(3600) % 12
@@ -101,22 +94,23 @@ def test_tilts_suit_classes_that_differ_in_shape_and_are_learned_for_added_ones(
 
     refit = NCMML(max_steps=150, learning_rate=0.1, noise=0).fit(x, y)
     assert loss(refit) < loss(clone(refit).set_params(tilt=False).fit(x, y)) - 0.05
-    z = refit.transform(x_test)[:, None] - refit.transform(refit._class_points())
+    z = refit.transform(x_test)[:, None] - refit.transform(refit.model_.class_points())
     assert_allclose(refit.predict_proba(x_test), softmax((z * (refit.tilts_ - z / 2)).sum(2), axis=1), atol=1e-4)
     assert_allclose(refit.as_module()(torch.tensor(x_test).float()), refit.predict_proba(x_test), atol=1e-4)
 
     save_estimator(clone(refit).fit(x[y < 9], y[y < 9]), tmp_path / "model")
     placed = load_estimator(tmp_path / "model").partial_fit(x[y >= 9], y[y >= 9])
-    monkeypatch.setattr(ncmml, "MIN_SHARE_PLACED", 1)
-    assert loss(placed) < loss(load_estimator(tmp_path / "model").partial_fit(x[y >= 9], y[y >= 9]))
+    untilted = copy.deepcopy(placed)
+    untilted.tilts_[9:], untilted.biases_[9:] = 0, 0
+    assert loss(placed) < loss(untilted)
 
 
 @pytest.mark.parametrize("kind", [NCMML, NCMC])
 def test_room_for_later_classes_leaves_the_known_posteriors_alone(kind, blobs, monkeypatch):
     x, y, probabilities = *blobs(3, 60, width=20), []
-    monkeypatch.setattr(kind, "_calibrate_leaving_one_out", lambda *_: None)
+    monkeypatch.setattr(fitting._Fit, "calibrate_leaving_one_out", lambda *_: None)
     for room in (1.0, 3.0):
-        monkeypatch.setattr(learned, "ROOM", room)
+        monkeypatch.setattr(fitting, "UNTRAINED_STRETCH", room)
         model = kind(validation_fraction=0, max_steps=5, shrink_means=False).fit(x, y)
         probabilities.append(model.predict_proba(x))
     assert_allclose(*probabilities, atol=1e-3)
@@ -154,7 +148,7 @@ def test_leaving_one_out_in_closed_form_is_a_fit_without_that_example(blobs, shr
         return means, (x - means[y]).T @ (x - means[y])
 
     means, scatter = statistics(x, y)
-    trial = LeaveOneOut(WithinClass(scatter), means, y.bincount(), x, y).trial(0.3, shrink_means)
+    trial = LeaveOneOut(WithinClass(scatter), means, y.bincount(), x, y, None).trial(0.3, shrink_means)
     assert (trial.prior_count > 0) == shrink_means
     for row in range(len(y)):
         others = torch.arange(len(y)) != row
@@ -171,7 +165,7 @@ def test_the_means_are_projected_once_after_each_change(blobs, monkeypatch):
     model.predict(x)
     assert len(pickle.dumps(model)) == size
     with monkeypatch.context() as patch:
-        patch.delattr(MeanClassifier, "_class_points")
+        patch.delattr(ClassModel, "class_points")
         model.predict(x)
     assert 5 in model.partial_fit(x[y == 5], y[y == 5]).predict(x)
 
@@ -180,3 +174,20 @@ def test_the_torch_module_gives_the_probabilities(estimator, blobs):
     x, y = blobs()
     found = estimator.fit(x, y).as_module()(torch.tensor(x, device=estimator.device).float())
     assert_allclose(found.cpu(), estimator.predict_proba(x), atol=1e-4)
+
+
+def test_shares_make_the_probabilities_of_a_rare_class_true(estimator, tmp_path):
+    def draw(seed):
+        y = (np.arange(2000) % 20 == 0).astype(int)
+        return np.random.default_rng(seed).normal(size=(2000, 4)) + 0.8 * y[:, None], y
+
+    (x, y), (x_test, y_test) = draw(0), draw(1)
+    assert estimator.set_params(shares=Counter(y)).fit(x, y).score(x_test, y_test) > 0.94
+    probabilities = estimator.predict_proba(x_test)
+    assert probabilities[:, 1].mean() == pytest.approx(0.05, abs=0.02)
+    save_estimator(estimator, tmp_path / "model")
+    module = load_estimator(tmp_path / "model").as_module()
+    assert_allclose(module(torch.tensor(x_test).float()), probabilities, atol=1e-4)
+    average, equal = (estimator.set_params(shares=shares).predict_proba(x_test) for shares in ({0: 3}, {0: 1, 1: 1}))
+    assert_allclose(average, equal, atol=1e-6)
+    assert equal[:, 1].mean() > 0.15

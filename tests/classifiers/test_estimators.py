@@ -11,7 +11,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
 
-from dist_la.classifiers import LMNN, NCM, NCMC, NCMML, features
+from dist_la.classifiers import LMNN, NCM, NCMC, NCMML, rows
 from dist_la.errors import UsageError
 
 
@@ -138,7 +138,7 @@ def test_unknown_class_is_far_from_every_mean(estimator):
     rng = np.random.default_rng(0)
     y = np.arange(400) % 4
     x = 8 * np.eye(20)[y] + rng.normal(size=(400, 20))
-    if isinstance(estimator, NCMML):  # a low rank may drop the direction in which the unknown class differs
+    if isinstance(estimator, NCMML | NCMC):  # a low rank may drop the direction in which the unknown class differs
         estimator.set_params(n_components=None)
     distances = estimator.fit(x[y < 3], y[y < 3]).nearest_mean_distance(x)
     assert np.quantile(distances[y < 3], 0.95) < 1.5 < np.quantile(distances[y == 3], 0.05)
@@ -146,7 +146,7 @@ def test_unknown_class_is_far_from_every_mean(estimator):
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32])
 def test_memory_mapped_features_are_never_copied_whole(dtype, tmp_path, monkeypatch):
-    monkeypatch.setattr(features, "CHUNK_VALUES", 1 << 14)
+    monkeypatch.setattr(rows, "CHUNK_VALUES", 1 << 14)
     y = np.arange(60_000) % 4
     np.save(tmp_path / "x.npy", (np.random.default_rng(0).random((len(y), 128), np.float32) + y[:, None]).astype(dtype))
     x = np.load(tmp_path / "x.npy", mmap_mode="r")

@@ -7,7 +7,7 @@ from torch.nn.functional import cross_entropy
 from torch.testing import assert_close
 
 from dist_la.classifiers import objectives, readouts
-from dist_la.classifiers.lmnn import choose_targets
+from dist_la.classifiers.training import choose_targets
 
 
 @pytest.fixture

@@ -3,16 +3,16 @@ import pytest
 from numpy.testing import assert_array_equal
 from safetensors.numpy import save_file
 
-from dist_la.classifiers import NCM, load_estimator, ncmml, save_estimator
+from dist_la.classifiers import NCM, load_estimator, save_estimator
 from dist_la.errors import UsageError
 from dist_la.storage import files
 
 
-@pytest.mark.parametrize("kept", [0, 2000])
-def test_loaded_estimator_goes_on_like_the_original(estimator, blobs, tmp_path, kept, monkeypatch):
-    monkeypatch.setattr(ncmml, "MAX_KEPT_EXAMPLES", kept)
+@pytest.mark.parametrize("kept", [False, True])
+def test_loaded_estimator_goes_on_like_the_original(estimator, blobs, tmp_path, kept):
     x, y = blobs()
-    save_estimator(estimator.fit(x[y < 4], y[y < 4]), tmp_path / "model")
+    estimator.fit(x[y < 4], y[y < 4])
+    save_estimator(estimator if kept else estimator.drop_examples(), tmp_path / "model")
     loaded = load_estimator(tmp_path / "model", estimator.device)
     assert loaded.get_params() == estimator.get_params()
     assert vars(loaded).keys() == vars(estimator).keys()

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 
-from dist_la.classifiers.build import build_estimator
+from dist_la.classifiers.estimators import build_estimator
 from dist_la.config.classifier import FitSettings
 from dist_la.data.labels.matching import require_labels
 from dist_la.encoders.extractor import Extractor

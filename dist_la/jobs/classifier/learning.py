@@ -11,9 +11,9 @@ import numpy as np
 from sklearn.base import clone
 
 from dist_la.classifiers import load_estimator
-from dist_la.classifiers.base import MeanClassifier
-from dist_la.classifiers.features import Features
+from dist_la.classifiers.estimators import MeanClassifier
 from dist_la.classifiers.protocols import cross_validate_per_class
+from dist_la.classifiers.rows import LazyRows
 from dist_la.classifiers.scores import as_table
 from dist_la.errors import UsageError
 from dist_la.measures.copies import same_features, sketch
@@ -92,7 +92,7 @@ def updated(
     return replace(classifier, estimator=estimator, examples=examples, changes=changes), checked
 
 
-def look_alikes(*sets: Features) -> np.ndarray:
+def look_alikes(*sets: LazyRows) -> np.ndarray:
     """A number for each row of these features, equal for the same picture in files that differ."""
     return same_features(np.concatenate([sketch(values) for x in sets for _, values in x.chunks()]))
 

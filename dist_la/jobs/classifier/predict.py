@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from dist_la.classifiers.features import Features
+from dist_la.classifiers.rows import LazyRows
 from dist_la.config.classifier import PredictSettings
 from dist_la.config.locations import split_list
 from dist_la.jobs.classifier.inputs import embed
@@ -51,7 +51,7 @@ class Predictions:
         shape = len(keys), min(top, len(names))
         classes, probabilities = np.full(shape, None), np.full(shape, np.nan, np.float32)
         distance, doubt = np.full(len(keys), np.nan, np.float32), np.full(len(keys), None)
-        for span, values in Features.of(vectors).chunks(len(names)):
+        for span, values in LazyRows.of(vectors).chunks(len(names)):
             rows, found = ids[span], classifier.judge(values, min_probability)
             best = torch.from_numpy(found.probabilities).topk(shape[1])
             classes[rows], probabilities[rows] = names[best.indices.numpy()], best.values.numpy()

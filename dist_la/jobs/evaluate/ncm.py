@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from dist_la.classifiers.build import build_estimator
+from dist_la.classifiers.estimators import build_estimator
 from dist_la.classifiers.protocols import accuracy, new_class_protocol
 from dist_la.config.classifier import Method
 from dist_la.config.evaluate import NcmSettings

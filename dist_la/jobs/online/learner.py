@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dist_la.classifiers.ncm import NCM
+from dist_la.classifiers.estimators import NCM
 from dist_la.config import as_stored, build, nest
 from dist_la.config.images import ImageSettings
 from dist_la.config.model import ModelSettings

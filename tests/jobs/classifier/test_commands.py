@@ -45,7 +45,7 @@ def either_way(request, monkeypatch):
         monkeypatch.setattr(learning, "MAX_ALWAYS_REFITTED", 0)
         monkeypatch.setattr(learning, "MAX_SHARE_CHANGED", 99)
         monkeypatch.setattr(learning, "MAX_PARTS", 2)
-        monkeypatch.setattr("dist_la.classifiers.ncmml.MAX_KEPT_EXAMPLES", 0)
+        monkeypatch.setattr("dist_la.classifiers.fitting.MAX_KEPT_EXAMPLES", 0)
 
 
 def test_fit_prints_accuracy_per_class_with_intervals(finished_run, tmp_path, capsys):

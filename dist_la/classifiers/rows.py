@@ -12,7 +12,7 @@ CHUNK_VALUES = 1 << 21
 MIN_HELD_OUT, MAX_HELD_OUT = 12, 5000  # fewer cannot tell a better metric from luck, and more are not needed
 
 
-class Rows(Protocol):
+class RowSource(Protocol):
     """An array [N, D], or something that computes the rows that it is asked for."""
 
     @property
@@ -25,8 +25,8 @@ class Rows(Protocol):
 class Stacked:
     """The rows of several `parts` [n, D] as one array, without copying them."""
 
-    def __init__(self, parts: "Sequence[np.ndarray | Features]") -> None:
-        self._parts = [part if isinstance(part, Features) else Features.of(part) for part in parts]
+    def __init__(self, parts: "Sequence[np.ndarray | LazyRows]") -> None:
+        self._parts = [part if isinstance(part, LazyRows) else LazyRows.of(part) for part in parts]
         self._starts = np.cumsum([0, *map(len, parts)])
         self.shape = (int(self._starts[-1]), self._parts[0].width)
         self.dtype = np.result_type(*(part.dtype for part in self._parts))
@@ -40,21 +40,21 @@ class Stacked:
 
 
 @dataclass(frozen=True)
-class Features:
+class LazyRows:
     """The `rows` of `array` [N, D]. Indexing selects rows without reading them."""
 
-    array: Rows
+    array: RowSource
     rows: np.ndarray
 
     @classmethod
-    def of(cls, array: Rows) -> "Features":
+    def of(cls, array: RowSource) -> "LazyRows":
         return cls(array, np.arange(array.shape[0]))
 
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __getitem__(self, index: np.ndarray | slice) -> "Features":
-        return Features(self.array, self.rows[index])
+    def __getitem__(self, index: np.ndarray | slice) -> "LazyRows":
+        return LazyRows(self.array, self.rows[index])
 
     @property
     def width(self) -> int:
@@ -85,7 +85,7 @@ class Features:
 class Examples(NamedTuple):
     """Features [N, D] with each row's position in `classes_` [N]."""
 
-    x: Features
+    x: LazyRows
     codes: np.ndarray
 
     def select(self, rows: np.ndarray) -> "Examples":

@@ -1,0 +1,269 @@
+"""The four estimators. Each is a list of settings; `MeanClassifier` gives them scikit-learn's methods."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import KW_ONLY, dataclass, fields, replace
+from typing import Any, Literal, Self
+
+import numpy as np
+import torch
+from sklearn.base import BaseEstimator, ClassifierMixin, ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.utils import Tags, check_random_state
+from sklearn.utils.validation import check_is_fitted
+from torch import nn
+
+from dist_la.classifiers import checks
+from dist_la.classifiers.fitting import fit_model, with_examples, with_only
+from dist_la.classifiers.model import ClassModel
+from dist_la.classifiers.options import EstimatorOptions, Targets
+from dist_la.classifiers.readouts import Probabilities
+from dist_la.config import build
+from dist_la.config.classifier import EstimatorSettings, Method
+from dist_la.errors import UsageError
+from dist_la.runtime.hardware import plain_arithmetic
+
+_FITTED_ATTRIBUTES = {f"{field.name}_" for field in fields(ClassModel)}
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class MeanClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixin, TransformerMixin, BaseEstimator):
+    """Holds what it has learned as `model_`, a `ClassModel`, whose fields it shows as `classes_`, `means_` and so on.
+
+    Args:
+        shares: how common each label is among the examples to come, in any unit, such as `Counter(y)`. A class that
+            is not named gets the average. By default all are equally likely.
+        device: where it computes.
+        random_state: seeds the samples, the split and the batches.
+    """
+
+    shares: Mapping[Any, float] | None = None
+    device: str | torch.device = "cpu"
+    random_state: Any = 0
+
+    def fit(self, X: Any, y: Any) -> Self:
+        """Learn the metric and the means from features `X` [N, D] and labels `y` [N], forgetting any earlier fit."""
+        with self._changing():
+            options, x = self.checked_options(), checks.check_features(X, self, reset=True)
+            labels = checks.check_labels(y, len(x))
+            with checks.as_usage_error():
+                seed = int(check_random_state(self.random_state).randint(2**31 - 1))
+            self.model_ = fit_model(options, x, labels, seed)
+        return self
+
+    def partial_fit(self, X: Any, y: Any, classes: Any = None) -> Self:
+        """Add examples [N, D] of new or known classes, with no need for the earlier ones. The first call is `fit`.
+
+        `classes` is accepted for scikit-learn's sake and ignored: no class need be announced.
+        """
+        if not hasattr(self, "model_"):
+            return self.fit(X, y)
+        with self._changing():
+            x = checks.check_features(X, self)
+            labels = checks.check_labels(y, len(x))
+            checks.check_same_kind(labels, self.classes_)
+            self.model_ = with_examples(self.current_model(), x, labels)
+        return self
+
+    def remove_classes(self, labels: Any) -> Self:
+        """Forget one label or several."""
+        model, several = self.current_model(), np.iterable(labels) and not isinstance(labels, str)
+        unwanted = {label.item() if hasattr(label, "item") else label for label in (labels if several else [labels])}
+        known = model.classes.tolist()
+        if unknown := unwanted.difference(known):
+            raise UsageError(f"There is no class {', '.join(sorted(map(repr, unknown)))} to remove.")
+        if len(unwanted) == len(known):
+            raise UsageError("Cannot remove every class: at least one must remain.")
+        with self._changing():
+            self.model_ = with_only(model, model.classes[[label not in unwanted for label in known]])
+        return self
+
+    def drop_examples(self) -> Self:
+        """Let go of the few examples that were kept to fit again from, so that every later change is an update."""
+        self.model_ = replace(self.current_model(), examples=None, example_codes=None)
+        return self
+
+    @plain_arithmetic()
+    def predict(self, X: Any) -> np.ndarray:
+        """The most probable label [N]."""
+        codes = [logits.argmax(1).cpu().numpy() for logits in self._logits(X)]
+        return self.model_.classes[np.concatenate(codes)]
+
+    @plain_arithmetic()
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """Probabilities [N, C] in the order of `classes_`."""
+        return np.concatenate([logits.softmax(1).cpu().numpy() for logits in self._logits(X)])
+
+    @plain_arithmetic()
+    def predict_top(self, X: Any, k: int = 5) -> tuple[np.ndarray, np.ndarray]:
+        """Labels and probabilities [N, min(k, C)] of the most probable classes, best first, without holding [N, C]."""
+        checks.check_count("k", k, 1)
+        codes, probabilities = [], []
+        for logits in self._logits(X):
+            top = logits.topk(min(k, logits.shape[1])).indices
+            codes.append(top.cpu().numpy())
+            probabilities.append(logits.softmax(1).gather(1, top).cpu().numpy())
+        return self.classes_[np.concatenate(codes)], np.concatenate(probabilities)
+
+    @plain_arithmetic()
+    def transform(self, X: Any) -> np.ndarray:
+        """Projections [N, d], between which the Euclidean distance is the learned one."""
+        model, x = self.current_model(), checks.check_features(X, self)
+        return model.transform(x, x.dtype)
+
+    @plain_arithmetic()
+    def nearest_mean_distance(self, X: Any) -> np.ndarray:
+        """The learned distance [N] to the nearest class mean, where 1 is typical of a member of a known class."""
+        return self.current_model().nearest_mean_distance(checks.check_features(X, self))
+
+    @plain_arithmetic()
+    def as_module(self) -> nn.Module:
+        """A torch module from float32 features [B, D] to the probabilities [B, C], on this estimator's device."""
+        model = self.current_model()
+        center, weight = model.tensor(model.center).float(), model.tensor(model.components).float()
+        return Probabilities(center, weight, model.logit_function())
+
+    def checked_options(self) -> EstimatorOptions:
+        checks.check_device(self.device)
+        return build(EstimatorOptions, {field.name: getattr(self, field.name) for field in fields(self)})
+
+    def current_model(self) -> ClassModel:
+        """`model_`, with the settings as they are now: `device` or `shares` may have been set since the fit."""
+        check_is_fitted(self)
+        if (options := self.checked_options()) != self.model_.options:
+            self.model_ = replace(self.model_, options=options)
+        return self.model_
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in _FITTED_ATTRIBUTES or "model_" not in vars(self):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return getattr(self.model_, name.removesuffix("_"))
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags
+
+    @property
+    def _n_features_out(self) -> int:
+        return self.model_.rank
+
+    def _logits(self, X: Any) -> Iterator[torch.Tensor]:
+        return self.current_model().logits(checks.check_features(X, self))
+
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        """Undo a failed or interrupted call, after which scikit-learn would have noted the new features' width."""
+        before = dict(vars(self))
+        try:
+            # The caller may have switched autograd off, or autocast on, to compute the features.
+            with torch.inference_mode(False), torch.no_grad(), plain_arithmetic():
+                yield
+        except BaseException:
+            self.__dict__ = before
+            raise
+
+
+class NCM(MeanClassifier):
+    """Predicts the class with the nearest mean. Only the temperature of the probabilities is learned."""
+
+
+@dataclass(eq=False, repr=False)
+class NCMML(MeanClassifier):
+    """Learns W to maximise the likelihood of p(c | x) = softmax(-½‖Wx - Wμ_c‖²), and adds classes without a refit.
+
+    Args:
+        n_components: the greatest rank of W; None is D.
+        objective: "small-batch" trains with a free bias per class, so that no step projects the means. It is
+            quicker when the classes are many and `batch_size` is well below the rank.
+        freeze_metric: whether `partial_fit` and `remove_classes` leave W alone, as in the paper. By default they fit
+            again while the examples are at most 2000. Beyond that, `partial_fit` updates the covariance in W.
+        shrink_means: whether the mean of a small class is drawn towards the other means, without which it seldom wins.
+        tilt: whether descent also learns a linear correction of each class's logit, without which NCMML is up to a
+            point less accurate. Only the full objective does so.
+        shrinkage: of the covariance that W whitens by, in (0, 1]; None chooses it by leaving examples out.
+        learning_rate: Adam's, relative to the size of W's entries.
+        batch_size: examples per step.
+        noise: Gaussian noise added to the whitened training examples against overfitting, relative to their spread
+            within a class. 0 is the paper's objective.
+        max_steps: the most gradient steps; 0 keeps the closed-form start.
+        validation_fraction: the share held out to check the descent, up to 5000 examples. If that gives fewer than
+            12, the closed form is kept. 0 trains on everything for `max_steps`.
+        patience: checks without progress before stopping. A check comes every epoch, within 20 to 100 steps.
+        shares, device, random_state: see `MeanClassifier`.
+    """
+
+    n_components: int | None = None
+    _: KW_ONLY
+    objective: Literal["full", "small-batch"] = "full"
+    freeze_metric: bool = False
+    shrink_means: bool = True
+    tilt: bool = True
+    shrinkage: float | None = None
+    learning_rate: float = 0.03
+    batch_size: int = 512
+    noise: float = 1.0
+    max_steps: int = 5000
+    validation_fraction: float = 0.2
+    patience: int = 2
+
+
+@dataclass(eq=False, repr=False)
+class NCMC(MeanClassifier):
+    """Represents each class by k-means centroids in the input space, and sums their posteriors.
+
+    Args:
+        n_centroids: the most per class. A class gets one for every 10 examples, and at least one.
+        metric: "trained" learns W on this likelihood; "reused" learns NCMML's W and adds the centroids afterwards.
+        The others are NCMML's. The small-batch `objective` needs `metric="reused"`.
+    """
+
+    n_components: int | None = None
+    _: KW_ONLY
+    n_centroids: int = 3
+    metric: Literal["trained", "reused"] = "trained"
+    objective: Literal["full", "small-batch"] = "full"
+    freeze_metric: bool = False
+    shrink_means: bool = True
+    shrinkage: float | None = None
+    learning_rate: float = 0.03
+    batch_size: int = 512
+    noise: float = 1.0
+    max_steps: int = 5000
+    validation_fraction: float = 0.2
+    patience: int = 2
+
+
+@dataclass(eq=False, repr=False)
+class LMNN(MeanClassifier):
+    """Learns W on the hinge [1 + d(q, p) - d(q, n)]₊ over sampled triplets, and predicts by a weighted kNN vote.
+
+    Args:
+        targets: a query's targets p, within its class: the nearest by Euclidean distance ("fixed"), any ("class"),
+            or the nearest under the current W ("dynamic").
+        n_targets: targets per query and step.
+        n_neighbors: voters per prediction.
+        batch_size: queries per step, and as many candidates for n.
+        The others are NCMML's.
+    """
+
+    n_components: int | None = 128
+    _: KW_ONLY
+    targets: Targets = "dynamic"
+    n_targets: int = 10
+    n_neighbors: int = 30
+    shrinkage: float | None = None
+    learning_rate: float = 0.02
+    batch_size: int = 128
+    max_steps: int = 2000
+    validation_fraction: float = 0.2
+    patience: int = 4
+
+
+METHODS: dict[Method, type[MeanClassifier]] = {"ncm": NCM, "ncmml": NCMML, "ncmc": NCMC, "lmnn": LMNN}
+
+
+def build_estimator(settings: EstimatorSettings, method: Method, device: torch.device, seed: int) -> MeanClassifier:
+    """The estimator that a command's `method` names, with those of the command's `settings` that it has."""
+    known = {field.name for field in fields(METHODS[method])}
+    given = {name: value for name, value in settings if value is not None and name in known}
+    return METHODS[method](**given, device=str(device), random_state=seed)

@@ -1,0 +1,273 @@
+"""Fit a model, or add examples to one. A fit whitens, descends if held-out examples show a gain, and calibrates."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from dist_la.classifiers import training
+from dist_la.classifiers.calibration import calibrate, guess_precision, num_scored_rows
+from dist_la.classifiers.descent import descend
+from dist_la.classifiers.leave_one_out import LeaveOneOut, Trial, best_trial, gentle_trial, untested
+from dist_la.classifiers.model import ClassModel
+from dist_la.classifiers.objectives import squared_distances
+from dist_la.classifiers.options import EstimatorOptions, refit_is_due
+from dist_la.classifiers.rows import Examples, LazyRows, Stacked, hold_out, sample_rows
+from dist_la.classifiers.tilts import learn_added_tilts, tilt_speeds
+from dist_la.classifiers.whitening import WithinClass
+
+MAX_KEPT_EXAMPLES, MAX_LEFT_OUT, MIN_ROWS_FOR_REACH = 2000, 2000, 10
+MIN_SHARE_FOR_TILTS = 0.002  # for a smaller share of added classes, tilts would cost much and change little
+CHANCE_GAIN = 0.3  # descent must save this share of the held-out loss, divided by the root of the held-out examples
+START_PRECISION = 0.5  # of the calibrated one, which is too sure of examples with noise added
+# Descent sharpens the metric only between the known classes, which would then draw the examples of added ones. So
+# squared distances in the other directions are multiplied by this, with which old and added classes lose alike.
+UNTRAINED_STRETCH = 3.0
+
+
+def fit_model(options: EstimatorOptions, x: LazyRows, labels: np.ndarray, seed: int) -> ClassModel:
+    classes, codes = np.unique(labels, return_inverse=True)
+    rng, examples = np.random.default_rng(seed), Examples(x, codes)
+    model = _empty_model(options, seed, classes, x[sample_rows(len(x), 2000, rng)])
+    if options.learning_rate:
+        _Fit(model, rng).learn_metric(examples)
+    else:
+        model.add(examples)
+        _Fit(model, rng).calibrate_leaving_one_out(examples)
+    if options.n_neighbors:  # the gallery is projected, so W can never change again
+        model.gallery, model.gallery_codes, model.scatter = model.transform(x, np.float32), codes, None
+    if len(x) <= MAX_KEPT_EXAMPLES and not options.freeze_metric:
+        model.examples, model.example_codes = x.read(), codes
+    return model
+
+
+def with_examples(old: ClassModel, x: LazyRows, labels: np.ndarray) -> ClassModel:
+    """A new model that also knows these examples, of new or known classes."""
+    options = old.options
+    if old.examples is not None and refit_is_due(len(old.examples) + len(x), len(x), options.freeze_metric):
+        labels = np.concatenate([old.classes[old.example_codes], labels])
+        return fit_model(options, LazyRows.of(Stacked([old.examples, x])), labels, old.seed)
+    model = old.with_classes(np.union1d(old.classes, labels))
+    model.add(examples := Examples(x, np.searchsorted(model.classes, labels)))
+    if model.scatter is not None and not options.freeze_metric:
+        model.whiten_again()
+    is_new = ~np.isin(model.classes, old.classes)
+    if model.tilts is not None and is_new.mean() >= MIN_SHARE_FOR_TILTS:
+        learn_added_tilts(model, examples, is_new)
+    if model.gallery is not None and model.gallery_codes is not None:
+        model.gallery = np.concatenate([model.gallery, model.transform(x, np.float32)])
+        model.gallery_codes = np.concatenate([model.gallery_codes, examples.codes])
+    return model
+
+
+def with_only(old: ClassModel, classes: np.ndarray) -> ClassModel:
+    """A new model of some of the `old` one's classes."""
+    if old.examples is not None:
+        kept = np.isin(labels := old.classes[old.example_codes], classes)
+        if refit_is_due(kept.sum(), (~kept).sum(), old.options.freeze_metric):
+            return fit_model(old.options, LazyRows.of(old.examples)[kept], labels[kept], old.seed)
+    return old.with_classes(classes)
+
+
+def _empty_model(options: EstimatorOptions, seed: int, classes: np.ndarray, sample: LazyRows) -> ClassModel:
+    """A model with no examples and the Euclidean metric, in a unit taken from a `sample` of the features."""
+    values, size, width = sample.read().astype(np.float64), len(classes), sample.width
+    center = values[0] + (values - values[0]).mean(0)  # exact in a constant column
+    variance = np.square(values - center).sum(1).mean() or np.square(center).sum() or 1.0
+    counts, means = np.zeros(size, np.int64), np.zeros((size, width))
+    model = ClassModel(options, seed, classes, counts, means, center, np.array(1 / math.sqrt(variance)))
+    if options.learning_rate:
+        model.scatter = np.zeros((width, width))
+    if k := options.n_centroids:
+        model.centroids, model.centroid_counts = np.zeros((size, k, width)), np.zeros((size, k))
+    return model
+
+
+class _Fit:
+    """The steps of a fit, which edit a `model` that starts empty."""
+
+    def __init__(self, model: ClassModel, rng: np.random.Generator) -> None:
+        self.model, self.options, self.rng = model, model.options, rng
+        self.unit = float(model.components)  # brings the features near 1, whatever their scale
+
+    def learn_metric(self, examples: Examples) -> None:
+        model, options = self.model, self.options
+        # Only one mean a class can be calibrated without held-out examples. With few examples, descent only overfits.
+        reads_means = not (options.n_centroids or options.n_neighbors)
+        closed = reads_means and (not options.max_steps or len(examples.x) < examples.x.width)
+        is_held = hold_out(examples.codes, 0 if closed else options.validation_fraction, self.rng)
+        train, held, nothing = examples.select(~is_held), examples.select(is_held), examples.select(np.arange(0))
+        model.add(train)
+        within, trial = self._fit_closed_form(train)
+        if not is_held.any():
+            if options.validation_fraction == 0 and options.max_steps and 1 < len(model.classes) < len(train.x):
+                self._descend(train, nothing, within, trial, options.max_steps)
+                self.calibrate_leaving_one_out(train)
+            return
+
+        scored = held.select(sample_rows(len(held.x), num_scored_rows(len(model.classes)), self.rng))
+        learned = self._descend(train, scored, within, trial, options.max_steps) if options.max_steps else None
+        if learned is None and reads_means:
+            model.add(held)
+            self._fit_closed_form(examples)
+            return
+        self._guess_radius(train)
+        self._calibrate(train, scored)
+        contrast, radius = self._contrast(scored), model.radius
+        model.add(held)
+
+        # The held-out examples have done their checking, and are too many to waste.
+        steps = min(model.n_steps // 3, options.max_steps - model.n_steps)
+        if learned is not None and steps and len(held.x) > 0.02 * len(train.x):
+            self._descend(examples, nothing, model.within(self.unit), trial, steps, learned)
+            model.rescale(math.sqrt(contrast / self._contrast(scored)))  # nothing is left to calibrate on
+            model.radius = radius
+        else:
+            model.whiten_again()
+
+    def calibrate_leaving_one_out(self, examples: Examples) -> None:
+        """Calibrate on training examples, each put as far from its class's mean as a new example would be."""
+        model, sample = self.model, self._sample_to_leave_out(examples)
+        means = model.project(model.means, np.float64)
+        precision = guess_precision(means)
+        if len(sample.x):
+            z, codes = model.project(sample.x.read(), np.float64), model.tensor(sample.codes)
+            counts = model.tensor(model.counts[sample.codes]).double()
+            own = (z - means[codes]).square().sum(1) * (counts + 1) / (counts - 1)
+            self._set_radius(own)
+            if len(means) > 1:
+                logits = -0.5 * squared_distances(z, means).scatter_(1, codes[:, None], own[:, None]).float()
+                precision = calibrate(lambda factor: factor * logits, codes, self._log_shares(), precision).precision
+        model.rescale(math.sqrt(precision))
+
+    def _fit_closed_form(self, examples: Examples) -> tuple[WithinClass, Trial]:
+        """Set W to the best whitening for the `examples`, which have been added. Returns one to descend from."""
+        model, unit, given, shrink_means = self.model, self.unit, self.options.shrinkage, self.options.shrink_means
+        within, means = model.within(unit), model.centered(model.means, np.float64) * unit
+        sample = self._sample_to_leave_out(examples)
+        if len(sample.x) and len(means) > 1:
+            x, codes = model.centered(sample.x.read(), np.float64) * unit, model.tensor(sample.codes)
+            test = LeaveOneOut(within, means, model.tensor(model.counts), x, codes, self._log_shares())
+            trials = test.search(shrink_means) if given is None else [test.trial(given, shrink_means)]
+        else:
+            trials = [untested(given or 1.0, means)]
+        best = best_trial(trials, len(sample.x))
+        model.prior_count = best.prior_count
+        self._set_metric(within, best, self._directions(within, best) * (unit * math.sqrt(best.precision)))
+        self._guess_radius(examples)
+        if len(best.own_distances) and model.rank == examples.x.width:
+            self._set_radius(best.own_distances * best.precision)
+        elif len(sample.x):
+            self._measure_radius(sample)
+        return within, gentle_trial(trials)
+
+    def _descend(
+        self,
+        train: Examples,
+        held: Examples,
+        within: WithinClass,
+        trial: Trial,
+        steps: int,
+        learned: list[Tensor] | None = None,
+    ) -> list[Tensor] | None:
+        """Set W by descent from the `trial`'s whitening, or from what was `learned` so far.
+
+        Returns the weight in the whitened space, then any other parameters. If the `held` examples do not clearly
+        prefer those, W stays as it is and None is returned.
+        """
+        model, options = self.model, self.options
+        scale = self.unit * math.sqrt(START_PRECISION * trial.precision)
+        whitening = scale * within.whitening(trial.shrinkage)
+        directions, num_trained = self._trained_first(self._directions(within, trial), whitening)
+        weight = directions[:num_trained].float().contiguous() if learned is None else learned[0]
+        problem = training.Problem(model, train, held, whitening.float(), self._log_shares(), self.rng)
+        if options.n_neighbors:
+            objective = training.triplets_objective(problem)
+        elif options.metric == "trained":
+            objective = training.centroids_objective(problem)
+        else:
+            objective = training.means_objective(problem, weight)
+        # The weight's rows start at unit length, so this makes the rate a share of a typical entry, whatever D.
+        rates = [options.learning_rate / math.sqrt(weight.shape[1]), *[options.learning_rate] * len(objective.extra)]
+        start = learned or [weight, *objective.extra]
+        check_every = min(100, max(20, len(train.x) // options.batch_size))
+        patience = options.patience if len(held.x) else None
+        learned, taken, loss = descend(start, rates, objective, steps, check_every, patience)
+        model.n_steps += taken
+        if len(held.x) and objective.held_out_loss:
+            present = torch.linalg.solve(whitening, model.tensor(model.components), left=False)
+            if loss > (1 - CHANCE_GAIN / math.sqrt(len(held.x))) * objective.held_out_loss(present.float()):
+                return None
+        mixing = torch.cat([learned[0].double(), math.sqrt(UNTRAINED_STRETCH) * directions[len(weight) :]])
+        self._set_metric(within, trial, scale * mixing)
+        if options.tilt and options.objective == "full":
+            tilts = pad(tilt_speeds(model.tensor(model.counts)) * learned[1], (0, len(mixing) - len(weight)))
+            model.tilts, model.biases = tilts.cpu().numpy(), 0.5 * tilts.square().sum(1).cpu().numpy()
+        return learned
+
+    def _directions(self, within: WithinClass, trial: Trial) -> Tensor:
+        model, width = self.model, len(self.model.center)
+        means = model.centered(model.means, np.float64) * self.unit
+        rank = min(self.options.n_components or width, width)
+        return within.leading_directions(trial.shrinkage, means, int(model.counts.sum()), rank)
+
+    def _trained_first(self, directions: Tensor, whitening: Tensor) -> tuple[Tensor, int]:
+        """Turn the orthonormal `directions` [d, D] so that descent needs only the first ones, and count those.
+
+        Directions in which no two prototypes differ cancel in the posteriors. In a vote of examples, none does.
+        """
+        model, prototypes = self.model, self.model.prototypes()
+        if model.centroid_counts is not None:
+            prototypes = prototypes[model.centroid_counts.ravel() > 0]
+        if self.options.n_neighbors or len(prototypes) > len(directions):
+            return directions, len(directions)
+        differences = model.tensor(prototypes[1:] - prototypes[0]) @ whitening.T @ directions.T
+        return torch.linalg.svd(differences).Vh @ directions, len(differences)
+
+    def _set_metric(self, within: WithinClass, trial: Trial, mixing: Tensor) -> None:
+        self.model.shrinkage, self.model.mixing = trial.shrinkage, mixing.cpu().numpy()
+        self.model.components = (mixing @ within.whitening(trial.shrinkage)).cpu().numpy()
+
+    def _calibrate(self, train: Examples, held: Examples) -> None:
+        """Scale W so that the probabilities of `held` are honest, after a fit of `train`."""
+        model, codes, log_shares = self.model, self.model.tensor(held.codes), self._log_shares()
+        if self.options.n_neighbors:  # votes favour the large classes by themselves
+            model.gallery, model.gallery_codes, log_shares = model.transform(train.x, np.float32), train.codes, None
+        self._measure_radius(held)
+        model.rescale(math.sqrt(calibrate(model.readout()(model.project(held.x.read())), codes, log_shares).precision))
+        if self.options.n_neighbors:  # votes are smoother than the posterior, which no scale of distances can mend
+            log_votes = model.readout()(model.project(held.x.read()))(1.0)
+            model.sharpness = calibrate(lambda power: power * log_votes, codes, None).precision
+
+    def _log_shares(self) -> Tensor | None:
+        """The classes' shares among the examples, which calibration must allow for if predictions will have shares."""
+        return None if self.options.shares is None else self.model.tensor(self.model.counts).float().log()
+
+    def _sample_to_leave_out(self, examples: Examples) -> Examples:
+        usable = np.flatnonzero(self.model.counts[examples.codes] > 1)
+        limit = min(MAX_LEFT_OUT, num_scored_rows(len(self.model.classes)))
+        return examples.select(usable[sample_rows(len(usable), limit, self.rng)])
+
+    def _guess_radius(self, examples: Examples) -> None:
+        """The spread about the centre stands in for the radius, in case none can be measured."""
+        sample = examples.x[sample_rows(len(examples.x), 500, self.rng)]
+        self.model.radius = math.sqrt(self.model.project(sample.read()).square().sum(1).mean()) or 1.0
+
+    def _measure_radius(self, examples: Examples) -> None:
+        own_points = self.model.project(self.model.class_points()[examples.codes])
+        self._set_radius((self.model.project(examples.x.read()) - own_points).square().sum(1))
+
+    def _set_radius(self, squared: Tensor) -> None:
+        """From unseen examples' `squared` distances [n] to their classes. Copies of each other measure nothing."""
+        radius = math.sqrt(squared.mean())
+        if radius > 1e-6 * self.model.radius:
+            self.model.radius = radius
+            if len(squared) >= MIN_ROWS_FOR_REACH:
+                distances = squared.sqrt() / radius
+                self.model.reach = float(distances.mean() + 3 * distances.std())
+
+    def _contrast(self, examples: Examples) -> float:
+        """How much an example's squared distances to the classes differ, which sets how sure its probabilities are."""
+        return float(squared_distances(self.model.project(examples.x.read()), self.model.points()).std(1).mean())

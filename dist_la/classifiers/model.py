@@ -1,0 +1,205 @@
+"""All that an estimator has learned, as NumPy arrays, and the distances and logits that follow from it."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dist_la.classifiers import readouts
+from dist_la.classifiers.centroids import EXAMPLES_PER_CENTROID, update_centroids
+from dist_la.classifiers.objectives import squared_distances
+from dist_la.classifiers.options import EstimatorOptions
+from dist_la.classifiers.rows import Examples, LazyRows, rows_by_class, sample_rows
+from dist_la.classifiers.whitening import WithinClass
+
+DEFAULT_REACH = 1.5
+MAX_COVARIANCE_ROWS = 100_000
+_PER_CLASS = ("counts", "means", "tilts", "biases", "centroids", "centroid_counts")
+
+
+@dataclass(eq=False)
+class ClassModel:
+    """Classifies by distances after the projection `(x - center) @ components.T`. A part that it lacks is None.
+
+    A fit or an update edits a new model. One that an estimator holds never changes, so that copies may share it.
+    """
+
+    options: EstimatorOptions
+    seed: int
+    classes: np.ndarray  # [C] the labels, sorted
+    counts: np.ndarray  # [C] each class's examples so far
+    means: np.ndarray  # [C, D] their mean in the input space
+    center: np.ndarray  # [D] subtracted first, to keep float32 distances exact for features far from the origin
+    components: np.ndarray  # [d, D] W, scaled so that the probabilities are calibrated. One number if Euclidean.
+    radius: float = 1.0  # the root mean square distance of an unseen example from its own class's mean
+    reach: float = DEFAULT_REACH  # the distance, in radii, within which about 99% of the known classes' examples lie
+    prior_count: float = 0.0  # a mean of n examples moves prior_count / (n + prior_count) of the way to the others
+    # A learned W is `mixing` @ the whitening by `scatter`.
+    scatter: np.ndarray | None = None  # [D, D] the within-class covariance times the number of examples
+    shrinkage: float = 1.0  # of that covariance towards the identity; 1 is the Euclidean metric
+    mixing: np.ndarray | None = None  # [d, D] the part of W that descent has learned
+    n_steps: int = 0  # the gradient steps taken
+    tilts: np.ndarray | None = None  # [C, d] a class's logit is -½‖Wx - Wμ - tilt‖² + bias
+    biases: np.ndarray | None = None  # [C]
+    centroids: np.ndarray | None = None  # [C, k, D]
+    centroid_counts: np.ndarray | None = None  # [C, k], with 0 in an unused place
+    gallery: np.ndarray | None = None  # [N, d] every example, projected, to vote
+    gallery_codes: np.ndarray | None = None  # [N] each one's position in `classes`
+    sharpness: float = 1.0  # the power of the votes that calibrates them
+    examples: np.ndarray | None = None  # [N, D] every example, while they are few, to fit again from
+    example_codes: np.ndarray | None = None  # [N]
+    _projected: dict[object, Any] = field(default_factory=dict, init=False, repr=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_projected": {}}
+
+    def with_classes(self, classes: np.ndarray) -> "ClassModel":
+        """A new model of these sorted `classes`: known ones keep what they have, and new ones start empty."""
+        model = replace(self, classes=classes, examples=None, example_codes=None)
+        source = np.searchsorted(self.classes, classes).clip(max=len(self.classes) - 1)
+        for name in _PER_CLASS:
+            if (values := getattr(self, name)) is not None:
+                setattr(model, name, values := values.take(source, axis=0))
+                values[self.classes[source] != classes] = 0
+        if self.gallery is not None and self.gallery_codes is not None:
+            kept = np.isin(self.classes, classes)[self.gallery_codes]
+            model.gallery = self.gallery if kept.all() else self.gallery[kept]
+            model.gallery_codes = np.searchsorted(classes, self.classes)[self.gallery_codes[kept]]
+        return model
+
+    def add(self, examples: Examples) -> None:
+        """Take the examples into the running means, scatter and centroids."""
+        present, codes = np.unique(examples.codes, return_inverse=True)
+        old_counts, old_means = self.counts[present], self.means[present]
+        center = torch.tensor(self.center)
+        sums = torch.zeros(len(present), len(center), dtype=torch.float64)
+        for span, values in examples.x.chunks():
+            sums.index_add_(0, torch.from_numpy(codes[span]), torch.from_numpy(values).double().sub_(center))
+        totals = sums.numpy() + old_counts[:, None] * (old_means - self.center)
+        self.counts[present] += np.bincount(codes)
+        self.means[present] = self.center + totals / self.counts[present, None]
+
+        if self.scatter is not None:  # of very many examples, a sample stands for all
+            rows = sample_rows(len(examples.x), MAX_COVARIANCE_ROWS, np.random.default_rng(self.seed))
+            moves = self.tensor(((old_means - self.means[present]) * np.sqrt(old_counts[:, None]))[old_counts > 0])
+            scatter = self.tensor(self.scatter).addmm(moves.T, moves)
+            for span, values in examples.x[rows].chunks():
+                residuals = self.tensor(values - self.means[examples.codes[rows[span]]])
+                scatter.addmm_(residuals.T, residuals, alpha=len(examples.x) / len(rows))
+            self.scatter = scatter.cpu().numpy()
+
+        if self.centroids is not None and self.centroid_counts is not None:
+            for code, rows in zip(present, rows_by_class(codes), strict=True):
+                centroids, counts = self.centroids[code], self.centroid_counts[code]
+                k = min(len(counts), self.counts[code] // EXAMPLES_PER_CENTROID)
+                found, sizes = self.means[[code]], self.counts[[code]]
+                if k > 1:
+                    found, sizes = update_centroids(centroids, counts, examples.x[rows], k, self.seed)
+                centroids[:], counts[:] = self.means[code], 0  # the mean projects to something finite at any scale
+                centroids[: len(sizes)], counts[: len(sizes)] = found, sizes
+
+    def within(self, unit: float = 1.0) -> WithinClass:
+        """The within-class covariance of the features times `unit`."""
+        assert self.scatter is not None
+        return WithinClass(self.tensor(self.scatter * unit**2))
+
+    def whiten_again(self) -> None:
+        """Bring W up to date with the scatter."""
+        self.components = (self.tensor(self.mixing) @ self.within().whitening(self.shrinkage)).cpu().numpy()
+
+    def rescale(self, factor: float) -> None:
+        """Multiply all distances by `factor`."""
+        self.components, self.radius = np.asarray(self.components * factor), self.radius * factor
+        for name, power in (("mixing", 1), ("tilts", 1), ("biases", 2), ("gallery", 1)):
+            if (values := getattr(self, name)) is not None:
+                setattr(self, name, values * factor**power)
+
+    def class_points(self) -> np.ndarray:
+        """The means [C, D], with those of few examples drawn towards the others, since much of them is noise."""
+        if not self.prior_count:
+            return self.means
+        centre: np.ndarray = self.means.mean(0)
+        return centre + (self.means - centre) * (self.counts / (self.counts + self.prior_count))[:, None]
+
+    def prototypes(self) -> np.ndarray:
+        """What distances are measured to: the class points [C, D], or the centroids [C·k, D], moved as those are."""
+        if self.centroids is None:
+            return self.class_points()
+        moved: np.ndarray = self.centroids + (self.class_points() - self.means)[:, None]
+        return moved.reshape(-1, len(self.center))
+
+    def points(self, dtype: type[np.floating] = np.float32) -> Tensor:
+        """The prototypes, projected and tilted."""
+        points = self.project(self.prototypes(), dtype)
+        return points if self.tilts is None else points + self.tensor(self.tilts)
+
+    def readout(self, dtype: type[np.floating] = np.float32) -> readouts.LogitReader:
+        if self.gallery is not None:
+            gallery, codes = self.tensor(self.gallery), self.tensor(self.gallery_codes)
+            num_voters = self.options.n_neighbors
+            return readouts.neighbour_readout(gallery, codes, len(self.classes), num_voters, self.sharpness)
+        if self.centroid_counts is not None:
+            return readouts.centroid_readout(self.points(dtype), self.tensor(self.centroid_counts > 0))
+        return readouts.mean_readout(self.points(dtype), None if self.biases is None else self.tensor(self.biases))
+
+    def logit_function(self, dtype: type[np.floating] = np.float32) -> Callable[[Tensor], Tensor]:
+        """From projected examples [n, d] to their logits [n, C], with the classes' shares."""
+        readout, given = self.readout(dtype), self.options.shares or {}
+        shares = np.array([given.get(str(label), np.nan) for label in self.classes.tolist()])
+        if np.isnan(shares).all():
+            return lambda z: readout(z)(1.0)
+        shares[np.isnan(shares)] = np.nanmean(shares)
+        if self.gallery is not None:  # votes favour a class as much as it has examples already
+            shares /= self.counts.clip(min=self.options.n_neighbors)
+        log_shares = self.tensor(np.log(shares).astype(dtype))
+        return lambda z: readout(z)(1.0) + log_shares
+
+    def logits(self, x: LazyRows) -> Iterator[Tensor]:
+        """The logits [n, C] of `x`, a few rows at a time."""
+        of_projected = self._once(("logits", x.dtype), lambda: self.logit_function(x.dtype))
+        row_cost = len(self.classes) * max(1, self.options.n_centroids)
+        if self.gallery is not None:
+            row_cost = max(row_cost, readouts.GALLERY_TILE, self.options.n_neighbors**2)
+        return map(of_projected, self._projections(x, row_cost))
+
+    def nearest_mean_distance(self, x: LazyRows) -> np.ndarray:
+        means = self._once(("means", x.dtype), lambda: self.project(self.class_points(), x.dtype))
+        nearest = [
+            (z - means[squared_distances(z, means).argmin(1)]).norm(dim=1).cpu().numpy()
+            for z in self._projections(x, len(means))
+        ]
+        return np.concatenate(nearest) / self.radius
+
+    @property
+    def rank(self) -> int:
+        return len(self.components) if self.components.ndim else len(self.center)
+
+    def transform(self, x: LazyRows, dtype: type[np.floating]) -> np.ndarray:
+        out, start = np.empty((len(x), self.rank), dtype), 0
+        for z in self._projections(x):
+            out[start : start + len(z)] = z.cpu().numpy()
+            start += len(z)
+        return out
+
+    def project(self, values: np.ndarray, dtype: type[np.floating] = np.float32) -> Tensor:
+        return readouts.project(self.tensor(self.components.astype(dtype)), self.centered(values, dtype))
+
+    def centered(self, values: np.ndarray, dtype: type[np.floating] = np.float32) -> Tensor:
+        return self.tensor(np.subtract(values, self.center, out=np.empty(values.shape, dtype)))
+
+    def tensor(self, values: Any) -> Tensor:
+        # torch cannot share a read-only array, which is what joblib's memory-mapped loading gives.
+        return torch.as_tensor(values if values.flags.writeable else values.copy(), device=self.options.device)
+
+    def _projections(self, x: LazyRows, row_cost: int = 0) -> Iterator[Tensor]:
+        weight = self.tensor(self.components.astype(x.dtype))
+        return (readouts.project(weight, self.centered(values, x.dtype)) for _, values in x.chunks(row_cost))
+
+    def _once(self, key: object, compute: Callable[[], Any]) -> Any:
+        """Keep what projects every class: with many classes, that outweighs a query."""
+        if key not in self._projected:
+            self._projected[key] = compute()
+        return self._projected[key]
