@@ -28,6 +28,7 @@ class _ImageSettings(TypedDict, total=False):
     value_range: float | Sequence[float] | None
     bands: int | Sequence[int] | None
     size: int
+    framing: Literal["crop", "whole", "squash", "border"]
     crop_fraction: float
     interpolation: Literal["bilinear", "bicubic"]
     mean: float | Sequence[float]
@@ -139,6 +140,7 @@ class _ChainedEvaluations(TypedDict, total=False):
 
 class _ImageChanges(TypedDict, total=False):
     size: int | None
+    framing: Literal["crop", "whole", "squash", "border"] | None
     crop_fraction: float | None
     interpolation: Literal["bilinear", "bicubic"] | None
     mean: float | Sequence[float] | None
@@ -234,6 +236,7 @@ class _Image(TypedDict, total=False):
     value_range: float | Sequence[float] | None
     bands: int | Sequence[int] | None
     size: int
+    framing: Literal["crop", "whole", "squash", "border"]
     crop_fraction: float
     interpolation: Literal["bilinear", "bicubic"]
     mean: float | Sequence[float]

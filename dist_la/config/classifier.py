@@ -45,6 +45,7 @@ ClassifierFolder = Annotated[Location, Field(description="The folder that `class
 
 
 class FitSettings(EncoderJobSettings):
+    sees_whole_images = True
     out: Location
     """The classifier's folder, which gets its own copy of the encoder."""
     method: Method = "ncmml"

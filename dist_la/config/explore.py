@@ -23,6 +23,7 @@ class GivenOrTrainingData(MovedData, LoaderSettings):
 
 
 class SuggestSettings(FeatureSpaceSettings):
+    sees_whole_images = True
     out: Location
     """The folder for this round: label.html to label on, and labels.csv with the images' keys."""
     count: int = Field(30, ge=1, le=2000)
@@ -58,6 +59,7 @@ class ClusterSettings(FeatureSpaceSettings):
 
 
 class DuplicateSettings(FeatureSpaceSettings):
+    sees_whole_images = True
     data: SourceSettings
     against: Source | None = None
     """Other images, or their features, in which to look for copies of `data`. By default it looks within `data`."""

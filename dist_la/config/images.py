@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt, field_validator
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from dist_la.config import IfNotStored, JobSettings, Many, Settings, Share, as_stored, build, optional_fields_of
 
@@ -13,11 +13,11 @@ class PixelSettings(Settings):
     """How a file's values become 8-bit red, green and blue."""
 
     value_range: Many[float] | None = Field(None, min_length=2, max_length=2)
-    """The values that stand for black and for white in files of more than 8 bits, such as 0,4095. By default they
-    are measured on a sample of the images. 8-bit files are never rescaled."""
+    """The values that stand for black and for white in files of more than 8 bits, such as 0,4095. Where there are
+    none, they are measured on a sample of the images. 8-bit files are never rescaled."""
     bands: Many[PositiveInt] | None = Field(None, min_length=3, max_length=3)
-    """The bands to use as red, green and blue in files that have more than three, counted from 1, such as 4,3,2. By
-    default the first three."""
+    """The bands to use as red, green and blue, counted from 1, such as 4,3,2. Where none are named, the first three
+    are used."""
 
     @field_validator("value_range")
     @classmethod
@@ -31,7 +31,10 @@ class ImageSettings(PixelSettings):
     """How an image becomes the encoder's input."""
 
     size: int = Field(224, ge=8, le=4096)
-    """The side of the centre crop, in pixels."""
+    """The side of the square that the network sees, in pixels. A whole image gets about the same area."""
+    framing: Literal["crop", "whole", "squash", "border"] = "crop"
+    """What the network sees of an image: its central square (`crop`), all of it in its own shape (`whole`), or a
+    square that it is stretched to (`squash`) or padded to (`border`)."""
     crop_fraction: float = Field(0.875, ge=0.1, le=1)
     """The share of the shorter side that the centre crop keeps."""
     interpolation: Literal["bilinear", "bicubic"] = "bilinear"
@@ -43,14 +46,25 @@ class ImageSettings(PixelSettings):
     reduce_jpeg: Annotated[bool, IfNotStored(False)] = True
     """Decode a JPEG that is far larger than its centre crop at a reduced scale, which is several times as fast."""
 
+    @model_validator(mode="after")
+    def _whole_is_not_cropped(self) -> "ImageSettings":
+        if self.framing == "whole" and self.crop_fraction < 1:
+            raise ValueError("image.framing=whole needs image.crop_fraction=1, and a crop needs image.framing=crop")
+        return self
+
     @property
     def resized_side(self) -> int:
         """The length that an image's shorter side is given before the centre is cut out."""
         return math.floor(self.size / self.crop_fraction + 1e-6)
 
+    @property
+    def mean_colour(self) -> tuple[int, ...]:
+        """The 8-bit colour that normalising turns into zeros, with which images are padded."""
+        return tuple(min(255, max(0, round(255 * value))) for value in self.mean)
+
     def identity(self) -> dict[str, Any]:
-        """The settings to record beside features and results. Those that are unset or off are left out."""
-        return {name: value for name, value in self.model_dump(mode="json").items() if value}
+        """The settings to record beside features and results. What is unset, off or the plain crop is left out."""
+        return {name: value for name, value in self.model_dump(mode="json").items() if value and value != "crop"}
 
     def differences(self, recorded: Mapping[str, Any]) -> list[str]:
         """The names of the settings that make features from the `recorded` ones incomparable with ours."""
@@ -85,6 +99,15 @@ class AugmentSettings(Settings):
     """The largest shift of the hue, in turns of the colour wheel."""
 
 
+def changed_image(image: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Lay `changes` over `image` settings. Asking for the whole image ends a crop, and the other way round."""
+    if changes.get("framing") == "whole":
+        return {**image, "crop_fraction": 1, **changes}
+    if image.get("framing") == "whole" and changes.get("crop_fraction", 1) != 1:
+        return {**image, "framing": "crop", **changes}
+    return {**image, **changes}
+
+
 @optional_fields_of(ImageSettings, "The encoder's own value, if it has one, is the default.")
 class ImageChanges(Settings):
     """Changes to how an encoder prepares images. What is not given stays as the encoder has it."""
@@ -102,3 +125,9 @@ class EncoderJobSettings(ExtractionSettings):
     """A run folder, one of its checkpoints, an export, timm:<name>, or your own weights as FILE::timm:<name> or
     FILE::torchvision:<name>."""
     image: ImageChanges
+    sees_whole_images: ClassVar[bool] = False  # whether the job sets the encoder's own crop aside
+
+    def image_changes(self, of_stored_features: Mapping[str, Any] | None) -> dict[str, Any]:
+        """What to change in the encoder's preprocessing: as the user says, or else as stored features need it."""
+        usual = {"framing": "whole"} if self.sees_whole_images else {}
+        return changed_image(of_stored_features or usual, self.image.model_dump(exclude_none=True))

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
 from dist_la.config import Compile, JobSettings, Location, MaxSteps, with_defaults
 from dist_la.config.data import LoaderSettings
@@ -14,7 +14,13 @@ from dist_la.config.optimizer import CheckpointSettings
 
 
 @with_defaults(size=32, crop_fraction=1.0, mean=(0.0, 0.0, 0.0), std=(1.0, 1.0, 1.0))
-class _Image(ImageSettings): ...
+class _Image(ImageSettings):
+    @field_validator("framing")
+    @classmethod
+    def _square(cls, framing: str) -> str:
+        if framing == "whole":
+            raise ValueError("the buffer holds squares. With `border`, they show the whole image")
+        return framing
 
 
 @with_defaults(jitter=0.8, hue=0.1)

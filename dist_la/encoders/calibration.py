@@ -15,12 +15,10 @@ from dist_la.data.index import Index
 from dist_la.data.stream.plan import cheap_sample
 from dist_la.encoders.extractor import Extractor
 from dist_la.models.whitening import FeatureWhitening
-from dist_la.runtime.hardware import autocast
 
 _STEM_IMAGES, _FEATURE_IMAGES = 512, 4096
 
 
-@torch.no_grad()
 def run_network(
     extractor: Extractor, network: Callable[[Tensor], Tensor], index: Index, crop: Views, ids: np.ndarray
 ) -> tuple[Tensor, Tensor]:
@@ -28,14 +26,8 @@ def run_network(
 
     `network` is a part of the extractor's encoder.
     """
-    world, found_ids, outputs = extractor.world, [], []
-    precision = "bf16" if extractor.precision == "bf16" else "fp32"
-    with extractor.network.evaluating():
-        for images, batch_ids in extractor.crops(index, crop, ids):
-            with autocast(world.device, precision):
-                vectors = network(images.flatten(0, 1)).float().unflatten(0, (crop.count, -1))
-            outputs.append(vectors.transpose(0, 1)[batch_ids >= 0])
-            found_ids.append(batch_ids[batch_ids >= 0].to(world.device))
+    world, batches = extractor.world, extractor.run(lambda images: [network(images)], index, crop, ids)
+    found_ids, outputs = zip(*((batch_ids, vectors.transpose(0, 1)) for batch_ids, (vectors,) in batches), strict=True)
     all_ids, order = world.concatenate(torch.cat(found_ids))[0].sort()  # an order that any number of ranks gives
     return all_ids, world.concatenate(torch.cat(outputs))[0][order].transpose(0, 1)
 
@@ -77,5 +69,5 @@ def fit_whitening(extractor: Extractor, index: Index, most_images: int = _FEATUR
 
 
 def _pooled_sample(extractor: Extractor, index: Index, most_images: int) -> Tensor:
-    crop = CentreCrop(extractor.encoder.image)
-    return run_network(extractor, extractor.network.backbone, index, crop, cheap_sample(index, most_images))[1][0]
+    encoder = extractor.network
+    return run_network(extractor, encoder.backbone, index, encoder.view, cheap_sample(index, most_images))[1][0]

@@ -2,21 +2,22 @@
 
 import hashlib
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import Image
 from torch import Tensor, nn
 
 from dist_la.config import as_stored, build
-from dist_la.config.images import ImageSettings
+from dist_la.config.images import ImageSettings, changed_image
 from dist_la.config.model import EMBEDDING, ModelSettings
-from dist_la.data.images.decode import as_rgb
-from dist_la.data.images.views import CentreCrop
+from dist_la.data.images.pictures import Picture, as_picture
+from dist_la.data.images.views import CentreCrop, WholeImage
 from dist_la.errors import UsageError
 from dist_la.models.adapter import Adapter
 from dist_la.models.backbone import POOLED
@@ -50,18 +51,22 @@ def description_of(model: ModelSettings, image: ImageSettings, step: int | None)
 def settings_in(description: Mapping[str, Any], image: Mapping[str, Any]) -> tuple[ModelSettings, ImageSettings]:
     """The settings that `description_of` was given, with the changes `image` to the preprocessing."""
     model = build(ModelSettings, as_stored(ModelSettings, description["model"]))
-    return model, build(ImageSettings, as_stored(ImageSettings, description["image"]), image)
+    return model, build(ImageSettings, changed_image(as_stored(ImageSettings, description["image"]), image))
 
 
 @dataclass(frozen=True)
 class Transform:
-    """Turns a Pillow image into the network's input: its normalised centre crop [3, size, size]."""
+    """Turns a Pillow image, a path or an array into the network's input: its normalised view [3, H, W]."""
 
-    image: ImageSettings
+    view: CentreCrop | WholeImage
 
-    def __call__(self, picture: Image.Image) -> Tensor:
-        (view,) = CentreCrop(self.image)(as_rgb(picture, self.image), [])
-        pixels = (torch.tensor(view) / 255 - torch.tensor(self.image.mean)) / torch.tensor(self.image.std)
+    def pixels(self, picture: Picture) -> np.ndarray:
+        """uint8 [H, W, 3], as the loader cuts it from a file."""
+        return self.view(as_picture(picture, self.view.image, self.view.min_side), [])[0]
+
+    def __call__(self, picture: Picture) -> Tensor:
+        image = self.view.image
+        pixels = (torch.tensor(self.pixels(picture)) / 255 - torch.tensor(image.mean)) / torch.tensor(image.std)
         return pixels.permute(2, 0, 1)
 
 
@@ -108,7 +113,30 @@ class Encoder(nn.Module):
 
     @property
     def transform(self) -> Transform:
-        return Transform(self.image)
+        return Transform(self.view)
+
+    @property
+    def view(self) -> CentreCrop | WholeImage:
+        """What the network is shown of an image."""
+        return WholeImage(self.image, *self._shapes) if self.image.framing == "whole" else CentreCrop(self.image)
+
+    @cached_property
+    def _shapes(self) -> tuple[int, int]:
+        """The step in which a whole image's sides grow, and the fewest steps across that the network can take."""
+        size, patch_size = self.image.size, self.backbone.patch_size
+        if patch_size > 1:
+            return patch_size, max(1, size // patch_size // 4)
+        step = max(each for each in range(1, max(1, size // 14) + 1) if size % each == 0)
+        steps = size // step
+        # A network that flattens a grid of averages would stretch the image to that grid.
+        if all(getattr(module, "output_size", 1) in (1, (1, 1)) for module in self.backbone.modules()):
+            for fewest in (steps // 4, steps // 2):
+                with suppress(UsageError):
+                    for across in (fewest, steps - 1):
+                        with self._trying_size(across * step, steps**2 // across * step) as blank:
+                            self.backbone(blank)
+                    return step, fewest
+        return step, steps
 
     @property
     def num_features(self) -> int:
@@ -174,11 +202,11 @@ class Encoder(nn.Module):
             self(blank)
 
     @contextmanager
-    def _trying_size(self, size: int) -> Iterator[Tensor]:
+    def _trying_size(self, size: int, width: int | None = None) -> Iterator[Tensor]:
         try:
             with torch.no_grad(), self.evaluating():
-                yield self.mean.new_zeros(1, 3, size, size)
-        except (RuntimeError, AssertionError) as error:
+                yield self.mean.new_zeros(1, 3, size, width or size)
+        except (RuntimeError, AssertionError, ValueError) as error:
             raise UsageError(f"{self.model.backbone} cannot take images of {size} px: {error}") from None
 
     def outputs(self, images: Tensor, layers: Collection[str]) -> dict[str, Tensor]:

@@ -1,6 +1,7 @@
-"""Run an encoder over a source."""
+"""Run an encoder over a source, or over loose pictures."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -10,16 +11,19 @@ from torch import Tensor
 from dist_la.config.data import LoaderSettings
 from dist_la.data.images.colour import to_float
 from dist_la.data.images.depth import with_range
-from dist_la.data.images.views import CentreCrop, Views
+from dist_la.data.images.pictures import Picture
+from dist_la.data.images.views import Views, WholeImage
 from dist_la.data.index import Index
 from dist_la.data.stream.loader import check_unreadable, load, workers_for_pass
 from dist_la.data.stream.plan import EpochSegment, Plan
 from dist_la.encoders.encoder import Encoder
 from dist_la.encoders.saved import SavedEncoder
-from dist_la.runtime.hardware import autocast
+from dist_la.runtime.hardware import autocast, plain_arithmetic
 from dist_la.runtime.progress import Progress
 from dist_la.runtime.watchdog import enter_phase
 from dist_la.runtime.world import World
+
+EncoderPart = Callable[[Tensor], Sequence[Tensor]]  # from normalised images to vectors or feature maps
 
 
 def images_at_once(device: torch.device, size: int) -> int:
@@ -34,7 +38,7 @@ def pooled(output: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Extractor:
-    """Features of centre crops, in eval mode. Every rank calls each method, and gets its own share of the images.
+    """An encoder's features, in eval mode. Every rank calls each method, and gets its own share of the images.
 
     Unreadable images are named and left out.
     """
@@ -61,7 +65,12 @@ class Extractor:
 
     def crops(self, index: Index, crop: Views, ids: np.ndarray | None = None) -> Iterator[tuple[Tensor, Tensor]]:
         """Batches of the network's input [views, b, 3, size, size], and the ids [b], with -1 for padding."""
-        world, network = self.world, self.network
+        for pixels, batch_ids in self._loaded(index, crop, ids):
+            yield self._as_input(pixels).unflatten(0, (crop.count, -1)), batch_ids
+
+    def _loaded(self, index: Index, crop: Views, ids: np.ndarray | None) -> Iterator[tuple[Tensor, Tensor]]:
+        """The loader's batches: uint8 [views · b, size, size, 3] on the host, and ids as in `crops`."""
+        world = self.world
         count = len(index if ids is None else ids)
         per_rank = images_at_once(world.device, crop.size)
         batch_size = max(world.size, min(count, (self.batch_size or per_rank * world.size) // crop.count))
@@ -73,29 +82,79 @@ class Extractor:
             for batch in batches:
                 unreadable += int(world.reduce(torch.tensor([len(batch.unreadable)], device=world.device)))
                 check_unreadable(self.loader, unreadable, index)
-                images = network.normalise(to_float(batch.images.flatten(0, 1), world.device))
-                yield images.unflatten(0, (crop.count, -1)), batch.ids.where(batch.weights > 0, -1)
+                yield batch.images.flatten(0, 1), batch.ids.where(batch.weights > 0, -1)
                 enter_phase("extracting features")
                 bar.advance()
 
-    @torch.no_grad()
+    def _as_input(self, pixels: Tensor) -> Tensor:
+        return self.network.normalise(to_float(pixels, self.world.device))
+
+    def run(
+        self, part: EncoderPart, index: Index, views: Views, ids: np.ndarray | None = None
+    ) -> Iterator[tuple[Tensor, list[Tensor]]]:
+        """For each batch, the ids [b] of its readable images and each output of `part` [views, b, C].
+
+        All ranks get as many batches, some maybe empty, on the device.
+        """
+        with self.network.evaluating():
+            for pixels, batch_ids in self._loaded(index, views, ids):
+                if isinstance(views, WholeImage):
+                    outputs = self._run_by_shape(part, views.unpack(pixels.numpy()))
+                else:
+                    outputs = self._run_once(part, pixels)
+                real = (batch_ids >= 0).nonzero()[:, 0].to(self.world.device)
+                outputs = [each.unflatten(0, (views.count, -1))[:, real] for each in outputs]
+                yield batch_ids.to(self.world.device)[real], outputs
+
+    def _run_by_shape(self, part: EncoderPart, views: Sequence[np.ndarray]) -> list[Tensor]:
+        """Each output [n, C] for uint8 `views` [H, W, 3]. Those of one shape pass through the network together."""
+        groups: dict[tuple[int, ...], list[int]] = {}
+        for place, view in enumerate(views):
+            groups.setdefault(view.shape, []).append(place)
+        stacks = (torch.from_numpy(np.stack([views[place] for place in group])) for group in groups.values())
+        by_group = [self._run_once(part, pixels) for pixels in stacks]
+        order = torch.from_numpy(np.concatenate([*groups.values()]).argsort()).to(self.world.device)
+        return [torch.cat(output)[order] for output in zip(*by_group, strict=True)]
+
+    def _run_once(self, part: EncoderPart, pixels: Tensor) -> list[Tensor]:
+        with self._computing():
+            return [pooled(output) for output in part(self._as_input(pixels))]
+
+    @contextmanager
+    def _computing(self) -> Iterator[None]:
+        """No gradients, and this extractor's precision."""
+        # cuDNN's default, TF32, would make fp32 features depend on the GPU and the batch. Its search for the fastest
+        # kernels pays only where all batches have one shape.
+        exact = torch.backends.cudnn.flags(True, benchmark=self.encoder.image.framing != "whole", allow_tf32=False)
+        with torch.no_grad(), autocast(self.world.device, "bf16" if self.precision == "bf16" else "fp32"), exact:
+            yield
+
     def outputs(self, images: Tensor, layers: Collection[str]) -> dict[str, Tensor]:
-        """The layers' outputs for a batch of `crops`, in this extractor's precision."""
-        # cuDNN's default, TF32, would make fp32 features depend on the GPU and the batch.
-        exact = torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False)
-        with autocast(self.world.device, "bf16" if self.precision == "bf16" else "fp32"), exact:
+        """The layers' outputs for a batch of `crops`."""
+        with self._computing():
             return self.network.outputs(images, layers)
+
+    def _giving(self, layers: Collection[str]) -> EncoderPart:
+        return lambda images: [*self.network.outputs(images, layers).values()]
 
     def batches(
         self, index: Index, layers: Collection[str], ids: np.ndarray | None = None
     ) -> Iterator[tuple[Tensor, dict[str, Tensor]]]:
         """Ids [b] and each layer's vectors [b, C], on the device. All ranks get as many batches, some maybe empty."""
         self.settle_range(index)
+        for batch_ids, outputs in self.run(self._giving(layers), index, self.network.view, ids):
+            yield batch_ids, {layer: output[0] for layer, output in zip(dict.fromkeys(layers), outputs, strict=True)}
+
+    @plain_arithmetic()
+    def embed_pictures(self, pictures: Sequence[Picture], layer: str) -> np.ndarray:
+        """float32 [n, C]: the features that these images would get in a source. This makes no collective call."""
+        count, parts = self.batch_size or images_at_once(self.world.device, self.encoder.image.size), []
         with self.network.evaluating():
-            for images, batch_ids in self.crops(index, CentreCrop(self.encoder.image), ids):
-                real = (batch_ids >= 0).nonzero()[:, 0].to(self.world.device)
-                vectors = {layer: pooled(output)[real] for layer, output in self.outputs(images[0], layers).items()}
-                yield batch_ids.to(self.world.device)[real], vectors
+            for start in range(0, len(pictures), count):
+                enter_phase("embedding the given images")
+                views = [*map(self.network.transform.pixels, pictures[start : start + count])]
+                parts.append(self._run_by_shape(self._giving([layer]), views)[0].cpu())
+        return torch.cat(parts).numpy() if parts else np.zeros((0, 1), np.float32)
 
     def extract(
         self, index: Index, layers: Collection[str], ids: np.ndarray | None = None

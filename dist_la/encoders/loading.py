@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from dist_la.config import build
-from dist_la.config.images import ImageSettings
+from dist_la.config.images import ImageSettings, changed_image
 from dist_la.config.model import TIMM, TORCHVISION, ModelSettings
 from dist_la.encoders.encoder import Encoder, digest_of_weights, settings_in
 from dist_la.encoders.saved import SavedEncoder
@@ -145,7 +145,7 @@ def _load(name: str, origin: Origin, image: Mapping[str, Any]) -> Encoder:
 def _named_network(name: str, image: Mapping[str, Any], pretrained: bool = False) -> Encoder:
     """A network of timm or torchvision, with that library's preprocessing."""
     library = from_timm if name.startswith(TIMM) else from_torchvision
-    settings = build(ImageSettings, library.default_image_settings(name.partition(":")[2]), image)
+    settings = build(ImageSettings, changed_image(library.default_image_settings(name.partition(":")[2]), image))
     with torch.random.fork_rng(devices=[]):  # loading must not change what the caller draws next
         return Encoder(_without_head(name), settings, pretrained)
 

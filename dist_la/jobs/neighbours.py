@@ -11,12 +11,8 @@ from torch import Tensor
 
 from dist_la.config.explore import NeighbourSettings
 from dist_la.data.digests import content_digests, digest_of
-from dist_la.data.images.colour import to_float
-from dist_la.data.images.decode import Unreadable, decode
-from dist_la.data.images.views import CentreCrop
+from dist_la.data.images.pictures import as_picture
 from dist_la.data.sources.folder import Folder
-from dist_la.encoders.extractor import pooled
-from dist_la.errors import UsageError
 from dist_la.features.nearest import UnitRows, nearest
 from dist_la.features.of_images import Features
 from dist_la.runtime.context import Context
@@ -53,10 +49,7 @@ def check(settings: NeighbourSettings, context: Context) -> tuple[FeatureSpace, 
         outputs.check(settings.out, "neighbours", settings.query)
     for path in settings.query:
         enter_phase("reading the given images")
-        try:
-            decode(path.read_bytes(), 1, space.encoder.image)
-        except (OSError, Unreadable) as error:
-            raise UsageError(f"cannot read {path}: {error}") from None
+        as_picture(path, space.encoder.image, min_side=1)
     return space, data, bank
 
 
@@ -106,11 +99,6 @@ def _rank(features: Features, rows: np.ndarray, query: Tensor, digest: np.uint64
 
 def _embed_files(space: FeatureSpace, paths: tuple[Path, ...]) -> tuple[Tensor, np.ndarray]:
     """Unit features [Q, D] and digests [Q]. Each file is a batch of its own, since a batch changes the last digits."""
-    extractor, vectors, digests = space.extractor, [], []
-    for path in paths:
-        enter_phase("embedding the given images")
-        crop = torch.from_numpy(CentreCrop(extractor.encoder.image).of_file(content := path.read_bytes()))
-        images = extractor.network.normalise(to_float(crop[None], extractor.world.device))
-        vectors.append(pooled(extractor.outputs(images, [space.layer])[space.layer]))
-        digests.append(digest_of(content))
-    return F.normalize(torch.cat(vectors)), np.array(digests, np.uint64)
+    vectors = np.concatenate([space.extractor.embed_pictures([path], space.layer) for path in paths])
+    digests = np.array([digest_of(path.read_bytes()) for path in paths], np.uint64)
+    return F.normalize(torch.from_numpy(vectors).to(space.extractor.world.device)), digests

@@ -19,6 +19,7 @@ def default_image_settings(name: str) -> dict[str, Any]:
     config = _pretrained_config(name)
     return {
         "size": config.input_size[-1],
+        "framing": "crop" if config.crop_mode == "center" else config.crop_mode,
         "crop_fraction": min(config.crop_pct, 1.0),
         "interpolation": config.interpolation,
         "mean": config.mean,

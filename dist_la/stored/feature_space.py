@@ -54,7 +54,7 @@ class FeatureSpace:
             layer = settings.layer or (stored[0].layer if stored else usual)
         encoder.check_layers([layer])
         extractor = Extractor(encoder, world, loader, settings.precision, settings.batch_size)
-        for data in stored:
+        for data in () if classifier else stored:  # which may have to go back to the images
             data.check(extractor, layer)
         return cls(encoder, extractor, layer, classifier)
 

@@ -8,8 +8,8 @@ from itertools import compress
 import numpy as np
 
 from dist_la.config.data import LoaderSettings
-from dist_la.config.images import EncoderJobSettings
-from dist_la.config.locations import LIST_ROOT, redact, split_list
+from dist_la.config.images import EncoderJobSettings, changed_image
+from dist_la.config.locations import LIST_ROOT, from_storage, redact, split_list
 from dist_la.data.index import Index, open_index
 from dist_la.data.labels.class_names import UNLABELLED, doubt_about, some
 from dist_la.data.labels.lists import ABSENT, read_list
@@ -62,7 +62,9 @@ def _apply_list(stored: StoredFeatures, location: str, reading: LoaderSettings) 
 def encoder_for(settings: EncoderJobSettings, sets: Sequence[Data], world: World) -> tuple[SavedEncoder, Origin]:
     """The job's encoder, with the preprocessing of any stored features among `sets`. Every rank calls this."""
     stored = next((data for data in sets if isinstance(data, StoredFeatures)), None)
-    image = (stored.image if stored else {}) | settings.image.model_dump(exclude_none=True)
+    image = settings.image_changes(stored.image if stored else None)
+    if stored and settings.sees_whole_images and image["framing"] == "crop":
+        log.info("%s holds features of each image's centre. To use all of it, embed with image.framing=whole", stored)
     return open_encoder(settings.encoder, image, world, stored.about if stored else None)
 
 
@@ -80,9 +82,31 @@ def features_of(
             require_labels(data)
         ids = ids[data.labels[ids] != UNLABELLED]
     if isinstance(data, StoredFeatures):
-        data.check(extractor, layer)
         unreadable = {key: name for key, name in data.unreadable.items() if name or not labelled_only}
-        return replace(data if len(ids) == len(data) else data.take(ids), unreadable=unreadable)
+        stored = replace(data if len(ids) == len(data) else data.take(ids), unreadable=unreadable)
+        if extractor.encoder.image.framing == "whole" != data.image["framing"]:
+            stored = _of_whole_images(extractor, stored)
+        stored.check(extractor, layer)
+        return stored
     extractor.settle_range(data)
     found = features_of_images(extractor, data if len(ids) == len(data) else data.take(ids), layer)
     return replace(found, ids=ids[found.ids])
+
+
+def _of_whole_images(extractor: Extractor, crops: StoredFeatures) -> StoredFeatures:
+    """Features of crops cannot stand for those of whole images, so go back to the images that the folder names."""
+    whole = replace(crops, about=crops.about | {"image": changed_image(crops.image, {"framing": "whole"})})
+    whole.check(extractor, crops.layer)
+    log.info("%s holds features of crops, so its images are read again and seen whole", crops.source)
+    try:
+        index = open_index(from_storage(crops.about["source"], "source"), extractor.world, extractor.loader)
+        id_of = {key: id for id, key in enumerate(index.keys())}
+        found = features_of(extractor, index, crops.layer, ids=np.unique([id_of[key] for key in crops.keys]))
+        row_of = {key: row for row, key in enumerate(found.keys)}
+        rows = [row_of[key] for key in crops.keys]
+    except (UsageError, KeyError) as error:
+        raise UsageError(
+            f"{crops.source} holds features of crops, and not all its images can be read ({error}). "
+            "Give the images, or embed them with image.framing=whole"
+        ) from None
+    return replace(whole, vectors=found.vectors[rows], digests=found.digests[rows])

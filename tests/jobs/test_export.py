@@ -17,7 +17,7 @@ from torch import nn
 from dist_la import load_encoder
 from dist_la.config.images import ImageSettings
 from dist_la.config.model import ModelSettings
-from dist_la.data.images.views import CentreCrop
+from dist_la.data.images.views import CentreCrop, WholeImage
 from dist_la.encoders.encoder import Encoder
 from dist_la.errors import UsageError
 from tests.support import COLOURS, picture, run
@@ -141,16 +141,21 @@ def test_a_format_that_does_not_fit_is_refused(words, message, finished_run, tmp
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("interpolation", ["bilinear", "bicubic"])
-def test_onnx_cuts_the_centre_crop_from_any_size(interpolation):
+@pytest.mark.parametrize(
+    ("interpolation", "framing"),
+    [("bilinear", "crop"), *(("bicubic", each) for each in ("crop", "whole", "squash", "border"))],
+)
+def test_onnx_cuts_the_same_view_from_any_size(interpolation, framing):
     onnxruntime = pytest.importorskip("onnxruntime")
-    from dist_la.encoders.to_onnx import centre_crop_model
+    from dist_la.encoders.to_onnx import view_model
 
-    image = ImageSettings(size=28, interpolation=interpolation)
-    session = onnxruntime.InferenceSession(centre_crop_model(image, ir_version=10).SerializeToString())
-    for size in [(50, 37), (37, 91), (5, 3), (1, 1), (32, 32), (33, 32), (35, 32), (640, 480)]:
+    whole = framing == "whole"
+    image = ImageSettings(size=28, interpolation=interpolation, framing=framing, crop_fraction=1 if whole else 0.875)
+    view = WholeImage(image, 2, 5) if whole else CentreCrop(image)
+    session = onnxruntime.InferenceSession(view_model(view, ir_version=10).SerializeToString())
+    for size in [(50, 37), (37, 91), (5, 3), (1, 1), (32, 32), (33, 32), (35, 32), (640, 480), (300, 11), (7, 200)]:
         ((crop,),) = session.run(None, {"images": np.asarray(each := picture(1, size=size))[None]})
-        np.testing.assert_allclose(crop.transpose(1, 2, 0), CentreCrop(image)(each, [])[0], atol=1)
+        np.testing.assert_allclose(crop.transpose(1, 2, 0), view(each, [])[0], atol=1)
 
 
 @pytest.mark.parametrize("method", ["ncmml", *(pytest.param(each, marks=pytest.mark.slow) for each in ("ncm", "ncmc"))])
@@ -182,10 +187,16 @@ def test_an_onnx_classifier_predicts_as_the_command_does(method, finished_run, d
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("backbone", "maps", "framing"),
+    [("timm:test_vit", "block2", "crop"), ("timm:test_vit", "block2", "whole"), ("resnet18", "conv3", "whole")],
+)
 @torch.no_grad()
-def test_an_adapted_vit_as_onnx(tmp_path):
+def test_an_adapted_encoder_as_onnx(backbone, maps, framing, tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
-    encoder = saved_encoder(tmp_path, "timm:test_vit", size=56, **ADAPTED, adapter_maps="block2")
-    session = onnxruntime.InferenceSession(run("export", tmp_path, "format=onnx", f"out={tmp_path}/a.onnx"))
-    (features,) = session.run(None, {"images": np.asarray(PICTURE)[None]})
-    assert_near(features, encoder(encoder.transform(PICTURE)[None]), 5e-3)
+    saved_encoder(tmp_path, backbone, size=72, **ADAPTED, adapter_maps=maps)
+    (encoder := load_encoder(tmp_path, {"framing": framing})).save(tmp_path / "framed.safetensors")
+    path = run("export", tmp_path / "framed.safetensors", "format=onnx", f"out={tmp_path}/a.onnx")
+    for each in (picture(0, size=size, noise=80) for size in [(90, 70), (64, 64), (30, 200), (900, 20)]):
+        (features,) = onnxruntime.InferenceSession(path).run(None, {"images": np.asarray(each)[None]})
+        assert_near(features, encoder(encoder.transform(each)[None]), 5e-3)

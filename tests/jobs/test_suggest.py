@@ -125,7 +125,7 @@ def test_the_next_command_finds_the_images_of_a_list_with_the_same_settings(data
 
 def test_stored_features_give_the_same_round_and_typed_labels_stay(data, finished_run, tmp_path):
     tiles = shutil.copytree(data / "shards", tmp_path / "tiles")
-    vectors = dist_la.embed(finished_run, data=tiles, out=tmp_path / "vectors")
+    vectors = dist_la.embed(finished_run, data=tiles, out=tmp_path / "vectors", image={"framing": "whole"})
     pages = [content_of(dist_la.suggest(finished_run, data=each, out=tmp_path / "1").page) for each in (tiles, vectors)]
     tiles.rename(moved := tmp_path / "moved")
     pages.append(content_of(dist_la.suggest(finished_run, data=vectors, out=tmp_path / "1", pictures=moved).page))

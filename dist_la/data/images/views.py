@@ -1,4 +1,4 @@
-"""The geometry of a view, which loader workers cut: random crops and the centre crop."""
+"""The geometry of a view, which loader workers cut: random crops, the centre crop and the whole image."""
 
 import math
 from dataclasses import dataclass
@@ -14,6 +14,7 @@ from dist_la.data.images.decode import BOX, REMARKS, decode
 from dist_la.data.images.jpeg import PlainJpeg
 
 _LARGE_VIEW = 64  # from this side on, torch resizes faster than Pillow, for all its overhead
+_SHAPE_BYTES = 4  # of the height and width that stand before a whole image's pixels
 BOX_DRAWS = 23  # a place, a flip, and ten tries of an area and a ratio
 
 
@@ -54,7 +55,7 @@ class RandomCrops:
             image = picture_of(content, self.min_side, self.image)
             out[:] = self(image, draws)
             return image.info.get(REMARKS, ())
-        boxes = [random_box(jpeg.width, jpeg.height, self.augment, each) for each in draws]
+        boxes = [self._box(jpeg.width, jpeg.height, each) for each in draws]
         values = jpeg.top_rows(max(top + height for _, top, _, height, _ in boxes))
         for view, (left, top, width, height, flipped) in zip(out, boxes, strict=True):
             view[:] = self._resized(values[top : top + height, left : left + width].copy(), flipped)
@@ -64,7 +65,7 @@ class RandomCrops:
         """A view [size, size, 3] of an RGB image for each list of `num_draws` random numbers."""
         views = []
         for each in draws:
-            left, top, width, height, flipped = random_box(image.width, image.height, self.augment, each)
+            left, top, width, height, flipped = self._box(image.width, image.height, each)
             box = left, top, left + width, top + height
             if self.size < _LARGE_VIEW:
                 view = image.resize((self.size, self.size), resampling(self.image), box)
@@ -73,6 +74,9 @@ class RandomCrops:
                 views.append(self._resized(pixels(image.crop(box)).copy(), flipped))
         return views
 
+    def _box(self, width: int, height: int, draws: list[float]) -> tuple[int, ...]:
+        return random_box(width, height, self.augment, draws, anywhere=self.image.framing == "whole")
+
     def _resized(self, crop: np.ndarray, flipped: int) -> np.ndarray:
         """Resize [H, W, 3] with Pillow's filters, by torch's vectorised code."""
         image = torch.from_numpy(crop)[None].permute(0, 3, 1, 2)
@@ -80,8 +84,13 @@ class RandomCrops:
         return (view.flip(3) if flipped else view)[0].permute(1, 2, 0).numpy()
 
 
-def random_box(full_width: int, full_height: int, augment: AugmentSettings, draws: list[float]) -> tuple[int, ...]:
-    """Left, top, width, height, and whether to flip. If no try fits into the image, the largest central crop."""
+def random_box(
+    full_width: int, full_height: int, augment: AugmentSettings, draws: list[float], anywhere: bool = False
+) -> tuple[int, ...]:
+    """Left, top, width, height, and whether to flip.
+
+    If no try fits into the image, as with a long one, the largest crop: in the centre, or else `anywhere`.
+    """
     across, down, flip, *tries = draws
     least, most_ratio, flipped = augment.min_area, augment.max_ratio, flip < augment.flip
     for a, b in zip(tries[::2], tries[1::2], strict=True):
@@ -91,12 +100,16 @@ def random_box(full_width: int, full_height: int, augment: AugmentSettings, draw
             left, top = int(across * (full_width - width + 1)), int(down * (full_height - height + 1))
             return left, top, width, height, flipped
     width, height = min(full_width, round(full_height * most_ratio)), min(full_height, round(full_width * most_ratio))
-    return (full_width - width) // 2, (full_height - height) // 2, width, height, flipped
+    across, down = (across, down) if anywhere else (0.5, 0.5)
+    return int(across * (full_width - width)), int(down * (full_height - height)), width, height, flipped
 
 
 @dataclass(frozen=True)
 class CentreCrop:
-    """torchvision's Resize and CenterCrop. With `count` 10: the corners and the centre, and their mirror images."""
+    """torchvision's Resize and CenterCrop. With `count` 10: the corners and the centre, and their mirror images.
+
+    With the framing `squash` or `border`, the image is first stretched or padded to a square, as timm does.
+    """
 
     image: ImageSettings
     count: Literal[1, 10] = 1
@@ -113,7 +126,7 @@ class CentreCrop:
 
     def cut(self, content: bytes, draws: list[list[float]], out: np.ndarray) -> tuple[str, ...]:
         image = picture_of(content, self.min_side, self.image)
-        out[:] = self._crops(image, image.info.get(BOX))
+        out[:] = self(image, draws)
         return image.info.get(REMARKS, ())
 
     def of_file(self, content: bytes) -> np.ndarray:
@@ -123,12 +136,12 @@ class CentreCrop:
 
     def __call__(self, image: Image.Image, draws: list[list[float]]) -> list[np.ndarray]:
         """`count` views [size, size, 3] of an RGB image. Nothing is random, so `draws` may be empty."""
-        return self._crops(image, None)
-
-    def _crops(self, image: Image.Image, box: tuple[float, float, float, float] | None) -> list[np.ndarray]:
-        """The views of the part of `image` within `box`, which is all of it by default."""
-        size, short, box = self.size, self.image.resized_side, box or (0, 0, *image.size)
+        size, short, box = self.size, self.image.resized_side, image.info.get(BOX) or (0, 0, *image.size)
         sides = box[2] - box[0], box[3] - box[1]
+        if self.image.framing in ("squash", "border"):
+            square, fitted = [short, short], [max(1, round(side * short / max(sides))) for side in sides]
+            image = _on_canvas(image, box, fitted if self.image.framing == "border" else square, square, self.image)
+            box, sides = (0, 0, short, short), (short, short)
         width, height = (int(side * short // min(sides)) for side in sides)
         right, bottom = width - size, height - size
         corners = [(round(right / 2), round(bottom / 2)), (0, 0), (right, 0), (0, bottom), (right, bottom)]
@@ -143,6 +156,79 @@ class CentreCrop:
             whole = pixels(image.resize((width, height), resampling(self.image), box))
             views = [whole[top : top + size, left : left + size] for left, top in corners]
         return views if self.count == 1 else views + [view[:, ::-1] for view in views]
+
+
+@dataclass(frozen=True)
+class WholeImage:
+    """All of an image, in its own shape and with at most the area of the centre crop, so at about the same cost.
+
+    Both sides are multiples of `step`, which suits a transformer's patches and leaves a batch few different shapes.
+    With `augment`, the views are `count` random crops of that same shape.
+
+    The loader's arrays are square, so `cut` lays a view flat in its array, behind its height and width.
+    """
+
+    image: ImageSettings
+    step: int
+    fewest_steps: int  # along the shorter side. A thinner image is padded
+    augment: AugmentSettings | None = None
+    count: int = 1
+    num_draws = BOX_DRAWS
+
+    @property
+    def size(self) -> int:
+        return self.image.size + 1
+
+    @property
+    def min_side(self) -> int | None:
+        return (RandomCrops(self.augment, self.image) if self.augment else CentreCrop(self.image)).min_side
+
+    def sides(self, width: float, height: float) -> tuple[list[int], list[int]]:
+        """The width and height that such an image is resized to, and those of its view, which may be padded."""
+        ratio, steps = max(width, height) / min(width, height), self.image.size // self.step
+        wanted = round(steps / math.sqrt(ratio))
+        across = max(wanted, self.fewest_steps)
+        short, long = across * self.step, min(round(across * ratio), steps**2 // across) * self.step
+        filled = short if across == wanted else min(short, max(1, round(long / ratio)))
+        return ([long, filled], [long, short]) if width >= height else ([filled, long], [short, long])
+
+    def __call__(self, image: Image.Image, draws: list[list[float]]) -> list[np.ndarray]:
+        """`count` views [H, W, 3] of an RGB image. Without `augment`, `draws` may be empty."""
+        left, top, right, bottom = box = image.info.get(BOX) or (0, 0, *image.size)
+        sides = self.sides(right - left, bottom - top)
+        if not self.augment:
+            return [pixels(_on_canvas(image, box, *sides, self.image))]
+        views, scale = [], np.array(image.size * 2) / 1024
+        for each in draws:  # a box in a square, stretched as the image is
+            left, top, width, height, flipped = random_box(1024, 1024, self.augment, each)
+            part = tuple(scale * (left, top, left + width, top + height))
+            views.append(pixels(_on_canvas(image, part, *sides, self.image))[:, :: -1 if flipped else 1])
+        return views
+
+    def cut(self, content: bytes, draws: list[list[float]], out: np.ndarray) -> tuple[str, ...]:
+        image = picture_of(content, self.min_side, self.image)
+        for array, view in zip(out, self(image, draws), strict=True):
+            shape = np.array(view.shape[:2], np.uint16).view(np.uint8)
+            array.reshape(-1)[: _SHAPE_BYTES + view.size] = np.concatenate([shape, view], axis=None)
+        return image.info.get(REMARKS, ())
+
+    def unpack(self, arrays: np.ndarray) -> list[np.ndarray]:
+        """The views [H, W, 3] that `cut` has laid in `arrays` [n, size, size, 3]. An empty array gives a square."""
+        rows = arrays.reshape(len(arrays), -1)
+        shapes = [[side or self.image.size for side in row[:_SHAPE_BYTES].view(np.uint16).tolist()] for row in rows]
+        return [row[_SHAPE_BYTES:][: h * w * 3].reshape(h, w, 3) for row, (h, w) in zip(rows, shapes, strict=True)]
+
+
+def _on_canvas(
+    image: Image.Image, box: tuple[float, ...], sides: list[int], canvas: list[int], settings: ImageSettings
+) -> Image.Image:
+    """The `box` of an image, resized to `sides`, in the middle of a `canvas` that has the network's mean colour."""
+    resized = image.resize(sides, resampling(settings), box)  # type: ignore[arg-type]
+    if sides == canvas:
+        return resized
+    padded = Image.new("RGB", canvas, settings.mean_colour)
+    padded.paste(resized, ((canvas[0] - sides[0]) // 2, (canvas[1] - sides[1]) // 2))
+    return padded
 
 
 def _at_full_scale(content: bytes, min_side: int | None) -> PlainJpeg | None:

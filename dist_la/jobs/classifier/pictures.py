@@ -7,15 +7,13 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
-import torch
 from PIL import Image, ImageOps
 
 from dist_la.config.classifier import PredictSettings
+from dist_la.config.data import LoaderSettings
 from dist_la.config.locations import LIST_ROOT
-from dist_la.data.images.colour import to_float
-from dist_la.data.images.decode import Unreadable, as_rgb, is_image_name
-from dist_la.data.images.views import CentreCrop
-from dist_la.encoders.extractor import Extractor, images_at_once, pooled
+from dist_la.data.images.decode import is_image_name
+from dist_la.encoders.extractor import Extractor
 from dist_la.errors import UsageError
 from dist_la.jobs.classifier.predict import COMMAND, Predictions
 from dist_la.runtime.hardware import plain_arithmetic
@@ -46,14 +44,10 @@ def predict(classifier: StoredClassifier, pictures: Sequence[Picture], settings:
     keys = [str(place) if isinstance(each, Image.Image) else os.fspath(each) for place, each in enumerate(pictures)]
     if settings.out:
         outputs.check(settings.out, COMMAND)
-    encoder, layer, device = classifier.encoder.network, classifier.layer, classifier.device
-    extractor = Extractor(encoder, World(device=device), precision=settings.precision)
-    size, parts = settings.batch_size or images_at_once(device, encoder.image.size), []
-    for start in range(0, len(pictures), size):
-        batch = pictures[start : start + size]
-        crops = torch.from_numpy(np.stack([_crop(each, CentreCrop(encoder.image)) for each in batch]))
-        parts.append(pooled(extractor.outputs(encoder.normalise(to_float(crops, device)), [layer])[layer]).cpu())
-    vectors, ids = torch.cat(parts).numpy() if parts else np.zeros((0, 1)), np.arange(len(pictures))
+    extractor = Extractor(
+        classifier.encoder, World(device=classifier.device), LoaderSettings(), settings.precision, settings.batch_size
+    )
+    vectors, ids = extractor.embed_pictures(pictures, classifier.layer), np.arange(len(pictures))
     predictions = Predictions.of(classifier, keys, vectors, ids, settings.top, settings.min_probability)
     return predictions.written(settings.out) if settings.out else predictions
 
@@ -68,15 +62,6 @@ def as_source(pictures: Sequence[Picture], labels: Iterable[object] | None) -> I
         keys = [_put(each, Path(folder), f"{place:06d}") for place, each in enumerate(pictures)]
         write_table(table := Path(folder) / "labels.csv", ["key", "label"], zip(keys, map(_name, names), strict=True))
         yield f"{table}{LIST_ROOT}{folder}"
-
-
-def _crop(picture: Picture, crop: CentreCrop) -> np.ndarray:
-    try:
-        if isinstance(picture, Image.Image):
-            return crop(as_rgb(picture, crop.image), [])[0]
-        return crop.of_file(Path(picture).expanduser().read_bytes())
-    except (OSError, Unreadable) as error:
-        raise UsageError(f"cannot read the image {picture}: {error}") from None
 
 
 def _name(label: object) -> str:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from dist_la.bank.clustering import cluster
 from dist_la.bank.memory import MemoryBank
 from dist_la.config.optimizer import ScheduleSettings
 from dist_la.config.train import TrainSettings
-from dist_la.data.images.views import CentreCrop, RandomCrops
+from dist_la.data.images.views import RandomCrops, Views, WholeImage
 from dist_la.data.index import Index
 from dist_la.data.stream.plan import cheap_sample
 from dist_la.encoders.calibration import run_network
@@ -45,15 +46,17 @@ def fit_adapter(extractor: Extractor, index: Index, settings: TrainSettings) -> 
 
 def stored_views(extractor: Extractor, index: Index, settings: TrainSettings) -> tuple[Tensor, list[Tensor]]:
     """A sample's ids [n], and the summaries [n, C] of its centres and of each random crop. Every rank calls this."""
-    encoder, wanted = extractor.network, settings.adapter
+    encoder, wanted, view = extractor.network, settings.adapter, extractor.network.view
     extractor.world.broadcast_from_main(encoder.buffers())
     sample = cheap_sample(index, wanted.images)
-    ids, (centres,) = run_network(extractor, encoder.summarise, index, CentreCrop(encoder.image), sample)
+    ids, (centres,) = run_network(extractor, encoder.summarise, index, view, sample)
     if not (wanted.crops and wanted.epochs):
         return ids, [centres]
     # As large as the centre crop, and milder than training's, since a frozen backbone cannot learn to bear those.
     mild = settings.augment.model_copy(update={"size": None, "min_area": max(settings.augment.min_area, 0.4)})
-    crops = RandomCrops(mild, encoder.image, wanted.crops)
+    crops: Views = RandomCrops(mild, encoder.image, wanted.crops)
+    if isinstance(view, WholeImage):
+        crops = replace(view, augment=mild, count=wanted.crops)
     cropped_ids, cropped = run_network(extractor, encoder.summarise, index, crops, ids.cpu().numpy())
     places = torch.searchsorted(ids, cropped_ids)  # an image that has become unreadable keeps its centre
     return ids, [centres, *(centres.index_copy(0, places, each) for each in cropped)]

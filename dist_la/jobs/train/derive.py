@@ -12,6 +12,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from dist_la.config import build, flatten, nest
+from dist_la.config.images import changed_image
 from dist_la.config.model import TIMM, ModelSettings
 from dist_la.config.train import TrainSettings
 from dist_la.data.images.decode import FULL_SIZE, Unreadable, decode
@@ -134,8 +135,8 @@ def _to_adapt(given: Mapping[str, Any], load: Workload) -> dict[str, Any]:
     image = start.image.model_dump(exclude={"value_range"})
     if "image.size" not in given and takes_any_size(start.model.backbone):
         image["size"] = _size_to_adapt(start, load.side)
-    if load.side and load.side <= image["size"]:
-        image["crop_fraction"] = 1  # small images have no border to spare
+    asked = {name: given[f"image.{name}"] for name in ("framing", "crop_fraction") if f"image.{name}" in given}
+    image = changed_image(image if "framing" in asked else changed_image(image, {"framing": "whole"}), asked)
 
     has_adapter = given.get("model.features", "adapted") == "adapted"
     head = given.get("model.head", "adapter" if has_adapter else "linear")

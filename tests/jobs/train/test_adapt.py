@@ -23,6 +23,7 @@ from tests.cli.test_cli import parse
 from tests.jobs.train.test_training import series
 from tests.support import assert_same_checkpoint, run, run_on_ranks
 
+WHOLE = {"framing": "whole"}
 GOOD, BAD = (dict.fromkeys(crops_matched(torch.eye(4).expand(2, 4, 4)), value) for value in (90.0, 40.0))
 
 
@@ -45,8 +46,8 @@ def record(folder):
 
 
 @torch.no_grad()
-def features(name, data, layer="pooled"):
-    encoder = load_encoder(name)
+def features(name, data, layer="pooled", image=None):
+    encoder = load_encoder(name, image)
     images = torch.stack([encoder.transform(Image.open(path)) for path in sorted(data.glob("train/*/*"))])
     return encoder(images) if layer == "pooled" else encoder.outputs(images, [layer])[layer]
 
@@ -74,7 +75,7 @@ def test_with_no_epochs_the_backbone_stays_and_the_bank_holds_all_embeddings(
     measures += [GOOD] * 2
     words += [f"data.train={data / 'train'}", f"out={tmp_path}", "epochs=0", "adapter.images=60", "precision=fp32"]
     run(*words)
-    torch.testing.assert_close(features(tmp_path, data, "backbone"), features(finished_run, data, "backbone"))
+    torch.testing.assert_close(features(tmp_path, data, "backbone"), features(finished_run, data, "backbone", WHOLE))
     rows = load_file(*tmp_path.glob("checkpoints/*/bank*"))["rows"]
     torch.testing.assert_close(rows, features(tmp_path, data, "embedding"), atol=1e-3, rtol=0)
     with pytest.raises(UsageError, match="method was la and is now ir"):  # the adapter is work that must not be lost
@@ -91,7 +92,7 @@ def test_the_run_stands_for_no_encoder_that_is_worse(words, measures, data, fini
     measures += found
     run(*words, f"out={tmp_path}", "checkpoint.keep=2")
     untuned, tuned = sorted((tmp_path / "checkpoints").iterdir())
-    wanted = features({"start": finished_run, "untuned": untuned, "tuned": tuned}[result], data)
+    wanted = features({"start": finished_run, "untuned": untuned, "tuned": tuned}[result], data, image=WHOLE)
     for name in (tmp_path, tmp_path / "export/model.safetensors"):
         torch.testing.assert_close(features(name, data), wanted, atol=0, rtol=0)
     facts = record(tmp_path)

@@ -73,10 +73,16 @@ def transformer(tmp_path_factory):
     return path
 
 
-@pytest.mark.parametrize(("side", "size", "crop"), [(32, 96, 1), (100, 112, 1), (3000, 224, 0.875), (None, 224, 0.875)])
-def test_adapt_sizes_a_transformer_to_the_images_and_lowers_the_rate(transformer, side, size, crop):
+@pytest.mark.parametrize(("side", "size"), [(32, 96), (100, 112), (3000, 224), (None, 224)])
+def test_adapt_sizes_a_transformer_to_the_images_and_lowers_the_rate(transformer, side, size):
     found = chosen("adapt", 2000, f"init_from={transformer}", side=side)
-    assert (found.image.size, found.image.crop_fraction, found.optimizer.lr) == (size, crop, 5e-5)
+    assert (found.image.size, found.image.framing, found.optimizer.lr) == (size, "whole", 5e-5)
+
+
+def test_adapt_crops_only_when_asked(transformer):
+    for words, fraction in [("image.framing=crop", 0.875), ("image.crop_fraction=0.5", 0.5)]:
+        image = chosen("adapt", 2000, f"init_from={transformer}", "image.size=32", words).image
+        assert (image.framing, image.crop_fraction) == ("crop", fraction)
 
 
 def test_adapt_tunes_the_backbone_only_as_far_as_the_budget_allows(transformer):
