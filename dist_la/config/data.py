@@ -2,10 +2,12 @@
 
 from typing import Annotated
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from dist_la.config import IfNotStored, Location, Settings, Share
 from dist_la.config.locations import Source
+
+Column = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, int) else value)]
 
 
 class ReadingSettings(Settings):
@@ -14,11 +16,13 @@ class ReadingSettings(Settings):
     member: str | None = None
     """Which image to use where a sample in a tar shard has several: the end of its name (`left.jpg`), or `all`."""
     label_field: str | None = None
-    """Where a sample in a tar shard has its label: a field of its .json (`meta.class`), or a file (`fine.cls`)."""
+    """Where an image has its label: a field of its own .json (`meta.class`), or in a tar a file (`fine.cls`)."""
     image_column: str | None = None
     """The column of a Parquet file that holds the images, if it has several."""
-    label_column: str | None = None
-    """The column of a list or a Parquet file that holds the labels, if it has several."""
+    key_column: Column | None = None
+    """The column of a list that names the images, if several do: its heading, or its number counted from 1."""
+    label_column: Column | None = None
+    """The column of a list or a Parquet file that holds the labels: its heading, or in a list its number from 1."""
     trust_labels: bool = False
     """Accept class names that look like mistakes, such as `train` beside `val`, or `River` beside `river`."""
     cache_dir: Location | None = None
@@ -45,8 +49,8 @@ class StreamSettings(LoaderSettings):
 
 class SourceSettings(LoaderSettings):
     source: Source
-    """The images to read: a folder, a list, shards, Parquet files or a URL. The `classifier` commands also take the
-    folder in which `embed` has stored features. `data=` is short for this setting."""
+    """The images to read: a folder, a list, shards, Parquet files or a URL. Commands that only need features also take
+    the folder in which `embed` has stored them. `data=` is short for this setting."""
 
 
 class MovedData(Settings):

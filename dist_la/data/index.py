@@ -11,8 +11,8 @@ import numpy as np
 
 from dist_la.config.data import ReadingSettings
 from dist_la.config.locations import redact
-from dist_la.data.labels.class_names import UNLABELLED, doubt_about, number_classes, some
-from dist_la.data.labels.lists import ABSENT, LabelList
+from dist_la.data.labels.class_names import UNLABELLED, believed_labels, number_classes, some
+from dist_la.data.labels.lists import ABSENT, ListFile
 from dist_la.data.sources.folder import Folder
 from dist_la.data.sources.manifest import MANIFEST
 from dist_la.data.sources.resolve import Resolved, resolve
@@ -103,30 +103,32 @@ def split_keys(key_bytes: np.ndarray, key_bounds: np.ndarray) -> list[str]:
     return [os.fsdecode(joined[start:stop]) for start, stop in pairwise(key_bounds.tolist())]
 
 
-def open_index(source: str, world: World | None = None, reading: ReadingSettings | None = None) -> Index:
+def open_index(
+    source: str, world: World | None = None, reading: ReadingSettings | None = None, may_mix_splits: bool = False
+) -> Index:
     """Index a source, or load its index from the cache. Every rank calls this, and they share the work.
 
     Labels that are in doubt are left out, and `label_problem` says why. So training goes on without them.
+    `may_mix_splits` is for a run that has begun on these shards, and has to finish on them.
     """
     world, reading = world or World(), reading or ReadingSettings()
     enter_phase("indexing", unbounded=True)
     # One rank lists the source, so that all agree on the ids even while it changes.
     found, tables = world.broadcast_object(_survey(source, reading) if world.is_main else None)
+    if found.mixed_splits and not may_mix_splits:
+        raise UsageError(f"this source would mix {' and '.join(found.mixed_splits)}. Name one by a folder or pattern")
     tables = tables or shard_tables(redact(source), found.shards, reading, world)
     index = index_from(source, found, tables, reading)
     _report_passed_over(index.source, found.passed_over + Counter(tables.about.get("passed_over", {})))
-    is_declared = tables.about.get("is_declared", False)
+    doubt, trusted = found.doubt or tables.about.get("doubt"), tables.about.get("is_declared", False)
     if found.inner_folder:
         index = _inner_folder(index, found.inner_folder)
-    if found.listed:
-        index, is_declared = _apply_list(index, found.listed), False
-    if not index.label_problem and not reading.trust_labels and not is_declared:
-        doubt = tables.about.get("doubt") or doubt_about(index.classes)
-        index = replace(index, label_problem=doubt and f"{doubt}. If the names are right, set trust_labels=true")
-    if index.label_problem:
-        labels, fingerprint = np.full(len(index), UNLABELLED, np.int32), fingerprint_of([index.fingerprint])
-        return replace(index, classes=[], labels=labels, fingerprint=fingerprint)
-    return index
+    if found.list_file:
+        index, doubt, trusted = _apply_list(index, found.list_file), None, False
+    trusted = trusted or reading.trust_labels
+    labels, classes, problem = believed_labels(index.labels, index.classes, index.label_problem, doubt, trusted)
+    fingerprint = fingerprint_of([index.fingerprint]) if problem or classes != index.classes else index.fingerprint
+    return replace(index, labels=labels, classes=classes, label_problem=problem, fingerprint=fingerprint)
 
 
 def _survey(source: str, reading: ReadingSettings) -> tuple[Resolved, Tables | None]:
@@ -134,7 +136,9 @@ def _survey(source: str, reading: ReadingSettings) -> tuple[Resolved, Tables | N
     found = resolve(source, reading)
     if not isinstance(folder := found.shards[0], Folder):
         return found, None
-    return replace(found, shards=[Folder(folder.file)], listed=None), folder_tables(folder, found.listed, reading)
+    return replace(found, shards=[Folder(folder.file)], listed=None, other_files=()), folder_tables(
+        folder, found.listed, reading
+    )
 
 
 def index_from(source: str, found: Resolved, tables: Tables, reading: ReadingSettings) -> Index:
@@ -182,9 +186,9 @@ def _inner_folder(index: Index, folder: str) -> Index:
     return index.rearranged(np.array(ids), keys, [key.partition("/")[0] if "/" in key else None for key in keys])
 
 
-def _apply_list(index: Index, listed: LabelList) -> Index:
+def _apply_list(index: Index, list_file: ListFile) -> Index:
     """The listed images with the list's labels, in the order of storage. Those that the source lacks come last."""
-    listed, ids = listed.find_in(index.keys(), index.source.rpartition("::")[2])
+    listed, ids = list_file.find_in(index.keys(), index.source.rpartition("::")[2])
     order = np.argsort(np.where(ids == ABSENT, len(index), ids), kind="stable").tolist()
     keys, names = list(listed.labels), list(listed.labels.values())
     chosen = index.rearranged(ids[order], [keys[row] for row in order], [names[row] for row in order])

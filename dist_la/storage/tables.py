@@ -1,5 +1,6 @@
 """CSV files in which users' text stays text when a spreadsheet opens them."""
 
+import codecs
 import csv
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -14,17 +15,20 @@ _ESCAPED = ("=", "+", "-", "@", "\t", "\r", "'")  # what starts a formula, and t
 def write_table(
     path: Path, header: Sequence[str], rows: Iterable[Sequence[object]], command: str | None = None
 ) -> None:
-    """Name the `command` where the user has chosen the path, so that only its own earlier table is replaced."""
-    with (
-        outputs.writing(path, command) if command else written_aside(path) as aside,
-        aside.open("w", newline="", encoding="utf-8", errors="surrogateescape") as file,
-    ):
-        writer = csv.writer(file)
-        writer.writerow(header)
-        for row in rows:
-            writer.writerow(
-                [f"'{cell}" if isinstance(cell, str) and cell.startswith(_ESCAPED) else cell for cell in row]
-            )
+    """Name the `command` where the user has chosen the path, so that only its own earlier table is replaced.
+
+    Excel needs a byte-order mark to read anything but ASCII. Other files get none, since it trips simple readers.
+    """
+    with outputs.writing(path, command) if command else written_aside(path) as aside:
+        with aside.open("w", newline="", encoding="utf-8", errors="surrogateescape") as file:
+            writer = csv.writer(file)
+            writer.writerow(header)
+            for row in rows:
+                writer.writerow(
+                    [f"'{cell}" if isinstance(cell, str) and cell.startswith(_ESCAPED) else cell for cell in row]
+                )
+        if not (content := aside.read_bytes()).isascii():
+            aside.write_bytes(codecs.BOM_UTF8 + content)
 
 
 def unescaped(cell: str) -> str:

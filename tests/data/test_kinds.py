@@ -133,12 +133,34 @@ def test_settings_choose_among_the_columns_of_parquet(tmp_path):
     pq.write_table(pa.table(columns | {"tags": [[1], [2, 3]], "file_name": ["a.png", "b.png"]}), tmp_path / "0.parquet")
     with pytest.raises(UsageError, match=r"left, right\. Choose one of these with image_column"):
         opened(tmp_path)
-    found = contents(tmp_path, image_column="right")
-    assert found["a.png"] == b"3" and str(found["b.png"]) == "its row holds no bytes"
+    assert contents(tmp_path, image_column="right") == {"a.png": b"3"}
     assert names(tmp_path, image_column="left", label_column="class") == ["1", None]
     for label, words in [(None, "class, category. Choose one"), ("tags", "several values"), ("x", "no label_column")]:
         with pytest.raises(UsageError, match=words):
             require_labels(opened(tmp_path, image_column="left", label_column=label))
+
+
+def test_two_columns_of_images_are_not_taken_for_each_other(tmp_path):
+    pq.write_table(pa.table({"left": [b"1", b"2"], "right": [b"3", b"4"]}), tmp_path / "0.parquet", compression="none")
+    left, right = (opened(tmp_path, image_column=name) for name in ("left", "right"))
+    assert [*content_digests(left), *content_digests(right)] == list(map(digest_of, [b"1", b"2", b"3", b"4"]))
+    assert left.fingerprint != right.fingerprint
+
+
+def test_rows_of_failed_downloads_are_counted_and_left_out(tmp_path, caplog):
+    columns = {"key": list("012345"), "label": list("abcdef"), "jpg": [None, b"1", None, None, b"4", b"5"]}
+    pq.write_table(pa.table(columns), tmp_path / "0.parquet", row_group_size=2)
+    assert contents(tmp_path) == {"1": b"1", "4": b"4", "5": b"5"} and names(tmp_path) == ["b", "e", "f"]
+    assert "3 rows without bytes" in caplog.text
+
+
+def test_parquet_that_has_only_paths_is_a_list(tmp_path):
+    paths = [str(write_files(tmp_path, {f"images/{name}.jpg": name}) / f"images/{name}.jpg") for name in "abc"]
+    write_parquet(tmp_path / "set", [(None, *row) for row in zip(paths, ["dog", "cat", "dog"], strict=True)], 2, 2)
+    assert names(tmp_path / "set") == ["dog", "cat", "dog"]
+    assert contents(tmp_path / "set") == dict(zip(paths, [b"a", b"b", b"c"], strict=True))
+    pq.write_table(pa.table({"id": ["a", "b"], "kind": [3, None]}), tmp_path / "ids.parquet")
+    assert items(f"{tmp_path}/ids.parquet::{tmp_path}/images") == [("a.jpg", "3"), ("b.jpg", None)]
 
 
 def test_a_large_row_group_is_not_held_whole(tmp_path):

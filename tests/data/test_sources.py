@@ -117,12 +117,52 @@ def test_any_replaced_file_changes_the_fingerprint(data, tmp_path):
     assert open_index(str(copy)).fingerprint != open_index(str(data / "train")).fingerprint
 
 
-def test_a_folder_whose_shards_name_two_splits_is_refused(tmp_path):
-    for split in ("train", "val"):
+@pytest.mark.parametrize("splits", [("train", "val"), ("testing", "training"), ("dev", "train"), ("testset", "train")])
+def test_a_folder_whose_shards_name_two_splits_is_refused_unless_a_run_has_begun_on_it(tmp_path, splits):
+    for split in splits:
         write_tar(tmp_path / f"imagenet-{split}-000000.tar", {"a.jpg": JPEG, "a.cls": b"0"})
-    with pytest.raises(UsageError, match="would mix train and val"):
+    with pytest.raises(UsageError, match=f"would mix {splits[0].removesuffix('set')} and {splits[1]}"):
         open_index(str(tmp_path))
-    assert len(open_index(str(tmp_path / "*-val-*"))) == 1
+    assert len(open_index(str(tmp_path / f"*-{splits[1]}-*"))) == 1
+    assert len(open_index(str(tmp_path), may_mix_splits=True)) == 2
+
+
+@pytest.mark.parametrize("folder", ["set [2024]", "a{b,c}", "what?"])
+def test_a_folder_that_exists_is_no_pattern(tmp_path, folder):
+    write_files(tmp_path / folder, {"cat/0.jpg": JPEG, "dog/1.jpg": JPEG, "dog/2.jpg": JPEG})
+    assert items(f"{tmp_path}/{folder}/*/[01].jpg") == [("cat/0.jpg", "cat"), ("dog/1.jpg", "dog")]
+
+
+@pytest.mark.parametrize("name", ["no_label", "_unlabeled", "Unlabelled", "-1"])
+def test_a_folder_for_images_without_a_label_is_no_class(tmp_path, name):
+    write_files(tmp_path, {f"{folder}/0.jpg": JPEG for folder in (name, "9", "10")})
+    assert dict(items(tmp_path)) == {f"{name}/0.jpg": None, "9/0.jpg": "9", "10/0.jpg": "10"}
+    assert opened(tmp_path).classes == ["9", "10"] and name in opened(tmp_path, trust_labels=True).classes
+
+
+STORED = dict.fromkeys(["00000/a.jpg", "00000/b.jpg", "00001/c.jpg"], JPEG)
+NOTES = {"00000/a.json": '{"kind": "cat"}', "00000/b.json": "{}", "00001/c.json": '{"kind": "dog"}'}
+
+
+@pytest.mark.parametrize(
+    ("files", "settings"),
+    [({"metadata.csv": "file_name,label\n00001/c.jpg,dog\n00000/a.jpg,cat"}, {}), (NOTES, {"label_field": "kind"}),
+     ({"00000/metadata.jsonl": '{"file_name": "a.jpg", "kind": "cat"}', "00001/metadata.csv": "c.jpg,dog"}, {})],
+)  # fmt: skip
+def test_labels_beside_the_images_go_before_folders(tmp_path, files, settings, caplog):
+    assert names(write_files(tmp_path, STORED | files), **settings) == ["cat", None, "dog"] and not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("files", "words"),
+    [(NOTES, "Set label_field"), ({"metadata.csv": "file_name,text\n00000/a.jpg,a cat"}, "metadata.csv gives no")],
+)
+def test_storage_folders_are_no_classes(tmp_path, files, words):
+    assert words in opened(write_files(tmp_path, STORED | files)).label_problem
+
+
+def test_folders_in_an_archive_with_a_metadata_file_are_doubted(tmp_path):
+    assert "metadata.csv" in opened(write_tar(tmp_path / "a.tar", STORED | {"metadata.csv": b""})).label_problem
 
 
 def test_missing_shards_are_named(data, tmp_path):
@@ -211,7 +251,7 @@ def test_the_names_of_shards_are_classes_only_if_they_look_it(tmp_path, stems, a
     ("files", "words"),
     [("train/cat/0.jpg val/cat/0.jpg", "train/ and val/ would be classes"),
      ("set/cat/0.jpg set/dog/0.jpg", "set/ would"), ("images/0.jpg masks/0.png", "images/ and masks/"),
-     ("River/0.jpg river/0.jpg", "'River' and 'river'")],
+     ("River/0.jpg river/0.jpg", "'River' and 'river'"), ("batch0/0.jpg batch1/0.jpg", "places of storage")],
 )  # fmt: skip
 def test_doubtful_folders_are_fit_for_training_and_say_why_they_have_no_labels(tmp_path, files, words):
     index = opened(write_files(tmp_path, dict.fromkeys(files.split(), JPEG)))

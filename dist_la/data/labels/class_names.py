@@ -1,21 +1,24 @@
 """Class names: where they come from when nothing states them, and when they are not to be believed."""
 
+import json
 import posixpath
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from itertools import accumulate, pairwise
+from typing import Any
 
 import numpy as np
 
 UNLABELLED = -1
 # Column headings, as `column_name` spells them, with the likeliest first.
 PATH_COLUMNS = ("path", "filepath", "filename", "file", "image", "imagepath", "key", "imageid")
-LABEL_COLUMNS = ("label", "class", "classname", "category", "target", "predictionstring")
 SPLITS = frozenset(("train", "training", "val", "valid", "validation", "test", "testing", "trainval", "dev", "eval"))
 _IMAGE_FOLDERS = frozenset(("images", "image", "imgs", "img", "photos", "pictures", "data", "dataset", "jpegimages"))
 _ANNOTATION_FOLDERS = frozenset(("masks", "labels", "annotations", "depth", "segmentationclass", "gt"))
 _NO_VALUE = frozenset(("NA", "N/A", "n/a", "#N/A", "NaN", "nan", "null", "NULL", "<NA>", "?"))
+_NO_CLASS = re.compile(r"(?i)[\W_]*(un|no|not|without)[\W_]?label(s|l?ed)?[\W_]*|-1(\.0+)?")
+_STORAGE = re.compile(r"(?i)(batch|part|shard|chunk|fold)[\W_]*\d+")
 
 
 def column_name(heading: str) -> str:
@@ -31,6 +34,31 @@ def number_classes(names: Sequence[str | None]) -> tuple[np.ndarray, list[str]]:
         classes.sort(key=int)
     position = {name: number for number, name in enumerate(classes)}
     return np.array([position[spelling[name]] if name else UNLABELLED for name in names], np.int32), classes
+
+
+def declared_classes(schema: Any) -> dict[str, list[str]]:
+    """The class names of each column of a Parquet file that `datasets` has marked as a ClassLabel."""
+    try:
+        features = json.loads((schema.metadata or {})[b"huggingface"])["info"]["features"]
+        return {name: list(map(str, each["names"])) for name, each in features.items() if "names" in each}
+    except (KeyError, TypeError, ValueError, AttributeError, RecursionError):
+        return {}
+
+
+def believed_labels(
+    labels: np.ndarray, classes: list[str], problem: str | None, doubt: str | None = None, trusted: bool = False
+) -> tuple[np.ndarray, list[str], str | None]:
+    """The labels and classes that can be used, and why there are none if the source seems to have some.
+
+    A `problem` rules them all out. Unless they are `trusted`, so does a doubt, and `no_label` or `-1` is no class.
+    """
+    if not problem and not trusted and (doubt := doubt or doubt_about(classes)):
+        problem = f"{doubt}. If the names are right, set trust_labels=true"
+    names = [None if problem or (not trusted and _NO_CLASS.fullmatch(name)) else name for name in classes]
+    if None not in names:
+        return labels, classes, problem
+    numbers, kept = number_classes([*names, None])
+    return numbers[labels], kept, problem
 
 
 def names_from_folders(keys_by_shard: Sequence[Sequence[str]]) -> list[str | None] | None:
@@ -63,10 +91,15 @@ def doubt_about(classes: Sequence[str]) -> str | None:
         return f"{_and(splits)} would be classes, but name splits. Name one split's folder as the source"
     if lower & _IMAGE_FOLDERS and lower <= _IMAGE_FOLDERS | _ANNOTATION_FOLDERS:
         return f"{_and(classes)} would be classes. Name the folder that holds a folder for each class"
+    if classes and all(map(_STORAGE.fullmatch, classes)):
+        return f"{some(classes, 3)} would be classes, but seem to be places of storage. Name a list that has the labels"
+    if known == {"-1", "1"}:
+        return "-1 could be a class or no label. Leave the label empty where an image has none"
     spellings: dict[str, str] = {}
     for name in classes:
         parts = [part.strip(" '\"") for part in re.split("[,;|]", name.strip("[]"))]
-        if re.fullmatch(r"\[?\d+([\s,;|]+\d+)+\]?", name) or (len(parts) > 1 and known.issuperset(parts)):
+        is_list = re.fullmatch(r"""\[?\d+([\s,;|]+\d+)+\]?|[\[{].*["'], ?["'].*""", name)
+        if is_list or (len(parts) > 1 and known.issuperset(parts)):
             return f"the label {name!r} seems to be several, and an image can have only one"
         if name in _NO_VALUE or re.fullmatch(r"#[A-Z/0]+[!?]", name):  # or a spreadsheet's error
             return f"{name!r} would be a class. Leave the label empty where an image has none"

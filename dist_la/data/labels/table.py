@@ -1,75 +1,100 @@
-"""Split the text of a list into cells, whatever its separator, and whatever title or header lies above its rows."""
+"""Read a table into rows of text: CSV with any usual separator, words between spaces, JSON, JSON Lines or Parquet."""
 
 import csv
 import io
+import json
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import islice
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 from dist_la.data.images.decode import IMAGE_SUFFIXES
-from dist_la.data.labels.class_names import LABEL_COLUMNS, PATH_COLUMNS, column_name
-from dist_la.data.transport.file import look_at
+from dist_la.data.labels.class_names import declared_classes
+from dist_la.data.transport.file import File, look_at, split
 from dist_la.data.transport.streams import open_file
 from dist_la.errors import UsageError
 
-MAX_LINE = 100_000  # characters
-_MAX_TITLE_LINES = 20
-_SEPARATORS = "\t,;|"
+MAX_LINE, MAX_BYTES = 100_000, 4 << 30
+_SEPARATORS = "\t,;| "
 _SUFFIX = rf"(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))})(?:#\d+)?"  # an index numbers the repeats of a key
 _IMAGE_KEY = re.compile(rf"{_SUFFIX}$", re.IGNORECASE)
 _HOLDS_KEY = re.compile(rf'{_SUFFIX}(?![^\s",;|])', re.IGNORECASE)
-_FILE_KEY = re.compile(r"/[^/\s]+$|\w\.[A-Za-z]\w{1,4}$")
-_SPACED = re.compile(rf'"?(.+?{_SUFFIX})"?(?:\s+"?(.*?)"?)?', re.IGNORECASE)  # a path may hold spaces
+_SPACED = re.compile(rf'(.+?{_SUFFIX})"?(\s.*)?', re.IGNORECASE)  # a path may hold spaces
 
 
 @dataclass(frozen=True)
-class Table:
+class Cells:
     name: str  # of the file, for messages
-    header: list[str]  # empty if there is none
-    rows: dict[int, list[str]]  # by line number
-    path_column: int
-    is_spaced: bool  # then each row is a path and the rest of its line
+    rows: dict[int, list[str]]  # by line number. Those of a text file include any title and header.
+    header: list[str] = field(default_factory=list)
+    is_spaced: bool = False  # then a cell is a word, or the start of a line up to the end of an image's name
 
 
 def is_image_key(cell: str) -> bool:
     return bool(_IMAGE_KEY.search(cell, max(0, len(cell) - 24)))
 
 
-def read_table(location: str) -> Table:
-    file = look_at(location)
-    with open_file(file) as stream:
-        numbered = _lines(io.TextIOWrapper(stream, encoding="utf-8-sig"), file.name)
-        top = list(islice(numbered, 1000))  # which decide the layout, so that no other kind of file is read whole
-        first, separator, header, path_column = _find_layout(file.name, top)
-        rows = dict(_rows([*top[first:], *numbered], separator, file.name))
-    return Table(file.name, header, rows, path_column, separator == " ")
+def read_cells(location: str, *more_parquet: str) -> Cells:
+    file, suffix = look_at(location), split(location)[1].rpartition(".")[2].lower()
+    try:
+        if suffix == "parquet":
+            files = [file, *map(look_at, more_parquet)]
+            return _from_records(file.name, [record for each in files for record in _parquet_records(each)])
+        if file.size > MAX_BYTES:
+            raise UsageError(f"{file.name} is over the limit of {MAX_BYTES:,} bytes for a list")
+        with open_file(file) as stream:
+            text = io.TextIOWrapper(stream, encoding="utf-8-sig")
+            if suffix == "json":
+                records = json.load(text)
+                if isinstance(records, dict):  # from each image to its label, or to its fields
+                    records = [{"key": key, "value": value} for key, value in records.items()]
+                return _from_records(file.name, records)
+            lines = list(_lines(text, file.name))
+        if suffix in ("jsonl", "ndjson"):
+            return _from_records(file.name, [json.loads(line) for _, line in lines])
+    except UnicodeError:
+        raise UsageError(f"{file.name} is not a list in UTF-8. In a spreadsheet, save it as 'CSV UTF-8'") from None
+    except UsageError:
+        raise
+    except (ValueError, TypeError, RecursionError) as error:
+        raise UsageError(f"{file.name} is not a list in the format .{suffix} ({error})") from None
+    separator = max(_SEPARATORS, key=lambda each: sum(_separates(each, line) for _, line in lines[:200]))
+    return Cells(file.name, dict(_rows(lines, separator, file.name)), is_spaced=separator == " ")
 
 
 def _lines(text: io.TextIOWrapper, name: str) -> Iterator[tuple[int, str]]:
-    """The numbered lines, without blank ones and comments. `#1.jpg` is no comment."""
-    try:
-        for number, line in enumerate(iter(lambda: text.readline(MAX_LINE + 1), ""), 1):
-            if "\0" in line:
-                raise UnicodeError
-            if len(line) > MAX_LINE:
-                raise UsageError(f"{name}, line {number} is over the limit of {MAX_LINE:,} characters")
-            line = line.strip(" \n")
-            if line.strip(_SEPARATORS + ' "') and (line[0] != "#" or _HOLDS_KEY.search(line)):
-                yield number, line
-    except UnicodeError:
-        raise UsageError(f"{name} is not a list in UTF-8. In a spreadsheet, save it as 'CSV UTF-8'") from None
+    """The numbered lines, without blank ones and comments. `#1.jpg` and the header `#,path` are no comments."""
+    for number, line in enumerate(iter(lambda: text.readline(MAX_LINE + 1), ""), 1):
+        if "\0" in line:
+            raise UnicodeError
+        if len(line) > MAX_LINE:
+            raise UsageError(f"{name}, line {number} is over the limit of {MAX_LINE:,} characters")
+        line = line.strip(" \n")
+        if line.strip(_SEPARATORS + '"') and (line[0] != "#" or re.match("#[,;\t]", line) or _HOLDS_KEY.search(line)):
+            yield number, line
+
+
+def _separates(separator: str, line: str) -> bool:
+    """Whether it cuts the line into several cells, and leaves nothing stuck to the end of an image's name."""
+    cells = _words(line) if separator == " " else next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+    return len(cells) > 1 and (not _HOLDS_KEY.search(line) or any(is_image_key(cell.strip()) for cell in cells))
+
+
+def _words(line: str) -> list[str]:
+    path, rest = ([match[1]], match[2] or "") if (match := _SPACED.fullmatch(line)) else ([], line)
+    return [word.strip('"\t') for word in path + re.findall(r'"[^"]*"|\S+', rest)]
 
 
 def _rows(lines: Sequence[tuple[int, str]], separator: str, name: str) -> Iterator[tuple[int, list[str]]]:
     if separator == " ":
-        yield from ((number, _split(line, separator)) for number, line in lines)
+        yield from ((number, _words(line)) for number, line in lines)
         return
     reader, done = csv.reader((f"{line}\n" for _, line in lines), delimiter=separator, skipinitialspace=True), 0
     try:
         for cells in reader:
             # A quoted note may run over several lines, but it must not swallow rows.
-            if reader.line_num > done + 1 and any(_HOLDS_KEY.search(cell.partition("\n")[2]) for cell in cells):
+            if reader.line_num > done + 1 and any(_is_rows(cell.partition("\n")[2], separator) for cell in cells):
                 raise csv.Error
             yield lines[done][0], [cell.strip() for cell in cells]
             done = reader.line_num
@@ -77,51 +102,49 @@ def _rows(lines: Sequence[tuple[int, str]], separator: str, name: str) -> Iterat
         raise UsageError(f"{name}, line {lines[done][0]} opens a quotation mark that is not closed") from None
 
 
-def _split(line: str, separator: str) -> list[str]:
-    if separator != " ":
-        return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
-    match = _SPACED.fullmatch(line.strip())
-    return [match[1], match[2] or ""] if match else line.split()
+def _is_rows(text: str, separator: str) -> bool:
+    return bool(_HOLDS_KEY.search(text)) or (separator in text and text.endswith("\n"))
 
 
-def _find_layout(name: str, lines: Sequence[tuple[int, str]]) -> tuple[int, str, list[str], int]:
-    """The position of the first row among `lines`, the separator, the header if any, and the column of the paths."""
-    texts = [line for _, line in lines]
-    for position, text in enumerate(texts[:_MAX_TITLE_LINES]):
-        if text.startswith("#"):
-            continue
-        for separator in [each for each in _SEPARATORS if each in text] + [" "]:
-            cells = _split(text, separator)
-            if any(map(is_image_key, cells)):
-                return _layout_around(texts, position, separator, cells)
-            headings = list(map(column_name, cells))
-            if set(headings) & set(PATH_COLUMNS) and set(headings) & set(LABEL_COLUMNS):
-                below = [_split(each, separator) for each in texts[position + 1 :][:100]]
-                return position + 1, separator, cells, _path_column(headings, below)
-    raise UsageError(f"{name} is not a list of images: expected lines such as `cats/1.jpg cat`")
+def _parquet_records(file: File) -> list[dict[str, Any]]:
+    """The rows without their bytes, and with names in place of the numbers of declared classes."""
+    from pyarrow import parquet
+
+    with open_file(file) as stream:
+        stored = parquet.ParquetFile(stream)
+        plain = [
+            each.path
+            for each in stored.schema
+            if each.physical_type != "BYTE_ARRAY" or each.logical_type.type != "NONE"
+        ]
+        records: list[dict[str, Any]] = stored.read(plain, use_threads=False).to_pylist()
+    for column, classes in declared_classes(stored.schema_arrow).items():
+        names = dict(enumerate(classes))
+        for record in records:
+            record[column] = names.get(record.get(column, -1))
+    return records
 
 
-def _path_column(headings: list[str], rows: list[list[str]]) -> int:
-    """Of the columns whose heading suits a path, the first that holds images' names, or else the likeliest."""
-    named = [headings.index(heading) for heading in PATH_COLUMNS if heading in headings]
-    holding = (column for column in named if any(any(map(is_image_key, row[column : column + 1])) for row in rows))
-    return next(holding, named[0])
+def _from_records(name: str, records: Iterable[Any]) -> Cells:
+    """A nested field becomes a column with a dotted heading. Several values in one are written as a JSON list."""
+    rows = []
+    for record in records:
+        rows.append(row := defaultdict[str, dict[str, None]](dict))
+        for heading, value in _fields(record, ""):
+            row[heading][value] = None
+    header = list(dict.fromkeys(heading for row in rows for heading in row))
+    texts = (
+        [json.dumps([*row[each]]) if len(row[each]) > 1 else "".join(row[each]) for each in header] for row in rows
+    )
+    return Cells(name, dict(enumerate(texts, 1)), header)
 
 
-def _layout_around(
-    texts: list[str], position: int, separator: str, cells: list[str]
-) -> tuple[int, str, list[str], int]:
-    """The layout of a list with no known header, whose first row with an image's name is `cells`."""
-    if separator == " " and not cells[-1]:  # this row's label is missing, and its separator with it
-        later = [text for text in texts if not is_image_key(text.strip('"'))]
-        used = (each for each in _SEPARATORS for text in later if any(map(is_image_key, _split(text, each)[:1])))
-        separator = next(used, separator)
-    column = next(column for column, cell in enumerate(cells) if is_image_key(cell))
-    while position:  # rows above it may name other kinds of file
-        above = _split(texts[position - 1], separator)
-        key = above[column] if column < len(above) else ""
-        if not texts[position - 1].startswith("#") and not (_FILE_KEY.search(key) and len(above) <= max(2, len(cells))):
-            is_header = len(above) == len(cells) and column_name(key) in PATH_COLUMNS
-            return position, separator, above if is_header else [], column
-        position -= 1
-    return 0, separator, [], column
+def _fields(value: Any, heading: str) -> Iterator[tuple[str, str]]:
+    if isinstance(value, dict):
+        for name, inner in value.items():
+            yield from _fields(inner, f"{heading}.{name}" if heading else name)
+    elif isinstance(value, list):
+        for position, inner in enumerate(value, 1):  # a record that is itself a list has numbered columns
+            yield from _fields(inner, heading or str(position))
+    elif value is not None and value == value:  # pandas writes NaN for a missing value
+        yield heading, str(value).strip()

@@ -5,6 +5,7 @@ import itertools
 import os
 import re
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -15,6 +16,7 @@ from braceexpand import braceexpand
 from dist_la.config.locations import is_http, is_remote, redact
 from dist_la.data.images.decode import is_clutter, is_image_name
 from dist_la.data.transport.file import list_remote
+from dist_la.data.transport.retry import Refused
 from dist_la.errors import UsageError
 from dist_la.storage import outputs
 
@@ -89,7 +91,8 @@ def _outputs_in(folder: Path, names: set[str], is_root: bool) -> Collection[str]
 
 
 def _match(pattern: str, with_outputs: bool) -> Listing:
-    root = Path(re.split(r"[{*?\[]", pattern)[0] + "x").parent
+    # A folder that exists under just its name, such as `set [2024]`, is no pattern.
+    root = next(folder for folder in Path(pattern).parents if os.path.isdir(folder))  # noqa: PTH112
 
     @cache
     def outputs_in(folder: Path) -> Collection[str]:
@@ -100,10 +103,10 @@ def _match(pattern: str, with_outputs: bool) -> Listing:
         return folder != root and (folder.name in outputs_in(folder.parent) or lies_in_output(folder.parent))
 
     paths: list[str] = []
-    for name in expand_braces(pattern):
-        if not (matches := sorted(glob.glob(name, recursive=True))):  # noqa: PTH207 (the pattern is absolute)
-            raise UsageError(f"found nothing at {name}")
-        for match in map(Path, matches):
+    for name in expand_braces(Path(pattern).relative_to(root).as_posix()):
+        if not (matches := sorted(glob.glob(name, root_dir=root, recursive=True))):  # noqa: PTH207
+            raise UsageError(f"found nothing at {root / name}")
+        for match in map(root.joinpath, matches):
             path = match.relative_to(root).as_posix()
             if match == root or not (match.name in outputs_in(match.parent) or lies_in_output(match.parent)):
                 paths += sorted(_walk(match, f"{path}/", with_outputs)) if match.is_dir() else [path]
@@ -115,6 +118,9 @@ def _list_remote(location: str) -> Listing:
 
     place, mark, query = location.partition("?") if is_http(location) else (location, "", "")
     fixed = re.split(r"[{*]" if is_http(location) else r"[{*?\[]", place)[0]
+    if "[" in (literal := re.split(r"[{*?]", place)[0]).rpartition("/")[0] and not is_http(location):
+        with suppress(Refused):  # a folder that exists under just its name is no pattern
+            fixed = literal if list_remote(literal.rpartition("/")[0], 2) else fixed
     if fixed == place and not is_image_name(place):
         entries = list_remote(location)
         return Listing(location, sorted(path for path in entries if not is_clutter(path)), entries)

@@ -1,19 +1,20 @@
 """Parquet files with an image's bytes in each row, as Hugging Face's `datasets` writes them."""
 
 import io
-import json
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import accumulate, compress, pairwise
 from typing import Any
 
 import numpy as np
 
 from dist_la.config.data import ReadingSettings
 from dist_la.data.images.decode import Unreadable
-from dist_la.data.labels.class_names import LABEL_COLUMNS, PATH_COLUMNS, column_name
+from dist_la.data.labels.class_names import PATH_COLUMNS, column_name, declared_classes
 from dist_la.data.sources.shard import PLACE, WHOLE_GROUPS, Content, Samples, Shard
 from dist_la.data.transport.streams import open_file, require_unchanged
 from dist_la.errors import UsageError
@@ -23,6 +24,7 @@ _MAGIC = b"PAR1"
 _MAX_FOOTER_BYTES = 256 << 20
 _MAX_REQUEST = 32 << 20  # a larger row group is streamed
 _USUAL_IMAGE_COLUMNS = ("image", "img", "jpg")
+_LABEL_COLUMNS = ("label", "class", "classname", "category", "target")
 
 
 @dataclass(frozen=True)
@@ -42,22 +44,51 @@ class Parquet(Shard):
             metadata = _parse_footer(footer)
             columns = _Columns.choose(metadata, reading, self.file.name)
             paths, labels = self._read_small_columns(footer, [columns.path, columns.label])
-            groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
-            lengths = [group.num_rows for group in groups]
-            sizes = [group.column(columns.image).total_compressed_size // max(1, group.num_rows) for group in groups]
+            chunks = [metadata.row_group(group).column(columns.image) for group in range(metadata.num_row_groups)]
+            lengths = [metadata.row_group(group).num_rows for group in range(len(chunks))]
+            places = np.zeros(sum(lengths), [*PLACE, ("group", "<i4"), ("row", "<i4"), ("column", "<i4")])
+            places["offset"], places["column"] = np.arange(len(places)), columns.image
+            has_bytes = np.ones(len(places), bool)
+            for group, (start, stop) in enumerate(pairwise(accumulate(lengths, initial=0))):
+                part, statistics = places[start:stop], chunks[group].statistics
+                part["group"], part["row"] = group, np.arange(len(part))
+                part["size"] = chunks[group].total_compressed_size // max(1, len(part))
+                if statistics and statistics.null_count:  # as img2dataset writes for a download that failed
+                    contents = replace(self, header=footer).read(part, ())
+                    has_bytes[start:stop] = [isinstance(content, bytes) for content in contents]
         require_unchanged(self.file)
-        places = np.zeros(sum(lengths), [*PLACE, ("group", "<i4"), ("row", "<i4"), ("column", "<i4")])
-        places["offset"], places["size"], places["column"] = (
-            np.arange(len(places)),
-            np.repeat(sizes, lengths),
-            columns.image,
+        keys = [str(path) if path else f"{self.stem}/{row}" for row, path in enumerate(paths) if has_bytes[row]]
+        if not keys and any(paths) and columns.path != "key":
+            raise UsageError(f"{self.file.name} has paths but no images. Name it as a list: FILE.parquet::FOLDER")
+        names, problem = _class_names(list(compress(labels, has_bytes)), columns.classes, self.file.name)
+        return Samples(
+            keys,
+            names,
+            places[has_bytes],
+            "declared" if columns.classes else "given",
+            columns.problem or problem,
+            columns.unused + Counter({"rows without bytes": len(places) - len(keys)}),
+            np.unique(places["group"][has_bytes], return_counts=True)[1].tolist(),
+            header=footer,
+            checksum=columns.image if columns.unused else 0,  # so that two columns of one file have two fingerprints
         )
-        places["group"] = np.repeat(np.arange(len(groups)), lengths)
-        places["row"] = places["offset"] - np.repeat(np.cumsum([0, *lengths])[:-1], lengths)
-        keys = [str(path) if path else f"{self.stem}/{row}" for row, path in enumerate(paths)]
-        names, problem = _class_names(labels, columns.classes, self.file.name)
-        naming: Any = "declared" if columns.classes else "given"
-        return Samples(keys, names, places, naming, columns.problem or problem, columns.unused, lengths, header=footer)
+
+    def has_only_paths(self) -> bool:
+        """Whether the file names its images and does not hold them, which makes it a list."""
+        with self._parsing():
+            metadata = _parse_footer(self._read_footer())
+            if not (images := _image_columns(metadata)) or not metadata.num_rows:
+                return not images
+            chunks = {
+                chunk.path_in_schema: chunk for chunk in map(metadata.row_group(0).column, range(metadata.num_columns))
+            }
+            stored = [chunks.get(f"{name}.bytes") for name in images]
+            return all(chunk and chunk.statistics and not chunk.statistics.num_values for chunk in stored)
+
+    def stamps(self, places: np.ndarray, keys: Iterable[str]) -> np.ndarray:
+        """Each column of a row is another image."""
+        stamps = super().stamps(places, keys)
+        return np.where(stamps, stamps + ((places["column"].astype(np.uint64) + 1) << 40), 0)
 
     def _read_footer(self) -> bytes:
         if not self.file.has_ranges:
@@ -145,12 +176,13 @@ class _Columns:
     def choose(cls, metadata: Any, reading: ReadingSettings, shard: str) -> "_Columns":
         schema = metadata.schema.to_arrow_schema()
         stored = [metadata.schema.column(number).path for number in range(metadata.num_columns)]
-        images = [each.name for each in schema if "binary" in str(each.type) and "list" not in str(each.type)]
-        images = [name for name in images if name in stored or f"{name}.bytes" in stored]
+        images = _image_columns(metadata)
         usual = [name for name in images if len(images) == 1 or name in _USUAL_IMAGE_COLUMNS]
         image = reading.image_column or (usual[0] if len(usual) == 1 else None)
         if not images:
-            raise UsageError(f"{shard} has no column of image bytes. Its columns are {', '.join(schema.names)}")
+            raise UsageError(
+                f"{shard} has no column of image bytes. If it lists paths, name it as FILE.parquet::FOLDER"
+            )
         if image not in images:
             raise UsageError(f"{shard} has images in {', '.join(images)}. Choose one of these with image_column")
         unused = Counter({f"in the column {name} (choose with `image_column`)": metadata.num_rows for name in images})
@@ -158,8 +190,8 @@ class _Columns:
         paths = [f"{image}.path", *(name for name in schema.names if column_name(name) in PATH_COLUMNS)]
         path = next((name for name in paths if name in stored and name not in images), None)
 
-        classes = _declared_classes(schema)
-        labels = list(classes) or [name for name in schema.names if column_name(name) in LABEL_COLUMNS]
+        classes = declared_classes(schema)
+        labels = list(classes) or [name for name in schema.names if column_name(name) in _LABEL_COLUMNS]
         label, problem = reading.label_column or ("label" if "label" in labels else next(iter(labels), None)), None
         if label and label not in schema.names:
             problem = f"{shard} has no label_column={label}. Its columns are {', '.join(schema.names)}"
@@ -171,13 +203,10 @@ class _Columns:
         return cls(position, path, None if problem else label, classes.get(label or "", []), problem, unused)
 
 
-def _declared_classes(schema: Any) -> dict[str, list[str]]:
-    """The class names of each column that `datasets` has marked as a ClassLabel."""
-    try:
-        features = json.loads((schema.metadata or {})[b"huggingface"])["info"]["features"]
-        return {name: list(map(str, each["names"])) for name, each in features.items() if "names" in each}
-    except (KeyError, TypeError, ValueError, AttributeError, RecursionError):
-        return {}
+def _image_columns(metadata: Any) -> list[str]:
+    """The columns of bytes, and those in which `datasets` keeps an image's `bytes` and `path`."""
+    types = {each.name: str(each.type) for each in metadata.schema.to_arrow_schema()}
+    return [name for name, kind in types.items() if re.fullmatch(r"\w*binary.*|struct<.*\bbytes: \w*binary.*", kind)]
 
 
 def _class_names(labels: Sequence[Any], classes: Sequence[str], shard: str) -> tuple[list[str | None], str | None]:

@@ -3,18 +3,24 @@
 import os
 import re
 from collections import Counter
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import compress
 from pathlib import Path
 
 from dist_la.config import absolute_path
 from dist_la.config.data import ReadingSettings
 from dist_la.config.locations import LIST_ROOT, is_http, is_remote, redact, split_list
 from dist_la.data.images.decode import is_image_name
-from dist_la.data.labels.lists import LabelList, read_list
+from dist_la.data.labels.class_names import SPLITS
+from dist_la.data.labels.key_column import NoKeyColumn, paths_in_folder
+from dist_la.data.labels.lists import ABSENT, SUFFIXED, LabelList, ListFile, read_list
+from dist_la.data.labels.table import read_cells
 from dist_la.data.sources.find_files import Listing, expand_braces, list_files
 from dist_la.data.sources.folder import Folder
+from dist_la.data.sources.folder_labels import labels_in_folder
 from dist_la.data.sources.manifest import MANIFEST, PACK_INDEX, UNFINISHED, read_manifest
 from dist_la.data.sources.parquet import Parquet
 from dist_la.data.sources.shard import Shard, count_suffixes
@@ -26,7 +32,7 @@ from dist_la.data.transport.retry import Refused
 from dist_la.errors import UsageError
 
 KINDS: tuple[type[Shard], ...] = (Tar, Parquet, Zip)  # a folder that holds several kinds stands for the first
-_LIST_SUFFIXES = (".csv", ".tsv", ".txt")
+_LIST_SUFFIXES = (".csv", ".tsv", ".txt", ".lst", ".json", ".jsonl")  # of a remote list. A local one may have any.
 _OTHER_FORMATS = {
     "an archive of a kind that cannot be read. Unpack it, or make it a .tar, .tar.gz or .zip": (
         *(".xz", ".txz", ".bz2", ".tbz2", ".zst", ".lz4", ".gz", ".7z", ".rar", ".iso"),
@@ -36,30 +42,49 @@ _OTHER_FORMATS = {
         *(".h5", ".hdf5", ".npy", ".npz", ".pt", ".pkl", ".mat", ".arrow", ".tfrecord", ".rec", ".mdb", ".lmdb"),
     ),
 }
-_SPLIT_WORDS = {"train", "training", "val", "valid", "validation", "test"}  # in the names of shards
+_SPLIT_WORD = re.compile(rf"({'|'.join(sorted(SPLITS))})(?:set|data|images)?")  # in the names of shards
 _THREADS = 16  # they hide the latency of network storage
 
 
 @dataclass(frozen=True)
 class Resolved:
     shards: list[Shard]
-    listed: LabelList | None = None
+    listed: LabelList | None = None  # the labels of a folder's images, if its inner folders are not the classes
+    list_file: ListFile | None = None  # chooses and labels among the images of shards, once these are known
     inner_folder: str | None = None  # of a zip archive: only this is meant
     counts: dict[str, int] = field(default_factory=dict)  # of images, by location, as a manifest has them
     passed_over: Counter[str] = field(default_factory=Counter)
+    other_files: Sequence[str] = ()  # of a folder of images
+    mixed_splits: Sequence[str] = ()  # if the shards' names or manifests show more than one
+    doubt: str | None = None  # why a folder's inner folders may be no classes
 
 
 def resolve(source: str, reading: ReadingSettings) -> Resolved:
     """List the source and look at each shard, without reading any."""
-    listed, images = split_list(source)
-    listed, images = listed and _absolute(listed), _absolute(images)
-    if listed is None and _is_list(images):
-        listed, images = images, _as_folder(split(images)[0])
-    found = _resolve_list(read_list(listed, reading), images) if listed else _resolve_images(images)
+    listed, images = list_and_images(source)
+    if listed:
+        found = _resolve_list(read_list(listed, reading), images, names_folder=LIST_ROOT in source)
+    elif isinstance(first := (found := _resolve_images(images)).shards[0], Folder):
+        labels, doubt, used = labels_in_folder(first, found.other_files, reading)
+        found = replace(found, listed=labels, doubt=doubt, passed_over=found.passed_over - count_suffixes(used))
+    elif _has_only_paths(first) and not found.mixed_splits:
+        table = read_cells(*(shard.file.location for shard in found.shards))
+        found = _resolve_list(ListFile(table, reading), split(first.file.location)[0], names_folder=False)
     if reading.cache_dir and is_remote(images):
         cache = NodeCache(reading.cache_dir, int(reading.cache_gb * 1e9))
         return replace(found, shards=[replace(shard, file=replace(shard.file, cache=cache)) for shard in found.shards])
     return found
+
+
+def list_and_images(source: str) -> tuple[str | None, str]:
+    """A source's list, if it has one, and where its keys start: after `::`, or else in the list's folder."""
+    listed, images = split_list(source)
+    listed, images = listed and _absolute(listed), _absolute(images)
+    return (images, _as_folder(split(images)[0])) if listed is None and _is_list(images) else (listed, images)
+
+
+def _has_only_paths(shard: Shard) -> bool:
+    return isinstance(shard, Parquet) and not shard.file.is_remote and shard.has_only_paths()
 
 
 def _absolute(location: str) -> str:
@@ -92,12 +117,14 @@ def _refuse_other_formats(name: str, shown: str) -> None:
             raise UsageError(f"{shown} is {advice}")
 
 
-def _resolve_list(listed: LabelList, images: str) -> Resolved:
+def _resolve_list(list_file: ListFile, images: str, names_folder: bool) -> Resolved:
     """A list whose keys are paths in the folder `images`, or else the keys of that source."""
-    if not _is_folder(images):
-        if isinstance((found := _resolve_images(images)).shards[0], Folder):  # a pattern, which has its folder
-            return _resolve_list(listed, _as_folder(found.shards[0].file.location))
-        return replace(found, listed=listed)
+    if found := None if _is_folder(images) else _resolve_images(images):
+        if _has_only_paths(found.shards[0]):
+            return _resolve_list(list_file, split(found.shards[0].file.location)[0], names_folder)
+        if not isinstance(found.shards[0], Folder):
+            return replace(found, list_file=list_file)
+        images = _as_folder(found.shards[0].file.location)  # of a pattern
     entries = list_remote(images) if is_remote(images) and not is_http(images) else {}
 
     def exists(key: str) -> bool:
@@ -107,30 +134,20 @@ def _resolve_list(listed: LabelList, images: str) -> Resolved:
             return bool(look_at(join(images, key)))
         return False
 
-    if listed.odd_lines:
+    if not (keys := paths_in_folder(list_file.table, list_file.reading.key_column, exists, not is_http(images))):
         with suppress(Refused):  # a server need have no index page
-            listed = listed.with_suffixes(filter(is_image_name, entries or list_files(images).paths))
-    if not is_http(images):
-        listed = listed.with_accents_as_stored(exists)
-    if paths := listed.in_folder(exists):
-        return _listed_files(paths, images, entries)
-    with suppress(Refused):
-        if not isinstance((found := _resolve_images(images)).shards[0], Folder):
-            return replace(found, listed=listed)
-    raise UsageError(
-        f"{listed.name} lists {redact(next(iter(listed.labels)))}, which is not in {redact(images)}. "
-        f"Name the folder: {split(listed.name)[1]}{LIST_ROOT}FOLDER"
-    )
-
-
-def _listed_files(listed: LabelList, folder: str, entries: dict[str, tuple[int, str]]) -> Resolved:
-    others = {key: line for key, line in listed.odd_lines.items() if not key.startswith("#")}
-    for key, line in others.items():
-        if not re.search(r"\.[A-Za-z]\w*$", key):
-            raise UsageError(f"{listed.name}, line {line}: {key!r} does not name an image in {redact(folder)}")
-    if not (labels := {key: name for key, name in listed.labels.items() if is_image_name(key)}):
-        raise UsageError(f"{listed.name} lists no images, but files such as {next(iter(listed.labels))}")
-    shard = Folder(File(folder, redact(folder)), keys=list(labels), listing=entries)
+            found = found or _resolve_images(images)
+            if not isinstance(folder := found.shards[0], Folder):
+                return replace(found, list_file=list_file)
+            keys = list(folder.keys)
+    try:
+        listed, ids = list_file.find_in(keys, redact(images))
+    except NoKeyColumn as error:
+        advice = "" if names_folder else f". If its images lie elsewhere, add {LIST_ROOT}FOLDER to its name"
+        raise UsageError(f"{error}{advice}") from None
+    others = {key for key in compress(listed.labels, ids == ABSENT) if not is_image_name(key) and SUFFIXED.search(key)}
+    labels = {key: name for key, name in listed.labels.items() if key not in others}
+    shard = Folder(File(images, redact(images)), keys=list(labels), listing=entries)
     return Resolved([shard], replace(listed, labels=labels), passed_over=count_suffixes(list(others)))
 
 
@@ -187,7 +204,7 @@ def _choose_files(listing: Listing, source: str) -> Resolved:
         raise UsageError(f"{source} holds both shards ({shards[0]}) and images ({images[0]}). Name one by a pattern")
     if images:
         folder = Folder(File(root, redact(root)), keys=images, listing=listing.entries)
-        return Resolved([folder], passed_over=count_suffixes(others))
+        return Resolved([folder], passed_over=count_suffixes(others), other_files=others)
     if not kind:
         if {"features.json", "features.npy"} <= set(others):
             raise UsageError(f"{source} holds features from `embed`, but this command needs the images themselves")
@@ -216,7 +233,7 @@ def _refuse_unfinished(folder: str) -> None:
 
 
 def _with_counts(found: Resolved, whole_folder: list[str] | None) -> Resolved:
-    """Add the manifests' counts. If the shards are all of a folder, with these paths, they must be one whole split."""
+    """Add the manifests' counts. If the shards are all of a folder, with these paths, none may be missing."""
     locations = {shard.file.location for shard in found.shards}
     folders = {folder for folder, name in map(split, locations) if name.lower().endswith(Tar.SUFFIXES)}
     for folder in folders:
@@ -229,10 +246,9 @@ def _with_counts(found: Resolved, whole_folder: list[str] | None) -> Resolved:
         if not locations.isdisjoint(counts)
     }
     if whole_folder:
-        words = {word.lower() for path in whole_folder for word in re.findall("[A-Za-z]+", path)}
-        for mixed in (sorted(splits), sorted(words & _SPLIT_WORDS)):
-            if len(mixed) > 1:
-                raise UsageError(f"this source would mix {' and '.join(mixed)}. Name one by a folder or pattern")
+        words = [map(_SPLIT_WORD.fullmatch, re.findall("[a-z]+", path.lower())) for path in whole_folder]
+        named = {"-".join(sorted({match[1] for match in matches if match})) for matches in words} - {""}
+        found = replace(found, mixed_splits=next((sorted(each) for each in (splits, named) if len(each) > 1), ()))
         if missing := sorted({location for counts in splits.values() for location in counts} - locations):
             raise UsageError(f"{MANIFEST} lists {len(missing)} shards that are missing, such as {redact(missing[0])}")
     return replace(found, counts={location: count for counts in splits.values() for location, count in counts.items()})

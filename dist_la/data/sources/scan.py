@@ -19,13 +19,13 @@ from dist_la.data.labels.lists import LabelList
 from dist_la.data.sources.folder import Folder
 from dist_la.data.sources.manifest import read_pack_indexes
 from dist_la.data.sources.scan_cache import Tables, cache_path, cached
-from dist_la.data.sources.shard import Samples, Shard
+from dist_la.data.sources.shard import METADATA, Samples, Shard
 from dist_la.errors import UsageError
 from dist_la.runtime.progress import Progress
 from dist_la.runtime.watchdog import enter_phase
 from dist_la.runtime.world import World
 
-_RULES = 3  # raise this when scanning changes, so that cached indexes are built again
+_RULES = 4  # raise this when scanning changes, so that cached indexes are built again
 _SETTINGS_THAT_MATTER = {"member", "label_field", "image_column", "label_column"}
 _THREADS, _STREAM_THREADS = 8, 2
 _may_download = ContextVar("may_download", default=True)
@@ -114,7 +114,7 @@ def join_samples(source: str, shards: Sequence[Shard], scanned: Sequence[Samples
     keys = [samples.keys for samples in scanned]
     bounds, key_table = np.cumsum([0, *groups]), key_arrays(*keys)
     facts = [classes, [samples.checksum for samples in scanned]]
-    about = {
+    about: dict[str, Any] = {
         "classes": classes,
         "fingerprint": fingerprint_of(facts, labels, key_table["key_bytes"], bounds, places["size"]),
         "label_problem": next((samples.label_problem for samples in scanned if samples.label_problem), None),
@@ -124,6 +124,9 @@ def join_samples(source: str, shards: Sequence[Shard], scanned: Sequence[Samples
         "lengths": lengths,
         "header_lengths": [len(samples.header) for samples in scanned],
     }
+    is_by_folders = all(samples.naming in ("folders", "shard") for samples in scanned)
+    if classes and is_by_folders and (name := next(filter(METADATA.search, about["passed_over"]), None)):
+        about["doubt"] = f"folders would be classes, but {name} may have the labels. Unpack the archive"
     if not np.diff(np.sort(np.fromiter(map(hash, chain(*keys)), np.int64))).all():  # far smaller than a set of keys
         key_table = key_arrays(_numbered_repeats(list(chain(*keys))))
     headers = np.frombuffer(b"".join(samples.header for samples in scanned), np.uint8)

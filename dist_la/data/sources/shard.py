@@ -19,6 +19,7 @@ Content = bytes | Unreadable
 MAX_IMAGE_BYTES = 1 << 30
 WHOLE_GROUPS = 0  # as a block size: a read cannot start in the middle of a shard, or of a Parquet row group
 NO_DIGEST = 0
+METADATA = re.compile(r"(^|/)metadata\.(csv|jsonl|parquet)$")  # Hugging Face's name for the list of a folder's images
 
 # Where an image lies. A kind may add fields of its own.
 PLACE = [
@@ -96,7 +97,13 @@ class Shard(ABC):
 
 
 def count_suffixes(paths: Sequence[str]) -> Counter[str]:
-    return Counter(posixpath.splitext(path)[1].lower()[:12] or "without a suffix" for path in paths)
+    """How many of the files have each suffix. A file of labels counts under its whole name."""
+    return Counter(
+        posixpath.basename(path)
+        if METADATA.search(path)
+        else posixpath.splitext(path)[1].lower()[:12] or "without a suffix"
+        for path in paths
+    )
 
 
 def too_large() -> Unreadable:

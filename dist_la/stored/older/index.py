@@ -14,11 +14,9 @@ from dist_la.config.data import ReadingSettings
 from dist_la.config.locations import split_list
 from dist_la.data.index import Index, index_from
 from dist_la.data.labels.class_names import names_from_folders, number_classes
-from dist_la.data.labels.lists import labelled_by
-from dist_la.data.labels.table import read_table
 from dist_la.data.sources.find_files import list_files
 from dist_la.data.sources.folder import Folder
-from dist_la.data.sources.resolve import Resolved, resolve
+from dist_la.data.sources.resolve import Resolved, list_and_images, resolve
 from dist_la.data.sources.scan import folder_tables, join_samples, scan_together
 from dist_la.data.sources.scan_cache import Tables
 from dist_la.data.sources.shard import Samples
@@ -61,18 +59,16 @@ def _folder_candidates(source: str, reading: ReadingSettings) -> Iterator[Tables
     found = resolve(source, reading)
     folder = found.shards[0]
     assert isinstance(folder, Folder)
-    if not found.listed:
+    if not list_and_images(source)[0]:
         for paths in (folder.keys, list_files(source, with_outputs=True).paths):
             if keys := list(filter(_was_image, paths)):
                 yield folder_tables(replace(folder, keys=keys), None, reading)
         return
-    # Any column may have been taken for the labels, or none.
-    table = read_table(split_list(source)[0] or source)
-    for column in [None, *range(min(20, max(map(len, table.rows.values()))))]:
-        listed = labelled_by(table, column).without_comments(lambda key: False)
-        if listed := listed.in_folder(set(folder.keys).__contains__):  # type: ignore[assignment]
-            listed = replace(listed, labels={key: name for key, name in listed.labels.items() if _was_image(key)})
-            yield folder_tables(replace(folder, keys=list(listed.labels)), listed, reading)
+    # The rest of each line may have been taken for the label, or any column, or none: no list has a 999th.
+    for column in [None, "999", *map(str, range(1, 21))]:
+        if listed := resolve(source, reading.model_copy(update={"label_column": column, "trust_labels": True})).listed:
+            labels = {key: name for key, name in listed.labels.items() if _was_image(key) and key[0] != "#"}
+            yield folder_tables(replace(folder, keys=list(labels)), replace(listed, labels=labels), reading)
 
 
 @dataclass(frozen=True)

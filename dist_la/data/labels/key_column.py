@@ -1,0 +1,158 @@
+"""Find the column of a table that names a source's images, and the image that each of its cells names.
+
+A cell names an image by its key as it is, by the key without its suffix, or by the end of either path. How much of the
+paths to ignore is decided once for the whole column. Otherwise a deleted `dog/1.jpg` would pass for `cat/1.jpg`.
+"""
+
+import os
+import re
+import unicodedata
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import islice, product
+from urllib.parse import unquote
+
+from dist_la.data.labels.class_names import PATH_COLUMNS, column_name, some
+from dist_la.data.labels.table import Cells, is_image_key
+from dist_la.errors import UsageError
+from dist_la.storage.tables import unescaped
+
+ABSENT, SEVERAL = -1, -2  # in place of an image's position
+TOP_ROWS = 21  # which may be a title and a header
+_SAMPLE_ROWS, _MAX_FOLDERS = 500, 20
+# What ends a part of a path. Label Studio serves local files as `?d=path`, and starts an upload's name with hex digits.
+_PART_END = re.compile(r"/+(?:\?d=)?|(?<=/[0-9a-f]{8})-")
+
+
+class NoKeyColumn(UsageError):
+    """No column of a table names any image of the source."""
+
+
+@dataclass(frozen=True)
+class KeyColumn:
+    table: Cells
+    column: int
+    positions: dict[str, int]  # of the source's images, by the names that they go by
+    ignored_parts: int  # at the start of each cell's path
+
+    def find(self, cell: str) -> int:
+        """The position of the image that the cell names, or ABSENT, or SEVERAL."""
+        name = _comparable(cell)
+        if self.ignored_parts:
+            name = _PART_END.split(name, self.ignored_parts)[-1]
+        found = self.positions.get(name, ABSENT)
+        return self.positions.get(_comparable(unquote(name).partition("?")[0]), ABSENT) if found == ABSENT else found
+
+
+def cell_at(cells: list[str], column: int | None) -> str:
+    return unescaped(cells[column]) if column is not None and column < len(cells) else ""
+
+
+def column_named(name: str, rows: Sequence[list[str]]) -> int | None:
+    """The column that has this number, counted from 1, or else this heading in one of the `rows`."""
+    if re.fullmatch(r"[1-9]\d{0,5}", name) and int(name) <= max(map(len, rows)):
+        return int(name) - 1
+    return next((row.index(name) for row in rows if name in row), None)
+
+
+def describe_columns(header: list[str], row: list[str], columns: Sequence[int] | None = None) -> str:
+    """Each column's heading or number, with an example, for a message."""
+    columns = range(max(len(header), len(row))) if columns is None else columns
+    return some([f"{cell_at(header, at) or at + 1} ({cell_at(row, at)[:60]!r})" for at in columns], 20)
+
+
+def find_key_column(table: Cells, keys: Sequence[str], wanted: str | None, source: str) -> KeyColumn:
+    """The column whose cells name the most of the images with these `keys`. It may be `wanted` by heading or number."""
+    positions = cache(lambda by_ending: _positions(keys, by_ending))
+    candidates, top = list(_candidates(table, wanted)), [table.header, *islice(table.rows.values(), TOP_ROWS)]
+    best: list[tuple[KeyColumn, list[int]]] = []
+    most = 0
+    for ignored_parts, by_ending in product(range(_MAX_FOLDERS), (False, True)):
+        found = []
+        for layout, column, sample in candidates:
+            key_column = KeyColumn(layout, column, positions(by_ending), ignored_parts)
+            found.append((key_column, list(map(key_column.find, sample))))
+        counts = [len({*ids} - {ABSENT, SEVERAL}) + ids.count(SEVERAL) for _, ids in found]
+        if max(counts, default=0) > most:
+            most = max(counts)
+            best = [each for each, count in zip(found, counts, strict=True) if count > 0.9 * most]
+        if best and 2 * most >= len(best[0][1]):
+            break
+    if not best:
+        raise NoKeyColumn(
+            f"{table.name} is not a list of the images of {source}{f', such as {keys[0]}' if keys else ''}. Its "
+            f"columns are {describe_columns(table.header, top[-1])}{f', and key_column is {wanted}' if wanted else ''}"
+        )
+    rivals = [each for each, ids in best if each.table is best[0][0].table and ids != best[0][1]]
+    if not rivals:
+        return best[0][0]
+    rivals.insert(0, best[0][0])
+    for heading, each, row in product(PATH_COLUMNS, rivals, top):
+        if column_name(cell_at(row, each.column)) == heading:
+            return each
+    columns = describe_columns(table.header or top[1], top[-1], [each.column for each in rivals])
+    raise UsageError(f"several columns of {table.name} name images: {columns}. Choose one with key_column")
+
+
+def paths_in_folder(table: Cells, wanted: str | None, exists: Callable[[str], bool], is_quick: bool) -> list[str]:
+    """The cells that are paths in a folder, judged by a few of each column, so that the folder need not be listed.
+
+    If `exists` is quick, accents are spelt as on the disk: macOS spells them in another way than other systems.
+    """
+    paths = []
+    for layout, column, _ in _candidates(table, wanted):
+        cells = [cell_at(row, column).replace("\\", "/") for row in layout.rows.values()]
+        named = [os.path.expanduser(cell) for cell in cells if is_image_key(cell)]  # noqa: PTH111 (far quicker)
+        named = [path for path in named if path[0] != "#" or exists(path)]
+        if is_quick:
+            named = [path if path.isascii() else _as_stored(path, exists) for path in named]
+        for spelt in (named, [path.lstrip("/") for path in named]):  # Places' lists start their relative paths with /
+            if any(map(exists, spelt[:: max(1, len(spelt) // 20)])):
+                paths += spelt
+                break
+    return paths
+
+
+def _as_stored(path: str, exists: Callable[[str], bool]) -> str:
+    return next(filter(exists, (path, unicodedata.normalize("NFC", path), unicodedata.normalize("NFD", path))), path)
+
+
+def _candidates(table: Cells, wanted: str | None) -> Iterator[tuple[Cells, int, list[str]]]:
+    """The columns that may hold the keys, each with a sample of its cells.
+
+    Between spaces, only the source can tell a row's number or label before the path from a word of the path.
+    """
+    layouts = [table]
+    for count in (1, 2):
+        if table.is_spaced and all(len(row[0].split()) > count for row in table.rows.values() if is_image_key(row[0])):
+            rows = {
+                line: [*(word.strip('"') for word in row[0].split(None, count)), *row[1:]]
+                for line, row in table.rows.items()
+            }
+            layouts += [replace(table, rows=rows)] if rows != layouts[-1].rows else []
+    for layout in layouts:
+        rows = list(layout.rows.values())
+        sample = rows[:: max(1, len(rows) // _SAMPLE_ROWS)]
+        columns = {at: [cell_at(row, at) for row in sample] for at in range(max(map(len, sample), default=0))}
+        # Row numbers and labels would name `0.jpg` and `1.jpg`, so columns with whole file names go first.
+        chosen = [at for at, cells in columns.items() if any(map(is_image_key, cells))] or list(columns)
+        if wanted:
+            chosen = [at for at in columns if at == column_named(wanted, [layout.header, *rows[:TOP_ROWS]])]
+        yield from ((layout, at, columns[at]) for at in chosen)
+
+
+def _positions(keys: Sequence[str], by_ending: bool) -> dict[str, int]:
+    """Each image's position by its key and by its key without the suffix, and maybe by their endings too."""
+    whole = {_comparable(key): position for position, key in enumerate(keys)}
+    shorter: dict[str, int] = {}
+    for key, position in whole.items():
+        endings = [key, *(key[part.end() :] for part in re.finditer("/", key))] if by_ending else [key]
+        for name in endings[1:] + [ending.rpartition(".")[0] for ending in endings if is_image_key(ending)]:
+            shorter[name] = SEVERAL if name in shorter else position
+    return shorter | whole
+
+
+def _comparable(path: str) -> str:
+    path = os.path.expanduser(path) if path[:1] == "~" else path  # noqa: PTH111
+    return unicodedata.normalize("NFC", path).replace("\\", "/").removeprefix("./").lstrip("/")
