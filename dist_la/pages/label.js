@@ -97,7 +97,7 @@ function save() {
     return /[",;|\t\r\n]/.test(safe) ? `"${safe.replaceAll('"', '""')}"` : safe;
   };
   const lines = ["key,label", ...items.map((item) => `${cell(item.key)},${cell(labelOf(item) ?? "")}`), ""];
-  const file = new Blob([lines.join("\r\n")], { type: "text/csv" });
+  const file = new Blob(["\ufeff", lines.join("\r\n")], { type: "text/csv" });
   make("a", { href: URL.createObjectURL(file), download: "labels.csv" }).click();
   couldBeLost = false;
   element("latest").textContent = "Saved labels.csv among your downloads";

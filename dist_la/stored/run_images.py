@@ -61,7 +61,7 @@ def open_run_list(
     Other data is refused. Every rank calls this.
     """
     world, reading = world or World(), reading or ReadingSettings()
-    index = open_index(source, world, reading)
+    index = open_index(source, world, reading, may_mix_splits=True)
     if world.broadcast_object(_saved_fingerprint(folder) == fingerprint if world.is_main else None):
         listed: Index | None = world.broadcast_object(_as_listed(index, folder) if world.is_main else None)
         return index if listed is None else listed

@@ -126,11 +126,11 @@ def _candidates(table: Cells, wanted: str | None) -> Iterator[tuple[Cells, int, 
     layouts = [table]
     for count in (1, 2):
         if table.is_spaced and all(len(row[0].split()) > count for row in table.rows.values() if is_image_key(row[0])):
-            rows = {
+            cut = {
                 line: [*(word.strip('"') for word in row[0].split(None, count)), *row[1:]]
                 for line, row in table.rows.items()
             }
-            layouts += [replace(table, rows=rows)] if rows != layouts[-1].rows else []
+            layouts += [replace(table, rows=cut)] if cut != layouts[-1].rows else []
     for layout in layouts:
         rows = list(layout.rows.values())
         sample = rows[:: max(1, len(rows) // _SAMPLE_ROWS)]

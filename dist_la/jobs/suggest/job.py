@@ -1,7 +1,6 @@
 """`dist-la suggest`: choose the images that are most worth labelling, and write a page to label them on."""
 
 import logging
-import posixpath
 import re
 import shlex
 from dataclasses import dataclass, field
@@ -13,11 +12,13 @@ import numpy as np
 
 from dist_la.classifiers.preparation import Prepared
 from dist_la.config import flatten
+from dist_la.config.data import ReadingSettings
 from dist_la.config.explore import SuggestSettings
-from dist_la.config.locations import LIST_ROOT, redact, split_list
+from dist_la.config.locations import LIST_ROOT, redact
 from dist_la.data.digests import NO_DIGEST
 from dist_la.data.labels.class_names import UNLABELLED, number_classes
 from dist_la.data.labels.lists import ABSENT, read_list
+from dist_la.data.sources.resolve import list_and_images
 from dist_la.encoders.loading import absolute_name
 from dist_la.errors import UsageError
 from dist_la.features.of_images import Features
@@ -103,7 +104,7 @@ def _seen(settings: SuggestSettings, data: Data) -> _Seen:
     """The images that `data` labels or `exclude` names, and the classes that they have."""
     seen, labelled = _Seen(), data.labels != UNLABELLED
     keys = data.keys if isinstance(data, StoredFeatures) else data.keys()
-    is_list = _images_of(settings.data.source) != settings.data.source
+    is_list = bool(list_and_images(settings.data.source)[0])
     if is_list and data.label_problem and not settings.ignore_labels:
         raise UsageError(f"the labels of {data.source} cannot be used: {data.label_problem}")
     if settings.ignore_labels is None and labelled.all() and not is_list:
@@ -112,16 +113,11 @@ def _seen(settings: SuggestSettings, data: Data) -> _Seen:
         log.info("%d images of %s have a label, and are left out", labelled.sum(), data.source)
         seen = _Seen(set(compress(keys, labelled)), list(data.classes))
     for path in settings.exclude:
-        listed, ids = read_list(str(path / LABELS if path.is_dir() else path), settings.data).find_in(keys, data.source)
+        list_file = read_list(str(path / LABELS if path.is_dir() else path), ReadingSettings())
+        listed, ids = list_file.find_in(keys, data.source)
         seen.keys.update(keys[id] for id in ids[ids != ABSENT].tolist())
         seen.classes += filter(None, listed.labels.values())
     return seen
-
-
-def _images_of(source: str) -> str:
-    """Where a source's keys start: the part after `::`, the folder of a list that stands alone, or the source."""
-    listed, images = split_list(source)
-    return posixpath.dirname(source) if not listed and source.lower().endswith((".csv", ".tsv", ".txt")) else images
 
 
 def _choose(
@@ -174,8 +170,8 @@ def _doubts(classifier: StoredClassifier, vectors: np.ndarray) -> tuple[np.ndarr
 
 def _next_command(settings: SuggestSettings, space: FeatureSpace) -> str:
     """The command that takes this round's labels, with the settings under which it finds the same features."""
-    images = redact(_images_of(settings.data.source))
-    given = {"data": settings.data.model_dump(exclude_defaults=True, exclude={"source", "label_column"})}
+    images = redact(list_and_images(settings.data.source)[1])
+    given = {"data": settings.data.model_dump(exclude_defaults=True, exclude={"source", "key_column", "label_column"})}
     if space.classifier:
         words, rest = ["add", str(space.classifier.folder)], flatten(given)
     else:
