@@ -10,6 +10,7 @@ class _TrainingData(TypedDict, total=False):
     member: StrPath | None
     label_field: StrPath | None
     image_column: StrPath | None
+    key_column: StrPath | None
     label_column: StrPath | None
     trust_labels: bool
     cache_dir: StrPath | None
@@ -154,6 +155,7 @@ class _LabelledData(TypedDict, total=False):
     member: StrPath | None
     label_field: StrPath | None
     image_column: StrPath | None
+    key_column: StrPath | None
     label_column: StrPath | None
     trust_labels: bool
     cache_dir: StrPath | None
@@ -221,6 +223,7 @@ class _SourceSettings(TypedDict, total=False):
     member: StrPath | None
     label_field: StrPath | None
     image_column: StrPath | None
+    key_column: StrPath | None
     label_column: StrPath | None
     trust_labels: bool
     cache_dir: StrPath | None
@@ -272,6 +275,7 @@ class _OnlineData(TypedDict, total=False):
     member: StrPath | None
     label_field: StrPath | None
     image_column: StrPath | None
+    key_column: StrPath | None
     label_column: StrPath | None
     trust_labels: bool
     cache_dir: StrPath | None
@@ -299,6 +303,7 @@ class _GivenOrTrainingData(TypedDict, total=False):
     member: StrPath | None
     label_field: StrPath | None
     image_column: StrPath | None
+    key_column: StrPath | None
     label_column: StrPath | None
     trust_labels: bool
     cache_dir: StrPath | None
@@ -317,6 +322,7 @@ class Pack(TypedDict, total=False):
     member: StrPath | None
     label_field: StrPath | None
     image_column: StrPath | None
+    key_column: StrPath | None
     label_column: StrPath | None
     trust_labels: bool
     cache_dir: StrPath | None

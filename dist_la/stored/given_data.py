@@ -11,7 +11,7 @@ from dist_la.config.data import LoaderSettings
 from dist_la.config.images import EncoderJobSettings, changed_image
 from dist_la.config.locations import LIST_ROOT, from_storage, redact, split_list
 from dist_la.data.index import Index, open_index
-from dist_la.data.labels.class_names import UNLABELLED, doubt_about, some
+from dist_la.data.labels.class_names import UNLABELLED, believed_labels, some
 from dist_la.data.labels.lists import ABSENT, read_list
 from dist_la.data.labels.matching import require_labels
 from dist_la.encoders.extractor import Extractor
@@ -37,10 +37,10 @@ def open_data(source: str, world: World | None = None, reading: LoaderSettings |
         stored = _apply_list(stored, listed, reading)
     elif set(stored.classes) <= set(stored.about["classes"]):  # these were judged when it was embedded
         return stored
-    doubt = None if reading.trust_labels else doubt_about(stored.classes)
-    if problem := stored.label_problem or (doubt and f"{doubt}, or set trust_labels=true if the names are right"):
-        return replace(stored, classes=[], labels=np.full(len(stored), UNLABELLED, np.int32), label_problem=problem)
-    return stored
+    labels, classes, problem = believed_labels(
+        stored.labels, stored.classes, stored.label_problem, trusted=reading.trust_labels
+    )
+    return replace(stored, labels=labels, classes=classes, label_problem=problem)
 
 
 def _apply_list(stored: StoredFeatures, location: str, reading: LoaderSettings) -> StoredFeatures:

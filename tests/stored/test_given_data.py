@@ -139,7 +139,7 @@ def test_a_list_picks_and_labels_stored_features(finished_run, tree, tmp_path, e
     with pytest.raises(UsageError, match="would be two classes"):
         found(finished_run, source, labelled_only=True)
     (tmp_path / "list.csv").write_text("key,label\n003.jpg,b\n")
-    with pytest.raises(UsageError, match=r"lists 003\.jpg, which is not in .* look like blue/000"):
+    with pytest.raises(UsageError, match=r"line 2: .003\.jpg. names several images"):
         open_data(source)
 
 

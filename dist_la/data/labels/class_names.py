@@ -52,7 +52,7 @@ def believed_labels(
 
     A `problem` rules them all out. Unless they are `trusted`, so does a doubt, and `no_label` or `-1` is no class.
     """
-    if not problem and not trusted and (doubt := doubt or doubt_about(classes)):
+    if not problem and not trusted and (doubt := doubt or _doubt_about(classes)):
         problem = f"{doubt}. If the names are right, set trust_labels=true"
     names = [None if problem or (not trusted and _NO_CLASS.fullmatch(name)) else name for name in classes]
     if None not in names:
@@ -83,7 +83,7 @@ def look_like_classes(stems: Sequence[str]) -> bool:
     return len(set(stems)) > 1 and not (numbered or generic or (lettered and len({stem[:-3] for stem in stems}) == 1))
 
 
-def doubt_about(classes: Sequence[str]) -> str | None:
+def _doubt_about(classes: Sequence[str]) -> str | None:
     """Why these are probably not the names of classes, one to an image."""
     lower, known = {name.lower() for name in classes}, set(classes)
     splits = sorted(name for name in classes if name.lower() in SPLITS)

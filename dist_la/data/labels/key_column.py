@@ -59,7 +59,7 @@ def column_named(name: str, rows: Sequence[list[str]]) -> int | None:
 def describe_columns(header: list[str], row: list[str], columns: Sequence[int] | None = None) -> str:
     """Each column's heading or number, with an example, for a message."""
     columns = range(max(len(header), len(row))) if columns is None else columns
-    return some([f"{cell_at(header, at) or at + 1} ({cell_at(row, at)[:60]!r})" for at in columns], 20)
+    return some([f"{cell_at(header, at) or at + 1} ({cell_at(row, at)[:60]!r})" for at in columns], 20) or "none"
 
 
 def find_key_column(table: Cells, keys: Sequence[str], wanted: str | None, source: str) -> KeyColumn:

@@ -52,7 +52,7 @@ def read_cells(location: str, *more_parquet: str) -> Cells:
                 return _from_records(file.name, records)
             lines = list(_lines(text, file.name))
         if suffix in ("jsonl", "ndjson"):
-            return _from_records(file.name, [json.loads(line) for _, line in lines])
+            return _from_records(file.name, json.loads("[" + ",\n".join(line for _, line in lines) + "]"))
     except UnicodeError:
         raise UsageError(f"{file.name} is not a list in UTF-8. In a spreadsheet, save it as 'CSV UTF-8'") from None
     except UsageError:

@@ -113,7 +113,8 @@ def _seen(settings: SuggestSettings, data: Data) -> _Seen:
         log.info("%d images of %s have a label, and are left out", labelled.sum(), data.source)
         seen = _Seen(set(compress(keys, labelled)), list(data.classes))
     for path in settings.exclude:
-        list_file = read_list(str(path / LABELS if path.is_dir() else path), ReadingSettings())
+        file = path / LABELS if path.is_dir() else path  # our own lists need no choice of columns
+        list_file = read_list(str(file), ReadingSettings() if file.name == LABELS else settings.data)
         listed, ids = list_file.find_in(keys, data.source)
         seen.keys.update(keys[id] for id in ids[ids != ABSENT].tolist())
         seen.classes += filter(None, listed.labels.values())
