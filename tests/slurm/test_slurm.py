@@ -20,7 +20,7 @@ from tests.jobs.train.test_faults import newest_step
 from tests.support import assert_same_checkpoint, online_words, results, run_on_ranks, train_words, wait_for
 
 pytestmark = pytest.mark.slow
-ROOT = Path(__file__).parents[3]
+ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture(scope="module")

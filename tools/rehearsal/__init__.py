@@ -1,0 +1,1 @@
+"""The paper's job at the paper's size, with a tiny network. See `__main__.py`."""
