@@ -29,14 +29,14 @@ class Subset:
 class MemoryBank:
     """Every rank must make each call, unless its docstring says otherwise."""
 
-    def __init__(self, rows: Tensor, size: int, world: World, search: SearchKind = "auto") -> None:
-        """`rows` [n, D] are this rank's unit rows out of `size` in all."""
+    def __init__(self, rows: Tensor, size: int, world: World, search: SearchKind = "auto", fixed: bool = False) -> None:
+        """`rows` [n, D] are this rank's unit rows out of `size` in all. A `fixed` bank must never be updated."""
         if search not in get_args(SearchKind):
             raise UsageError(f"the search must be auto, dense or screened, not {search!r}")
         if search == "screened" and not rows.is_cpu:
             raise UsageError("the screened search runs only on the CPU. On a GPU, choose the dense one")
         self.rows, self.size, self.world = rows, size, world
-        self._search = ScreenedSearch(rows, world) if rows.is_cpu and search != "dense" else DenseSearch(rows)
+        self._search = ScreenedSearch(rows, world, fixed) if rows.is_cpu and search != "dense" else DenseSearch(rows)
 
     @classmethod
     def from_rows(

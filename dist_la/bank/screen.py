@@ -10,9 +10,11 @@ from functools import cache
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 TILE = 1 << 20  # scores at a time: what stays in a CPU's cache
+_ROUNDING = 2e-6  # by which the same float32 product may differ when it is computed again
 
 
 def tile_height(num_queries: int) -> int:
@@ -47,7 +49,7 @@ class FloatScreen:
 
         With `subset`, only those rows are looked at, and `row` is a place in `subset`.
         """
-        floor, columns = floor - 2e-6, queries.T.contiguous()  # the same product may round differently later
+        floor, columns = floor - _ROUNDING, queries.T.contiguous()
         for num_before, tile in _tiles(self._rows, subset, len(queries)):
             yield true_places(tile @ columns >= floor) + num_before
 
@@ -57,6 +59,7 @@ class ByteScreen:
 
     Rows and queries are first turned by one random rotation. Whatever the data, every coordinate is then
     about normal with variance 1 / D, so one scale fits all rows, and the rounding errors are independent noise.
+    Rows that are `fixed` are first centred and scaled, since features often lie in a cone too narrow for a byte.
     The methods are `FloatScreen`'s.
     """
 
@@ -64,9 +67,16 @@ class ByteScreen:
     _MARGIN = 6  # standard deviations of the noise, which one pair in a billion exceeds
     _QUERY_LEVELS = 63  # without VNNI, sums of two products must fit 16 bits
 
-    def __init__(self, rows: Tensor) -> None:
-        self._rotation = _random_rotation(rows.shape[1])
-        self._step = min(1, self._RANGE / math.sqrt(rows.shape[1])) / 127
+    def __init__(self, rows: Tensor, fixed: bool) -> None:
+        dim, rotation = rows.shape[1], _random_rotation(rows.shape[1])
+        self._centre, stretch = _centre_and_stretch(rows) if fixed else (torch.zeros(dim), torch.eye(dim))
+        self._turn_rows, self._turn_queries = stretch.double() @ rotation, stretch.double().inverse() @ rotation
+        self._radius, self._step = 1.0, min(1, self._RANGE / math.sqrt(dim)) / 127
+        if fixed and len(rows):
+            self._turn_rows = self._turn_rows.float()
+            turned = ((part - self._centre) @ self._turn_rows for part in rows.split(4096))
+            extents = torch.stack([torch.stack([part.norm(dim=1).max(), part.abs().max() / 127]) for part in turned])
+            self._radius, self._step = extents.amax(dim=0).clamp(min=1e-6).tolist()
         self._rows = torch.empty(rows.shape, dtype=torch.uint8)
         for part, target in zip(rows.split(4096), self._rows.split(4096), strict=True):
             target.copy_(self._quantise(part))
@@ -75,16 +85,18 @@ class ByteScreen:
         self._rows[local] = self._quantise(rows)
 
     def _quantise(self, rows: Tensor) -> Tensor:
-        # In float64, so that a row gets the same bytes when updated and when restored from a checkpoint.
-        return (rows.double() @ self._rotation).div_(self._step).round_().add_(128).clamp_(0, 255).byte()
+        # Rows that change are turned in float64, so that an update and a resumed run give them the same bytes.
+        turned = (rows - self._centre).to(self._turn_rows) @ self._turn_rows
+        return turned.div_(self._step).round_().add_(128).clamp_(0, 255).byte()
 
     def passing(self, queries: Tensor, floor: Tensor, subset: Tensor | None = None) -> Iterator[Tensor]:
-        turned = (queries.double() @ self._rotation).float()
+        turned = (queries.double() @ self._turn_queries).float()
         steps = turned.abs().amax(dim=1).clamp(min=1e-6) / self._QUERY_LEVELS
-        noise = ((steps.square() + self._step**2) / 12).sqrt()
+        noise = torch.hypot(steps * self._radius, self._step * turned.norm(dim=1)) / math.sqrt(12)
         weights = torch.ops.onednn.qlinear_prepack((turned / steps[:, None]).round().char(), None)
         # With an output step of 4, a cosine under the lowered floor rounds to 0, and one above it to 1.
-        bias, zeros = 2 - (floor - self._MARGIN * noise), torch.zeros(len(queries), dtype=torch.long)
+        lowered = floor - queries @ self._centre - self._MARGIN * noise - _ROUNDING
+        bias, zeros = 2 - lowered, torch.zeros(len(queries), dtype=torch.long)
         for num_before, tile in _tiles(self._rows, subset, len(queries)):
             passed = torch.ops.onednn.qlinear_pointwise(
                 tile, self._step, 128, weights, steps, zeros, bias, 4.0, 0, None, "none", [], ""
@@ -92,10 +104,21 @@ class ByteScreen:
             yield _rare_places(passed.view(-1)).add_(num_before)
 
 
-def screen_for(rows: Tensor) -> FloatScreen | ByteScreen:
-    """The quickest screen that this CPU can run."""
+def _centre_and_stretch(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """The rows' centre [D], and a symmetric matrix that stretches vectors in the centre's direction.
+
+    Unit rows in a narrow cone hardly differ along its axis, where a query is long. Stretching the rows along it and
+    shrinking the queries leaves every product as it was, and makes both as short as the cone is wide.
+    """
+    centre = rows.mean(dim=0).nan_to_num()
+    width, axis = (1 - centre.square().sum()).clamp(min=1e-4).sqrt(), F.normalize(centre, dim=0)
+    return centre, torch.eye(len(centre)) + (1 / width - 1) * axis.outer(axis)
+
+
+def screen_for(rows: Tensor, fixed: bool = False) -> FloatScreen | ByteScreen:
+    """The quickest screen that this CPU can run. `fixed` rows are never updated."""
     if torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512") and torch.backends.mkldnn.is_available():
-        return ByteScreen(rows)
+        return ByteScreen(rows, fixed)
     return FloatScreen(rows)
 
 

@@ -75,12 +75,12 @@ class ScreenedSearch:
     only affects speed: where too few or too many rows reach it, all rows are scored. The methods are `DenseSearch`'s.
     """
 
-    def __init__(self, rows: Tensor, world: World) -> None:
-        self._rows, self._world = rows, world
+    def __init__(self, rows: Tensor, world: World, fixed: bool) -> None:
+        self._rows, self._world, self._fixed = rows, world, fixed
 
     @cached_property
     def _screen(self) -> FloatScreen | ByteScreen:
-        return screen_for(self._rows)
+        return screen_for(self._rows, self._fixed)
 
     def refresh(self, local: Tensor) -> None:
         if "_screen" in vars(self):
@@ -91,7 +91,7 @@ class ScreenedSearch:
         if 16 * k >= num_searched or not len(queries):  # a screen would spare too little
             return _score_all(self._rows, queries, k, subset, _top_by_numpy)
         floor = self._estimate_floor(queries, k, subset)
-        most_pairs = len(queries) * (8 * k // self._world.size + 512)
+        most_pairs = len(queries) * max(8 * k // self._world.size + 512, num_searched // self._world.size // 32)
         table = self._above(queries, floor, k, subset, most_pairs)
         row, cosine = table or _score_all(self._rows, queries, k, subset, _top_by_numpy)
         num_reaching = self._world.reduce((cosine >= floor[:, None]).sum(dim=1))

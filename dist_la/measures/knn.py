@@ -77,7 +77,8 @@ def votes(
     """
     counts = world.stack(torch.tensor([len(gallery.ids), len(queries.ids)], device=world.device))
     total, most_queries = int(counts[:, 0].sum()), int(counts[:, 1].max())
-    bank = MemoryBank(gallery.vectors, total, world, quicker_search(int(counts[:, 1].sum()), gallery.vectors.shape[1]))
+    search = quicker_search(int(counts[:, 1].sum()), gallery.vectors.shape[1])
+    bank = MemoryBank(gallery.vectors, total, world, search, fixed=True)
     step = max(1, _QUERIES_AT_ONCE // world.size)
     sorted_contents = None if gallery.contents is None else gallery.contents.sort().values
     for start in range(0, most_queries, step):

@@ -64,7 +64,7 @@ def dense_loss(embeddings, ids, rows, labels, background, loss, power):
 def fast_losses(world, how):
     screen.TILE, search.DENSE_SCORES[world.device.type] = 10_000, 20_000  # several tiles
     if how == "screened in float32":  # as on a CPU without quick 8-bit products
-        search.screen_for = screen.FloatScreen
+        search.screen_for = lambda rows, fixed: screen.FloatScreen(rows)
     found = {}
     for kind, (loss, power, share) in itertools.product(KINDS, VARIANTS):
         rows, embeddings, ids, labels, k = (x.to(world.device) if torch.is_tensor(x) else x for x in make_problem(kind))
