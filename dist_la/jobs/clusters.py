@@ -12,15 +12,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dist_la.bank.clustering import cluster
 from dist_la.bank.lloyd import means_of
 from dist_la.bank.memory import MemoryBank
-from dist_la.bank.seeding import Seeder
 from dist_la.config.explore import ClusterSettings
 from dist_la.config.locations import LIST_ROOT
 from dist_la.data.index import Index
+from dist_la.data.labels.lists import ABSENT
 from dist_la.encoders.loading import locate
 from dist_la.errors import UsageError
+from dist_la.features.kmeans import k_means
 from dist_la.features.nearest import Rows, UnitRows, blocks
 from dist_la.features.of_images import Features
 from dist_la.runtime.context import Context
@@ -35,9 +35,8 @@ from dist_la.stored.run import StoredRun
 
 log = logging.getLogger(__name__)
 
-HEADER = ("key", "cluster", "cosine", "label")
+_HEADER = ("key", "cluster", "cosine", "label")
 _FITTED_ROWS, _FITTED_PER_CLUSTER = 50_000, 40  # k-means sees a sample of the larger of these two sizes
-_MOST_SEEDED = 1000  # more clusters start from random rows, of which every group then gets some
 
 
 @dataclass(frozen=True)
@@ -55,7 +54,7 @@ class Members(Sequence[dict[str, Any]]):
     def __getitem__(self, place: Any) -> Any:
         if isinstance(place, slice):
             return [self[each] for each in range(len(self))[place]]
-        return dict(zip(HEADER, self.cells(place), strict=True))
+        return dict(zip(_HEADER, self.cells(place), strict=True))
 
     def cells(self, place: int) -> tuple[str, int, float, str | None]:
         id = int(self.order[place])
@@ -87,26 +86,28 @@ def run(settings: ClusterSettings, context: Context) -> Members:
         source, numbers = UnitRows(images.vectors, context.world.device), None
     if numbers is None:
         count = min(source.size, settings.num_clusters or round(math.sqrt(source.size)))
-        numbers = _k_means(source, count, settings.seed)
+        numbers = _clusters_of(source, count, settings.seed)
     cosines, numbers = _cosines_to_centres(source, numbers.long()).cpu().numpy(), numbers.cpu()
-    members = Members(images, np.lexsort((-cosines, numbers.numpy())), numbers.numpy(), cosines)
+    order = np.lexsort((-cosines, numbers.numpy()))
+    if bank and (is_gone := bank.train.places["shard"] == ABSENT).any():
+        log.warning("leaving out %d images that have gone or changed since the run saw them", is_gone.sum())
+        order = order[~is_gone[order]]
+    members = Members(images, order, numbers.numpy(), cosines)
     enter_phase("writing clusters", unbounded=True)
-    write_table(out, HEADER, map(members.cells, range(len(members))), "clusters")
+    write_table(out, _HEADER, map(members.cells, range(len(members))), "clusters")
     log.info("wrote %d images in %d clusters to %s", len(members), len(numbers.unique()), out)
     return members
 
 
-def _k_means(source: Rows, count: int, seed: int) -> Tensor:
+def _clusters_of(source: Rows, count: int, seed: int) -> Tensor:
     """[N] each row's cluster. The centroids come from a sample, so that only the sample is ever in memory."""
     fitted = source.rows(sample(np.arange(source.size), max(_FITTED_ROWS, _FITTED_PER_CLUSTER * count), seed))
-    enter_phase("clustering", unbounded=True)
-    bank, start = MemoryBank(fitted, len(fitted), World(device=fitted.device)), None  # even in a process group
-    if count <= _MOST_SEEDED:
-        start = _assign(fitted, Seeder(fitted, count, seed).centres(0))[None]
-    (numbers,) = cluster(bank, count, seed=seed, backend="sharded", start=start).labels
+    (numbers,) = k_means(fitted, count, seed)
     if len(fitted) == source.size:
         return numbers
-    centroids = means_of(bank, numbers, count, (seed,)).centroids
+    centroids = means_of(
+        MemoryBank(fitted, len(fitted), World(device=fitted.device)), numbers, count, (seed,)
+    ).centroids
     return torch.cat([_assign(rows, centroids) for _, rows in blocks(source)])
 
 

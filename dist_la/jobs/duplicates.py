@@ -32,7 +32,7 @@ from dist_la.stored.pictures import pictures_of
 
 log = logging.getLogger(__name__)
 
-HEADER = ("key", "match", "cosine")
+_HEADER = ("key", "match", "cosine")
 _NEIGHBOURS = 16  # the most pairs that `min_cosine` lists for one image
 _SHOWN_GROUPS, _SHOWN_COPIES, _SHOWN_SIDE = 150, 11, 768
 
@@ -100,7 +100,7 @@ def run(settings: DuplicateSettings, context: Context) -> Duplicates:
     pairs = list(zip(rows[order].tolist(), matches[order].tolist(), cosines[order].tolist(), strict=True))
 
     result = Duplicates(
-        dict(zip(HEADER, (first.features.key(row), second.features.key(match), round(cosine, 4)), strict=True))
+        dict(zip(_HEADER, (first.features.key(row), second.features.key(match), round(cosine, 4)), strict=True))
         for row, match, cosine in pairs
     )
     num_exact, num_all = len(np.unique(rows[exact])), len(np.unique(rows))
@@ -110,7 +110,7 @@ def run(settings: DuplicateSettings, context: Context) -> Duplicates:
         f"{num_exact:,} exactly, and {num_all - num_exact:,} nearly. "
     ) + ("Each `key` can go, and its `match` stays." if is_advice else "This is no list of files to delete.")
     if settings.out:
-        write_table(settings.out, HEADER, [list(row.values()) for row in result], "duplicates")
+        write_table(settings.out, _HEADER, [list(row.values()) for row in result], "duplicates")
         _write_sheet(sheet := settings.out.with_suffix(".html"), result.summary, pairs, first, second, is_advice)
         log.info("the pairs are in %s, and their pictures in %s", settings.out, sheet)
     return result

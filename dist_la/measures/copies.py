@@ -13,12 +13,12 @@ import numpy as np
 from scipy.sparse import coo_array, csgraph
 
 from dist_la.config.images import ImageSettings
-from dist_la.data.digests import NO_DIGEST, content_digests
+from dist_la.data.digests import NO_DIGEST
 from dist_la.data.index import Index
 from dist_la.data.labels.lists import ABSENT
 from dist_la.data.pictures import Pictures
+from dist_la.features.cache import digests_of
 from dist_la.features.nearest import UnitRows, nearest_of_all
-from dist_la.measures.folds import Copies, Fold, ImageSet, describe_copies  # noqa: F401
 from dist_la.measures.pixels import Decoded, same_picture
 from dist_la.measures.sketches import alike_pairs, fields_of, sketch_all, sketches_agree
 from dist_la.runtime.progress import Progress
@@ -46,8 +46,7 @@ class Evidence:
         world, present = world or World(), pictures.ids != ABSENT
         digests, stored = np.full((2, len(present)), NO_DIGEST, np.uint64)
         if pictures.index is not None:
-            stored[present] = content_digests(pictures.index, world, pictures.ids[present], as_stored=True)
-            digests[present] = content_digests(pictures.index, world, pictures.ids[present])
+            digests[present], stored[present] = digests_of(pictures.index, world, pictures.ids[present])
         return cls(digests, sketch_all(pictures, stored, world), None, pictures)
 
     def take(self, rows: np.ndarray) -> "Evidence":
@@ -196,13 +195,6 @@ def _no_smaller(kept: np.ndarray, other: np.ndarray) -> np.ndarray:
 _SKETCH_WIDTH, _SHARE_OF_SPREAD, _SHARE_OF_LENGTH = 16, 3e-4, 1e-5
 
 
-def from_digests(digests: np.ndarray, fingerprint: str, ids: np.ndarray | None = None) -> np.ndarray:
-    """The contents of the images `ids` of the set with this fingerprint. A missing file is a copy of no other."""
-    ids = np.arange(len(digests)) if ids is None else np.asarray(ids)
-    stand_ins = np.uint64(int(fingerprint, 16)) + ids.astype(np.uint64)
-    return np.where(digests == NO_DIGEST, stand_ins, digests).view(np.int64)
-
-
 def sketch(vectors: np.ndarray) -> np.ndarray:
     """[N, 16 or fewer] a fixed random projection of `vectors` [N, D], in which `same_features` finds the same."""
     if vectors.shape[1] <= _SKETCH_WIDTH:
@@ -223,7 +215,3 @@ def same_features(vectors: np.ndarray) -> np.ndarray:
     point, place = np.isfinite(distances).nonzero()
     links = coo_array((np.ones(len(point), bool), (point, neighbours[point, place])), shape=(len(points),) * 2)
     return csgraph.connected_components(links, directed=False)[1][point_of.ravel()].astype(np.int64)
-
-
-def contents_of(index: Index, world: World | None = None, ids: np.ndarray | None = None) -> np.ndarray:
-    return from_digests(content_digests(index, world, ids), index.fingerprint, ids)

@@ -7,17 +7,12 @@ import torch.nn.functional as F
 from scipy.optimize import linear_sum_assignment
 from scipy.special import entr
 
-from dist_la.bank.clustering import cluster
-from dist_la.bank.memory import MemoryBank
-from dist_la.bank.seeding import Seeder
 from dist_la.config.evaluate import DEFAULT_REPEATS
 from dist_la.errors import UsageError
+from dist_la.features.kmeans import k_means
 from dist_la.measures.knn import Points
-from dist_la.runtime.watchdog import enter_phase
 from dist_la.runtime.world import World
 from dist_la.storage.results import mean_interval
-
-_ITERATIONS = 20
 
 
 class Grouping(NamedTuple):
@@ -33,19 +28,17 @@ def clustering_accuracy(points: Points, world: World, repeats: int = DEFAULT_REP
 
     An image counts as right if its cluster goes to its class, in the best pairing of clusters with classes.
     """
-    enter_phase("k-means", unbounded=True)
     points = points.gathered(world)
     order = (points.ids if points.contents is None else points.contents).argsort(stable=True)
     rows, truth = F.normalize(points.vectors[order]), points.labels[order].unique(return_inverse=True)[1].cpu().numpy()
     if (num_clusters := len(np.unique(truth))) < 2:
         raise UsageError("clustering accuracy needs images of at least two classes")
     # Each rank runs whole repeats, so that their number changes nothing.
-    bank, seeder, mine = MemoryBank(rows, len(rows), World(device=world.device)), Seeder(rows, num_clusters, seed), {}
-    for repeat in range(world.rank, repeats, world.size):
-        start = (rows @ seeder.centres(repeat).T).argmax(dim=1)
-        mine[repeat] = (
-            cluster(bank, num_clusters, 1, _ITERATIONS, seed + repeat, "faiss", [start]).labels[0].cpu().numpy()
-        )
+    own = range(world.rank, repeats, world.size)
+    mine = {
+        repeat: each.cpu().numpy()
+        for repeat, each in zip(own, k_means(rows, num_clusters, seed, own, "faiss"), strict=True)
+    }
     by_repeat = {repeat: labels for part in world.gather_objects(mine) for repeat, labels in part.items()}
     scores = [_score(by_repeat[repeat], truth, num_clusters) for repeat in range(repeats)]
     hits, nmi = np.array([each for each, _ in scores]), np.mean([each for _, each in scores])

@@ -14,8 +14,6 @@ from dist_la.data.digests import NO_DIGEST
 from dist_la.data.images.decode import BOX, FULL_SIZE
 from dist_la.data.images.views import picture_of
 from dist_la.data.pictures import Pictures
-from dist_la.data.sources.scan import fingerprint_of
-from dist_la.data.sources.scan_cache import cache_folder
 from dist_la.features.cache import FeatureCache
 from dist_la.measures.pixels import agree_everywhere
 from dist_la.runtime.progress import Progress
@@ -30,11 +28,6 @@ _AT_ONCE = 2048
 _NEIGHBOURS, _FREQUENCIES, _REACH = 8, 5, 160  # the reach is five grey levels in each pixel
 _SHARED_EDGES, _COLOUR_WEIGHT = 0.95, 8
 _SMALL_SIDE = 128  # below it, compression changes even what a sketch shows
-
-
-class _Cache(FeatureCache):
-    def __init__(self, way: list[object]) -> None:
-        self.folder, self.limit = cache_folder() / "features" / fingerprint_of([way]), 10**10
 
 
 def sketch_of(content: bytes, settings: ImageSettings) -> np.ndarray:
@@ -55,7 +48,10 @@ def sketch_all(pictures: Pictures, digests: np.ndarray, world: World) -> np.ndar
     """[N, SKETCH_BYTES] on the main rank, cached by the files' `digests` [N]. Every rank calls this."""
     wanted, first, place = np.unique(digests, return_index=True, return_inverse=True)
     sketches = np.zeros((len(wanted) * world.is_main, SKETCH_BYTES), np.uint8)
-    cache, is_open = _Cache(["sketch", pictures.settings.bands, pictures.settings.value_range]), wanted != NO_DIGEST
+    cache, is_open = (
+        FeatureCache(["sketch", pictures.settings.bands, pictures.settings.value_range]),
+        wanted != NO_DIGEST,
+    )
     for stored, block in cache.blocks_with(wanted) if world.is_main and is_open.any() else ():
         places = np.searchsorted(wanted, stored).clip(max=len(wanted) - 1)
         hits = wanted[places] == stored

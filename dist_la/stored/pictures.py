@@ -1,6 +1,7 @@
 """The images behind a command's `data`, which may be the folder of `embed`."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -8,13 +9,14 @@ import numpy as np
 from dist_la.config.locations import from_storage
 from dist_la.data.digests import NO_DIGEST, content_digests
 from dist_la.data.index import Index, open_index
+from dist_la.data.labels.class_names import UNLABELLED
 from dist_la.data.labels.lists import ABSENT
 from dist_la.data.pictures import Pictures
 from dist_la.encoders.extractor import Extractor
 from dist_la.errors import UsageError
 from dist_la.features.of_images import Features
-from dist_la.measures.copies import Evidence
-from dist_la.stored.given_data import Data
+from dist_la.measures.copies import Evidence, spread_chains
+from dist_la.stored.given_data import Data, features_of
 
 log = logging.getLogger(__name__)
 
@@ -50,3 +52,23 @@ def evidence_of(extractor: Extractor, data: Data, features: Features) -> Evidenc
     """What tells copies among the rows of `features`, which are those of some images of `data`."""
     evidence = Evidence.of(pictures_of(extractor, data).take(features.ids))
     return replace(evidence, digests=features.digests, vectors=features.vectors)
+
+
+def chains_of_labelled(extractor: Extractor, sets: Sequence[Data], layer: str) -> list[np.ndarray]:
+    """For each set [N]: numbers that are equal for copies among the labelled images of all. Every rank calls this."""
+    world, pictures = extractor.world, [pictures_of(extractor, data) for data in sets]
+    are_gone = any(
+        (each.ids == ABSENT).any() for each, data in zip(pictures, sets, strict=True) if not isinstance(data, Index)
+    )
+    evidence, places = [], []
+    for data, each in zip(sets, pictures, strict=True):
+        ids, vectors = np.flatnonzero(data.labels != UNLABELLED), None
+        if are_gone:  # so features must stand in for pictures
+            features = features_of(extractor, data, layer, ids=ids)
+            ids, vectors = world.broadcast_object(features.ids), features.vectors
+        found = Evidence.of(each.take(ids), world)
+        evidence.append(
+            replace(found, digests=found.digests if isinstance(data, Index) else data.digests[ids], vectors=vectors)
+        )
+        places.append((len(data), ids))
+    return spread_chains(evidence, places, world)

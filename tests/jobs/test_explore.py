@@ -98,11 +98,10 @@ def test_clusters_of_any_images_from_any_encoder(data, finished_run, tmp_path, m
     assert len(found) == len(rows(tmp_path / "clusters.csv")) == 23 and len({row["cluster"] for row in found}) == 5
 
 
-def test_k_means_on_a_sample_finds_every_group(monkeypatch):
-    monkeypatch.setattr(clusters, "_FITTED_ROWS", 0)
-    groups = np.arange(3000) % 12
-    vectors = (np.eye(12)[groups] + np.random.default_rng(0).normal(0, 0.03, (3000, 12))).astype(np.float32)
-    numbers = clusters._k_means(search.UnitRows(vectors), 12, seed=0).tolist()
+def test_k_means_on_a_sample_finds_every_group():
+    groups = np.arange(51_000) % 12
+    vectors = (np.eye(12)[groups] + np.random.default_rng(0).normal(0, 0.03, (51_000, 12))).astype(np.float32)
+    numbers = clusters._clusters_of(search.UnitRows(vectors), 12, seed=0).tolist()
     assert len(set(numbers)) == len(set(zip(numbers, groups, strict=True))) == 12
 
 
@@ -115,7 +114,7 @@ def test_a_run_whose_bank_is_still_random_or_whose_images_have_changed(data, tmp
         (tree / name).unlink()
     shutil.copy(data / "train/red/030.jpg", tree / "new.jpg")
     tree = tree.rename(tmp_path / "moved")
-    assert len(dist_la.clusters(tmp_path / "2", num_clusters=2, data={"train": tree})) == 23
+    assert len(dist_la.clusters(tmp_path / "2", num_clusters=2, data={"train": tree})) == 21
     assert len(dist_la.neighbours(tmp_path / "2", tree / "new.jpg", top=30, data={"train": tree})) == 21
 
 

@@ -154,7 +154,7 @@ def test_only_a_sample_of_a_large_bank_is_read(finished_run, monkeypatch):
     monkeypatch.setattr(samples, "MOST_ROWS", 50)
     rows = samples.TrainingSample(stored := StoredRun(finished_run))
     assert measure_density(rows).ranks == "ranks 1 to 6, and 12 to 50, estimated from 50 rows"
-    assert len(set(rows.ids)) == len(rows.bank.rows) == 50 and rows.ids[-1] > 97
+    assert len(set(rows.ids)) == len(rows.vectors(rows.ids)) == 50 and rows.ids[-1] > 97
     assert rows.nearest(stored.rows(rows.ids[7:9]), 1)[1].tolist() == [[rows.ids[7]], [rows.ids[8]]]
 
 

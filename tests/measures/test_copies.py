@@ -1,59 +1,61 @@
 import numpy as np
 import pytest
-from hypothesis import assume, given
-from hypothesis import strategies as st
+from PIL import Image
 
-from dist_la.data.digests import NO_DIGEST
-from dist_la.errors import UsageError
-from dist_la.measures.copies import Copies, ImageSet, from_digests, same_features
-
-
-def images(contents):
-    """Of two classes."""
-    return ImageSet(np.array(contents), np.array(contents) % 2)
+from dist_la.config.images import ImageSettings
+from dist_la.data.digests import NO_DIGEST, digest_of
+from dist_la.measures.copies import Evidence, chains, originals
+from dist_la.measures.sketches import SKETCH_BYTES, sketch_of
+from tests.support import encoded, picture
 
 
-def folds_of(train, val):
-    folds = Copies(train := images(train), val := images(val)).folds()
-    return [(train.contents[fold.train].tolist(), val.contents[fold.val].tolist()) for fold in folds]
+def unseen(vectors=None, digests=None):
+    """Images whose pictures are not known."""
+    digests = np.full(len(vectors), NO_DIGEST, np.uint64) if digests is None else np.array(digests, np.uint64)
+    return Evidence(digests, np.zeros((len(digests), SKETCH_BYTES), np.uint8), vectors)
 
 
-@given(*[st.lists(st.integers(0, 20), min_size=1, max_size=30)] * 2)
-def test_no_fold_tests_what_it_trains_on_and_no_image_is_tested_twice(train, val):
-    assume(len(set(train)) > 1)
-    folds = folds_of(train, val)
-    assert all(learned and tested and not set(learned) & set(tested) for learned, tested in folds)
-    tested = [content for _, each in folds for content in each]
-    assert len(tested) == len(set(tested)) and set(val) - set(train) <= set(tested)
-
-
-def test_shared_images_leave_the_set_that_can_spare_them():
-    few, many = list(range(4)), list(range(20))
-    assert folds_of(many, few) == [(many[4:], few)]
-    assert folds_of(few, many) == [(few, many[4:])]
-    folds = folds_of(many, many * 2)
-    assert [(len(learned), sorted(np.array(tested) % 2)) for learned, tested in folds] == [(16, [0, 0, 1, 1])] * 5
-    with pytest.raises(UsageError, match="copies of one"):
-        folds_of([1, 1], [1])
-
-
-def test_a_repeat_counts_once_for_each_label():
-    both = ImageSet(np.array([7, 7, 7, 8, 9]), np.array([0, 0, 1, 1, -1]))
-    assert both.ids.tolist() == [0, 2, 3]
-    assert Copies(both, images([8, 9])).counts == {"within_train": 1, "within_val": 0, "val_in_train": 1}
+def sketched(*files):
+    """Images whose files are gone."""
+    digests = np.array([digest_of(file) for file in files], np.uint64)
+    return Evidence(digests, np.stack([sketch_of(file, ImageSettings()) for file in files]))
 
 
 def test_missing_files_are_not_copies_of_each_other():
-    digests = np.array([NO_DIGEST, NO_DIGEST, 2**63 + 5], np.uint64)
-    one, other = from_digests(digests, "f" * 16), from_digests(digests, "ab")
+    one, other = chains(*[unseen(digests=[NO_DIGEST, NO_DIGEST, 2**63 + 5])] * 2)
     assert len({*one, *other}) == 5 and one[2] == other[2]
 
 
 @pytest.mark.parametrize("width", [8, 300])
-def test_features_match_up_to_rounding(width):
+def test_without_pictures_equal_features_are_one_image(width):
     random = np.random.default_rng(0)
-    originals = random.normal(5, 1, (500, width)).astype(np.float32)
-    originals[1] = originals[0] + 0.01  # alike, but another image
+    vectors = random.normal(5, 1, (500, width)).astype(np.float32)
+    vectors[1] = vectors[0] + 0.05  # alike, but another image
     rows = np.concatenate([np.arange(500), np.arange(100), np.zeros(200, int)])
-    groups = same_features(originals[rows] * random.normal(1, 1e-6, (len(rows), width)).astype(np.float32))
-    assert len(set(groups)) == 500 and (groups == groups[rows]).all()
+    images = unseen(vectors[rows] * random.normal(1, 1e-6, (len(rows), width)).astype(np.float32))
+    (chain,), kept = chains(images), originals(images)
+    assert (chain == chain[rows]).all() and len(set(chain)) >= 490
+    assert (rows[kept] == rows).all() and (kept[501:600] == rows[501:600]).all()
+
+
+def test_without_pictures_features_that_stand_out_share_a_chain_but_both_stay():
+    random = np.random.default_rng(0)
+    vectors = random.normal(size=(300, 64))
+    first, second = unseen(vectors), unseen(vectors[:50] + random.normal(0, 0.2, (50, 64)))
+    one, other = chains(first, second)
+    assert len(set(one)) == 300 and (one[:50] == other).all()
+    assert originals(first, second).tolist() == list(range(350))
+
+
+def test_likeness_chains_for_an_accuracy_and_not_for_removal():
+    start, end = (picture(seed, size=(8, 6), noise=50).resize((160, 128), Image.Resampling.BICUBIC) for seed in (0, 1))
+    fade = sketched(*(encoded(Image.blend(start, end, step / 100), "BMP") for step in range(101)))
+    assert len(set(chains(fade)[0])) == 1
+    kept = originals(fade)
+    assert (kept[kept] == kept).all() and np.abs(kept - np.arange(101)).max() <= 8 and len(set(kept)) < 60
+
+
+def test_an_earlier_set_keeps_all_its_images_even_if_they_are_worse():
+    large = picture(0, size=(8, 6), noise=50).resize((320, 256), Image.Resampling.BICUBIC)
+    known = sketched(encoded(large.reduce(2)), encoded(large.reduce(2), "PNG"))
+    assert originals(known, sketched(encoded(large, "BMP"), encoded(picture(1)))).tolist() == [0, 1, 1, 3]

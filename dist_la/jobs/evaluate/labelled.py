@@ -13,7 +13,6 @@ from torch import Tensor
 
 from dist_la.config.evaluate import LabelledSettings
 from dist_la.config.locations import for_storage
-from dist_la.data.digests import NO_DIGEST
 from dist_la.data.index import Index
 from dist_la.data.labels.class_names import UNLABELLED, some
 from dist_la.data.labels.matching import labels_like
@@ -25,11 +24,12 @@ from dist_la.features.of_images import Features
 from dist_la.jobs.evaluate.results import Findings, evaluate_once
 from dist_la.jobs.evaluate.sets import open_sets
 from dist_la.jobs.evaluate.subject import Subject, run_of
-from dist_la.measures.copies import Copies, ImageSet, contents_of, from_digests, same_features, sketch
+from dist_la.measures.folds import Copies, ImageSet
 from dist_la.measures.knn import Points
 from dist_la.runtime.world import World
 from dist_la.stored.feature_folder import StoredFeatures
 from dist_la.stored.given_data import Data, encoder_for, features_of
+from dist_la.stored.pictures import chains_of_labelled
 
 log = logging.getLogger(__name__)
 
@@ -107,23 +107,14 @@ class Task:
             findings = measure(scratch)
             return findings._replace(details={"copies": self.copies.counts, **findings.details})
 
-        sets = () if self._lacks_digests else (self.copies.train, self.copies.val)
-        contents = fingerprint_of([], *(each.contents for each in sets))
+        contents = fingerprint_of([], self.copies.train.contents, self.copies.val.contents)
         return evaluate_once(kind, self.settings, self.subject, self.world, measured, contents)
-
-    @property
-    def _lacks_digests(self) -> bool:
-        both = self.train, self.val
-        return any(isinstance(data, StoredFeatures) and (data.digests == NO_DIGEST).all() for data in both)
 
     @cached_property
     def copies(self) -> Copies:
-        if self._lacks_digests:
-            train, val = self._contents_by_features()
-        else:
-            train = self._contents(self.train)
-            val = train if self.val is self.train else self._contents(self.val)
-        return Copies(ImageSet(train, self.train.labels), ImageSet(val, self.val_labels))
+        sets = [self.train] if self.val is self.train else [self.train, self.val]
+        contents = chains_of_labelled(self.extractor, sets, self.layers[0])
+        return Copies(ImageSet(contents[0], self.train.labels), ImageSet(contents[-1], self.val_labels))
 
     def train_points(self, ids: np.ndarray | None = None) -> dict[str, Points]:
         """This rank's share of the training images, or of those with these `ids`, by layer."""
@@ -163,31 +154,3 @@ class Task:
         if world.any(not all(each.sum().isfinite() for each in vectors.values())):
             raise UsageError(f"the features of {data.source} hold NaN or infinity")
         return own.to(world.device), vectors
-
-    def _contents(self, data: Data) -> np.ndarray:
-        return (
-            contents_of(data, self.world) if isinstance(data, Index) else from_digests(data.digests, data.fingerprint)
-        )
-
-    def _contents_by_features(self) -> list[np.ndarray]:
-        """A folder of features of format 1 does not say what its files held, but copies have the same features."""
-        train, val, world = self.train, self.val, self.world
-        places, sketches = [], []
-        for data, offset in ((train, 0), (val, len(train))):
-            ids, vectors = self._vectors(data, np.flatnonzero(data.labels != UNLABELLED))
-            own = torch.from_numpy(sketch(vectors[self.layers[0]].cpu().numpy())).to(world.device)
-            places.append(world.concatenate(ids)[0].cpu().numpy() + offset)
-            sketches.append(world.concatenate(own)[0].cpu().numpy())
-        contents = -1 - np.arange(len(train) + len(val))
-        contents[np.concatenate(places)] = same_features(np.concatenate(sketches))
-        of_train, of_val = np.split(contents, [len(train)])
-        if _images_behind(train) == _images_behind(
-            val
-        ):  # features in bf16 differ by more than rounding, but keys do not
-            by_key = {train.key(id): content for id, content in enumerate(of_train.tolist())}
-            of_val = np.array([by_key.get(val.key(id), content) for id, content in enumerate(of_val.tolist())])
-        return [of_train, of_val]
-
-
-def _images_behind(data: Data) -> str:
-    return str(data.about["data"]) if isinstance(data, StoredFeatures) else data.fingerprint

@@ -18,7 +18,7 @@ from dist_la.jobs.evaluate.heads import Heads
 from dist_la.jobs.evaluate.labelled import Task
 from dist_la.jobs.evaluate.logistic import fit_tuned, held_out_ids
 from dist_la.jobs.evaluate.results import Findings
-from dist_la.measures.copies import Fold
+from dist_la.measures.folds import Fold
 from dist_la.measures.knn import count_hits, percentages
 from dist_la.optim.optimizer import set_rate
 from dist_la.optim.state import OptimizerState

@@ -34,10 +34,10 @@ class LinearModel:
 def held_out_ids(ids: np.ndarray, contents: np.ndarray, share: float, seed: int) -> np.ndarray:
     """Those of the training images `ids` on which a probe's settings are chosen, together with their copies.
 
-    `contents` are those of all N images. The choice is the same for any number of ranks.
+    `contents` are those of all N images. The choice goes by them, and so by no name, order or number of ranks.
     """
-    chosen = sample(ids, max(1, round(share * len(ids))), seed + _HELD_OUT_STREAM)
-    return ids[np.isin(contents[ids], contents[chosen])]
+    chosen = sample(np.unique(contents[ids]), max(1, round(share * len(ids))), seed + _HELD_OUT_STREAM)
+    return ids[np.isin(contents[ids], chosen)]
 
 
 def fit_tuned(train: Points, held_out: Tensor, num_classes: int, world: World) -> tuple[LinearModel, float]:

@@ -28,11 +28,11 @@ def measure_density(rows: TrainingSample) -> Densities:
     first = max(1, last * _BACKGROUND[0] // _BACKGROUND[1])
     ranks = min(_LOCAL, max(1, first // 2)), first, last
     local, first, last = ranks_in_sample = [max(1, round(rank * share)) for rank in ranks]
-    queries = rows.bank.rows[sample(np.arange(len(rows.ids)), _IMAGES)]
+    queries = rows.vectors(sample(rows.ids, _IMAGES))
     cosines, _ = rows.nearest(queries, last + 1)  # place 0 is the row itself
     words = "ranks 1 to {:,.0f}, and {:,.0f} to {:,.0f}".format(*(rank / share for rank in ranks_in_sample))
     words += f", estimated from {len(rows.ids):,} rows" * (share < 1)
-    return Densities(cosines[:, 1 : local + 1].mean(dim=1).numpy(), cosines[:, first:].mean(dim=1).numpy(), words)
+    return Densities(cosines[:, 1 : local + 1].mean(axis=1), cosines[:, first:].mean(axis=1), words)
 
 
 def density(banks: Mapping[str, TrainingSample], all_runs: Sequence[str]) -> Iterator[Block]:

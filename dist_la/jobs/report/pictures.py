@@ -5,14 +5,12 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 
-from dist_la.bank.clustering import cluster
-from dist_la.bank.memory import MemoryBank
 from dist_la.data.index import Index
 from dist_la.data.labels.matching import labels_like
+from dist_la.features.kmeans import k_means
 from dist_la.jobs.report.drawing import choose_classes, image_map, image_rows, shortened
-from dist_la.jobs.report.samples import TrainingSample, embed, thumbnails
+from dist_la.jobs.report.samples import TrainingSample, thumbnails, unit_points, with_contents
 from dist_la.measures import knn
-from dist_la.measures.copies import chains_in_sources
 from dist_la.pages.page import Block, Chart
 from dist_la.runtime.randomness import sample
 from dist_la.stored.run import StoredRun
@@ -28,20 +26,18 @@ def nearest_images(rows: TrainingSample, prefix: str) -> Iterator[Block]:
     train, source = run.train, run.val or run.labelled or run.train
     labels = labels_like(source, run.labelled) if run.labelled else np.zeros(len(source), int)
     queries = _embed(rows, source, labels, _TESTED_IMAGES if run.labelled else 2 * _ROWS)
-    assert queries.contents is not None
     own_ids, candidates = queries.ids.tolist(), rows.nearest(queries.vectors, _CANDIDATES)[1]
-    found = np.unique(candidates)
-    of_train, of_source = chains_in_sources([(train, found), (source, np.array(own_ids))], run.encoder.image)
-    contents, is_copy = of_train[found], of_train[candidates] == of_source[own_ids][:, None]
+    found, place = np.unique(candidates, return_inverse=True)
+    sets = [(source, queries), (train, knn.Points.of(rows.vectors(found), torch.from_numpy(found), train.labels))]
+    if run.labelled and run.labelled is not train:
+        sets.append((run.labelled, _embed(rows, run.labelled, run.labelled.labels, _GALLERY_IMAGES)))
+    queries, near, *voters = with_contents(run, *sets)
+    assert queries.contents is not None and near.contents is not None
+    is_copy = (near.contents[place] == queries.contents[:, None]).cpu().numpy()
     nearest = [ids[~copies][: _COLUMNS - 1].tolist() for ids, copies in zip(candidates, is_copy, strict=True)]
 
     if run.labelled:
-        if run.labelled is train:
-            columns = (torch.from_numpy(each).to(queries.ids) for each in (train.labels[found], found, contents))
-            gallery = knn.Points(rows.vectors(found), *columns)
-        else:
-            gallery = _embed(rows, run.labelled, run.labelled.labels, _GALLERY_IMAGES)
-        groups, titles, how = _by_vote(run, gallery, queries, run.labelled.classes)
+        groups, titles, how = _by_vote(run, voters[0] if voters else near, queries, run.labelled.classes)
     else:
         groups, titles, how = {"some": list(range(len(own_ids)))}, [shortened(source.key(id), 26) for id in own_ids], ""
     notes = f" The nearest are those among {len(rows.ids):,} of the {len(train):,}." * (len(rows.ids) < len(train))
@@ -76,7 +72,7 @@ def _by_vote(
 def _embed(rows: TrainingSample, index: Index, labels: np.ndarray, most: int) -> knn.Points:
     """A sample of the images whose label is not negative, in a random order, since folders are sorted by class."""
     run = rows.run
-    points = embed(run.encoder, rows.layer, index, labels, sample(np.flatnonzero(labels >= 0), most), run.world)
+    points = unit_points(run, run.encoder, rows.layer, index, labels, sample(np.flatnonzero(labels >= 0), most))
     return points.where(torch.randperm(len(points.ids), generator=torch.Generator().manual_seed(0)))
 
 
@@ -103,8 +99,8 @@ def cluster_images(rows: TrainingSample, prefix: str) -> Iterator[Block]:
         ids, origin = np.arange(run.size), "the run's latest clustering"
     else:
         ids = sample(rows.ids, _CLUSTERED_IMAGES)
-        origin, bank = f"{len(ids):,} images, made for this page", MemoryBank(rows.vectors(ids), len(ids), run.world)
-        (labels,) = cluster(bank, -(-len(ids) // 40), backend="sharded").labels
+        origin = f"{len(ids):,} images, made for this page"
+        (labels,) = k_means(rows.vectors(ids), -(-len(ids) // 40))
     numbers = labels.cpu().numpy()
     sizes = np.bincount(numbers)
     by_size = np.argsort(-sizes, kind="stable")[: np.count_nonzero(sizes)]

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import closing, suppress
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -9,7 +10,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dist_la.bank.memory import MemoryBank
 from dist_la.config.images import ImageSettings
 from dist_la.config.model import EMBEDDING
 from dist_la.data.images.decode import Unreadable
@@ -19,12 +19,13 @@ from dist_la.data.stream.plan import Route, cheap_sample
 from dist_la.data.stream.reader import read
 from dist_la.encoders.encoder import Encoder
 from dist_la.encoders.extractor import Extractor
+from dist_la.features.nearest import UnitRows, nearest
 from dist_la.jobs.report.drawing import THUMBNAIL
-from dist_la.measures.copies import ImageSet, from_digests
+from dist_la.measures.copies import chains_in_sources
+from dist_la.measures.folds import ImageSet
 from dist_la.measures.knn import Points
 from dist_la.models.backbone import POOLED
 from dist_la.runtime.randomness import uniform
-from dist_la.runtime.world import World
 from dist_la.stored.given_data import features_of
 from dist_la.stored.run import StoredRun
 
@@ -51,7 +52,10 @@ class TrainingSample:
         run = self.run
         if not run.has_bank:
             found = features_of(
-                Extractor(run.encoder, run.world), run.train, POOLED, ids=cheap_sample(run.train, _MOST_EMBEDDED)
+                Extractor(run.encoder, run.world, run.loader),
+                run.train,
+                POOLED,
+                ids=cheap_sample(run.train, _MOST_EMBEDDED),
             )
             return found.ids, F.normalize(torch.from_numpy(found.vectors)).to(run.world.device)
         count = min(MOST_ROWS, run.size)
@@ -64,29 +68,33 @@ class TrainingSample:
         """In rising order."""
         return self._ids_and_vectors[0]
 
-    @cached_property
-    def bank(self) -> MemoryBank:
-        """Its row r is the vector of the image `ids[r]`."""
-        return MemoryBank(self._ids_and_vectors[1], len(self.ids), self.run.world)
-
     def vectors(self, ids: np.ndarray) -> Tensor:
-        return self.bank.rows[np.searchsorted(self.ids, ids)]
+        return self._ids_and_vectors[1][np.searchsorted(self.ids, ids)]
 
-    def nearest(self, vectors: Tensor, k: int) -> tuple[Tensor, np.ndarray]:
+    def nearest(self, vectors: Tensor, k: int) -> tuple[np.ndarray, np.ndarray]:
         """Cosines and ids [B, k or fewer] of the rows that are nearest to unit `vectors` [B, D], the nearest first."""
-        tables = [self.bank.nearest(queries, k) for queries in vectors.split(128)]
-        cosines, order = torch.cat([table.cosine for table in tables]).sort(descending=True)
-        return cosines.cpu(), self.ids[torch.cat([table.row for table in tables]).gather(1, order).cpu().numpy()]
+        cosines, rows = nearest(vectors, UnitRows(self._ids_and_vectors[1].cpu().numpy(), vectors.device), k)
+        return cosines, self.ids[rows]
 
 
-def embed(encoder: Encoder, layer: str, index: Index, labels: np.ndarray, ids: np.ndarray, world: World) -> Points:
+def unit_points(
+    run: StoredRun, encoder: Encoder, layer: str, index: Index, labels: np.ndarray, ids: np.ndarray
+) -> Points:
     """Unit vectors of the readable images among the rising `ids`, without repeats. `labels` are of all N images."""
-    found = features_of(Extractor(encoder, world), index, layer, ids=ids)
-    contents = from_digests(found.digests, index.fingerprint, found.ids)
-    rows = ImageSet(contents, labels[found.ids]).ids
-    columns = found.vectors, labels[found.ids].astype(np.int64), found.ids, contents
-    vectors, *others = (torch.from_numpy(column[rows]).to(world.device) for column in columns)
-    return Points(F.normalize(vectors), *others)
+    (contents,) = chains_in_sources([(index, ids)], run.encoder.image)
+    ids = ids[ImageSet(contents[ids], labels[ids]).ids]
+    found = features_of(Extractor(encoder, run.world, run.loader), index, layer, ids=ids)
+    vectors = F.normalize(torch.from_numpy(found.vectors)).to(run.world.device)
+    return Points.of(vectors, torch.from_numpy(found.ids), labels)
+
+
+def with_contents(run: StoredRun, *sets: tuple[Index, Points]) -> list[Points]:
+    """The points of each index, with numbers that are equal for copies in all of them."""
+    ids = [(index, points.ids.cpu().numpy()) for index, points in sets]
+    return [
+        replace(points, contents=torch.from_numpy(contents).to(points.ids)[points.ids])
+        for (_, points), contents in zip(sets, chains_in_sources(ids, run.encoder.image), strict=True)
+    ]
 
 
 def thumbnails(index: Index, ids: Sequence[int], like: ImageSettings) -> dict[int, np.ndarray]:

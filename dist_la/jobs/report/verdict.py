@@ -15,7 +15,7 @@ from dist_la.encoders.loading import load_encoder
 from dist_la.encoders.untrained import untrained_like
 from dist_la.errors import UsageError
 from dist_la.jobs.report.records import LABEL_FREE, Records
-from dist_la.jobs.report.samples import embed
+from dist_la.jobs.report.samples import unit_points, with_contents
 from dist_la.measures import knn
 from dist_la.measures.crops import RECORDED_SHARES
 from dist_la.measures.few_shot import few_shot_accuracy
@@ -124,7 +124,9 @@ def _start(run: Records, stored: StoredRun, most_images: int) -> tuple[Encoder, 
     start, encoder = run.facts.get("start", {}), stored.encoder
     if not (name := start.get("encoder") or stored.state["settings"].get("init_from")):
         fresh = untrained_like(encoder).eval()
-        fit_whitening(Extractor(fresh, stored.world), stored.train, most_images)  # which is no merit of training
+        fit_whitening(
+            Extractor(fresh, stored.world, stored.loader), stored.train, most_images
+        )  # which is no merit of training
         return fresh, "an untrained network of the same architecture"
     image = {**start.get("image", {}), **encoder.image.model_dump(exclude={"mean", "std"})}
     return load_encoder(name, image).place(stored.world.device), f"{name} at {encoder.image.size} px"
@@ -134,7 +136,7 @@ class _Sets:
     """Samples of the labelled images to learn from and to test on. Of very many classes, they have only some."""
 
     def __init__(self, run: StoredRun, gallery: Index, most_images: int) -> None:
-        self._gallery, self._queries, self._world = gallery, run.val or gallery, run.world
+        self._gallery, self._queries, self._run = gallery, run.val or gallery, run
         self._query_labels = labels_like(self._queries, gallery)
         present = np.unique(self._query_labels[self._query_labels >= 0])
         self._classes, self._all_classes = sample(present, max(2, most_images // _IMAGES_PER_CLASS)), len(present)
@@ -148,10 +150,11 @@ class _Sets:
             self._gallery_ids = np.sort(np.concatenate(parts))
 
     def measure(self, encoder: Encoder) -> _Scores:
-        world = self._world
-        gallery = queries = embed(encoder, POOLED, self._queries, self._query_labels, self._query_ids, world)
+        run, world = self._run, self._run.world
+        gallery = queries = unit_points(run, encoder, POOLED, self._queries, self._query_labels, self._query_ids)
         if self._queries is not self._gallery:
-            gallery = embed(encoder, POOLED, self._gallery, self._gallery.labels, self._gallery_ids, world)
+            gallery = unit_points(run, encoder, POOLED, self._gallery, self._gallery.labels, self._gallery_ids)
+        gallery, queries = with_contents(run, (self._gallery, gallery), (self._queries, queries))
         few, groups = few_shot_accuracy(gallery, queries, _SHOTS, world), clustering_accuracy(queries, world)
         self._num_short = len(few.fewer_shots)
         top1 = knn.accuracy(gallery, queries, len(self._gallery.classes), world, [_VOTERS])[_VOTERS]["top1"]

@@ -5,10 +5,13 @@ import shutil
 
 import numpy as np
 import pytest
+from PIL import Image
 from sklearn.neighbors import KNeighborsClassifier
 
 import dist_la
 from dist_la.jobs.evaluate.logistic import held_out_ids
+from dist_la.jobs.report import verdict
+from dist_la.stored.run import StoredRun
 from tests.support import picture, results, run, train_words
 
 SGD = {"recipe": "paper", "layers": "conv1", "epochs": 8, "batch_size": 36, "rates": "0.01,0.1", "crops": 1}
@@ -33,6 +36,18 @@ def sets(finished_run, tmp_path_factory):
     write_noise(root / "superset", range(81))
     write_noise(root / "doubled", range(36))
     write_noise(root / "doubled", range(36), " (copy)")
+    for path in (root / "plain").glob("*/*"):
+        for name, side, suffix in (
+            ("bitmaps", 32, ".bmp"),
+            ("resized", 48, ".jpg"),
+            ("mixed", 48, ".jpg"),
+            ("mixed", 32, ".png"),
+        ):
+            (folder := root / name / path.parent.name).mkdir(parents=True, exist_ok=True)
+            Image.open(path).resize((side, side)).save(folder / (path.stem + suffix), quality=90)
+    run("embed", finished_run, f"data={root / 'resized'}", f"out={root}/resized-features")
+    run("embed", finished_run, f"data={shutil.copytree(root / 'resized', root / 'gone')}", f"out={root}/gone-features")
+    shutil.rmtree(root / "gone")
     run("pack", root / "plain", root / "packed")
     run("pack", root / "plain", root / "shrunk", "max_side=24")
     for source in ("plain", "doubled"):
@@ -61,6 +76,7 @@ def evaluate(finished_run, sets, tmp_path):
     [
         ("plain", "plain"),
         ("packed", "plain"),
+        ("bitmaps", "plain"),
         ("plain", "plain-features"),
         ("packed", "plain-format-1"),
         ("rough-format-1", "plain"),
@@ -77,7 +93,7 @@ def test_knn_against_a_copy_leaves_one_out(evaluate, sets, train, val):
     assert found["copies"] == {**repeats, "val_in_train": 36} and found["queries"] == found["gallery_size"] == 36
 
 
-@pytest.mark.parametrize("train", ["superset", "shrunk"])
+@pytest.mark.parametrize("train", ["superset", "shrunk", "resized", "resized-features", "gone-features"])
 def test_knn_against_a_superset_or_a_shrunk_copy(evaluate, train, caplog):
     with caplog.at_level("INFO", "dist_la"):
         assert evaluate("knn", train, "plain", k=1)["top1"] < 60
@@ -95,7 +111,7 @@ def test_an_images_row_of_the_bank_does_not_vote_for_it(finished_run, sets, tmp_
 def test_test_images_are_taken_out_of_the_training_set(evaluate, kind, settings):
     found, truth = evaluate(kind, "superset", "plain", **settings), evaluate(kind, "others", "plain", **settings)
     assert found["copies"]["val_in_train"] == found["queries"] == 36 and found["top1"] < 60
-    assert kind == "linear" or found["top1"] == truth["top1"]  # the probe's held-out images go by their ids
+    assert found["top1"] == truth["top1"]
 
 
 def test_the_sgd_probe_would_learn_its_test_images_by_heart(evaluate):
@@ -111,7 +127,23 @@ def test_one_doubled_set_gives_the_result_of_the_plain_one(finished_run, sets, t
     )
     headline = found["metrics"][0]
     assert found["queries"] == num_tested and found["copies"]["within_val"] == 36 and found[headline] < 70
-    assert kind == "linear" or found[headline] == truth[headline]
+    assert found[headline] == truth[headline]
+
+
+@pytest.mark.parametrize("kind", ["knn", "linear", "fewshot"])
+def test_a_resized_copy_of_each_image_counts_once(finished_run, sets, tmp_path, kind):
+    found = dist_la.evaluate(kind, finished_run, data=sets / "mixed", out=tmp_path)
+    assert found["queries"] == found["copies"]["within_val"] == 36 and found["top1"] < 60
+
+
+def test_the_monitor_and_the_report_leave_resized_copies_out(finished_run, sets, tmp_path):
+    data = [f"data.gallery={sets / 'resized'}", f"data.val={sets / 'plain'}"]
+    run(*train_words(sets / "plain", tmp_path, f"init_from={finished_run}", "max_steps=1", *data))
+    rows = map(json.loads, (tmp_path / "metrics.jsonl").read_text().splitlines())
+    assert max(row["knn/top1"] for row in rows if "knn/top1" in row) < 60
+    stored = StoredRun(tmp_path)
+    scores = verdict._Sets(stored, stored.labelled, 100).measure(stored.encoder)
+    assert len(scores) == 3 and all(score[0] < 60 for score in scores.values())
 
 
 def test_copies_are_held_out_together():
