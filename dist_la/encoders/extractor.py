@@ -48,6 +48,7 @@ class Extractor:
     loader: LoaderSettings = field(default_factory=LoaderSettings)
     precision: str = "auto"  # auto means fp32, so that a result does not depend on the hardware
     batch_size: int | None = None  # over all ranks
+    remarked: dict[str, list[int]] = field(default_factory=dict, init=False)  # ids in the latest pass, by remark
     _measured: set[str] = field(default_factory=set, init=False, repr=False, compare=False)  # sources' fingerprints
 
     @property
@@ -77,11 +78,14 @@ class Extractor:
         workers = workers_for_pass(self.loader, world.device, count // world.size)
         plan = Plan(index, ids, batch_size, EpochSegment(world.size, max(1, workers), 1, 0), key=None)
         unreadable = 0
+        self.remarked.clear()
         enter_phase("extracting features")
         with load(plan, crop, world, workers) as batches, Progress("features", plan.num_steps, unit="batch") as bar:
             for batch in batches:
                 unreadable += int(world.reduce(torch.tensor([len(batch.unreadable)], device=world.device)))
                 check_unreadable(self.loader, unreadable, index)
+                for remark, remarked in batch.remarks.items():
+                    self.remarked.setdefault(remark, []).extend(remarked)
                 yield batch.images.flatten(0, 1), batch.ids.where(batch.weights > 0, -1)
                 enter_phase("extracting features")
                 bar.advance()

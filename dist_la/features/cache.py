@@ -8,7 +8,7 @@ import logging
 import os
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -23,7 +23,7 @@ from dist_la.data.index import Index
 from dist_la.data.labels.class_names import some
 from dist_la.data.sources.scan import fingerprint_of
 from dist_la.data.sources.scan_cache import cache_folder
-from dist_la.data.stream.loader import check_unreadable
+from dist_la.data.stream.loader import check_unreadable, report_once
 from dist_la.encoders.extractor import Extractor
 from dist_la.errors import UsageError
 from dist_la.runtime.watchdog import enter_phase
@@ -140,7 +140,7 @@ def digests_of(index: Index, world: World, ids: np.ndarray | None = None) -> Dig
 
 
 def feature_blocks(
-    extractor: Extractor, index: Index, layer: str, digests: np.ndarray, known: Iterator[FeatureBlock] | None = None
+    extractor: Extractor, index: Index, layer: str, digests: np.ndarray, known: Iterable[FeatureBlock] = ()
 ) -> Iterator[FeatureBlock]:
     """Yield the id and features of each readable image once, in any order, and embed only those never seen before.
 
@@ -148,18 +148,28 @@ def feature_blocks(
     rank runs this to its end, but only the main rank is given anything.
     """
     world, wanted, cache = extractor.world, _Wanted(digests), FeatureCache(embedding_digest(extractor, layer))
+    remarks = FeatureCache([cache.folder.name, "remarks"])  # whose rows are text, for images that are not decoded again
     done = np.zeros(len(index), bool)
     enter_phase("looking up features", unbounded=True)
-    for blocks in (known or (), cache.blocks_with(wanted.digests)) if world.is_main else ():
+    for remarked, text in remarks.blocks_with(wanted.digests) if world.is_main else ():
+        report_once(index, text[0].tobytes().decode(), int(np.isin(digests, remarked).argmax()))
+    for blocks in (known, cache.blocks_with(wanted.digests)) if world.is_main else ():
         for block in blocks:
             ids, vectors = wanted.serve(*block)
             done[ids] = True
             yield ids, vectors
     # The loader is also sent to the missing files, so that it names them.
     new = world.broadcast_object(np.union1d(wanted.one_of_each(), np.flatnonzero(digests == NO_DIGEST)))
+
+    def store_remarks() -> None:
+        for remark, ids in extractor.remarked.items() if len(new) and remarks.limit > 0 else ():
+            remarks.add(digests[ids], np.tile(np.frombuffer(remark.encode(), np.uint8), (len(ids), 1)))
+        extractor.remarked.clear()
+
     for ids, vectors in _embed(extractor, index, layer, new):
         if not np.isfinite(vectors).all():
             raise UsageError(f"the features of {index.source} hold NaN or infinity, so the encoder is damaged")
+        store_remarks()
         if len(new) * vectors[0].nbytes <= cache.limit:
             # A file that was replaced meanwhile must not leave its new features under its old digest.
             same = (content_digests(index, ids=ids, as_stored=True) == digests[ids]) & (digests[ids] != NO_DIGEST)
@@ -167,6 +177,7 @@ def feature_blocks(
         ids, vectors = wanted.serve(digests[ids], vectors)
         done[ids] = True
         yield ids, vectors
+    store_remarks()  # those of the other ranks
     if world.is_main:
         if len(copies := np.setdiff1d(np.flatnonzero(~done), new)):
             log.warning("skipping %d copies of unreadable images: %s", len(copies), some([*map(index.key, copies[:9])]))

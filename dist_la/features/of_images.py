@@ -1,8 +1,9 @@
 """The features of a set of images, as one array with each row's key and label."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
+from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Self
 
@@ -13,7 +14,7 @@ from dist_la.data.labels.class_names import UNLABELLED, number_classes
 from dist_la.data.sources.scan_cache import cache_folder
 from dist_la.encoders.extractor import Extractor
 from dist_la.errors import UsageError
-from dist_la.features.cache import digests_of, feature_blocks
+from dist_la.features.cache import Digests, FeatureBlock, digests_of, feature_blocks
 
 _MOST_BYTES_IN_MEMORY = 1 << 30
 
@@ -52,13 +53,23 @@ class Features:
         return replace(self, vectors=vectors, ids=ids, keys=keys, labels=labels, classes=classes, digests=digests)
 
 
-def features_of_images(extractor: Extractor, index: Index, layer: str) -> Features:
-    """Take what the cache has, and embed the rest. Every rank calls this, but only the main rank gets rows."""
-    digests, stored = digests_of(index, extractor.world)
+def features_of_images(
+    extractor: Extractor,
+    index: Index,
+    layer: str,
+    digests: Digests | None = None,
+    known: Iterable[FeatureBlock] = (),
+    scratch: Path | None = None,
+) -> Features:
+    """Take what `known` or the cache has, and embed the rest. Every rank calls this, but only the main one gets rows.
+
+    A large array lies in a nameless file in `scratch`, by default beside the cache, since /tmp may be memory too.
+    """
+    originals, stored = digests or digests_of(index, extractor.world)
     vectors, readable = np.zeros((0, 0), np.float32), np.zeros(len(index), bool)
-    for ids, block in feature_blocks(extractor, index, layer, stored):
+    for ids, block in feature_blocks(extractor, index, layer, stored, known):
         if not len(vectors):
-            vectors = _allocate(len(index), block.shape[1])
+            vectors = _allocate(len(index), block.shape[1], scratch or cache_folder())
         vectors[ids], readable[ids] = block, True
     kept = np.flatnonzero(readable)
     for row in np.flatnonzero(kept != np.arange(len(kept))).tolist():  # close the gaps, in place
@@ -67,21 +78,19 @@ def features_of_images(extractor: Extractor, index: Index, layer: str) -> Featur
     keys = list(compress(index.keys(), readable))
     lost = np.flatnonzero(~readable).tolist() if extractor.world.is_main else []
     unreadable = {index.key(id): index.class_name(id) for id in lost}
-    return Features(index.source, vectors[: len(kept)], kept, keys, labels, classes, digests[kept], unreadable)
+    return Features(index.source, vectors[: len(kept)], kept, keys, labels, classes, originals[kept], unreadable)
 
 
-def _allocate(num_rows: int, width: int) -> np.ndarray:
-    """A large array lies in a nameless file beside the cache, since /tmp may be memory too."""
+def _allocate(num_rows: int, width: int, folder: Path) -> np.ndarray:
     if 4 * num_rows * width <= _MOST_BYTES_IN_MEMORY:
         return np.empty((num_rows, width), np.float32)
     try:
-        cache_folder().mkdir(parents=True, exist_ok=True)
-        with TemporaryFile(dir=cache_folder()) as file:
+        folder.mkdir(parents=True, exist_ok=True)
+        with TemporaryFile(dir=folder) as file:
             for _ in range(0, 4 * num_rows * width, 1 << 24):  # a disk that fills under a mapped file kills the process
                 file.write(bytes(1 << 24))
             file.flush()
             return np.memmap(file, np.float32, "r+", shape=(num_rows, width))
     except OSError as error:
-        raise UsageError(
-            f"cannot keep the features in {cache_folder()}: {error.strerror}. Set DIST_LA_CACHE to another folder"
-        ) from None
+        advice = ". Set DIST_LA_CACHE to another folder" if folder == cache_folder() else ""
+        raise UsageError(f"cannot keep the features in {folder}: {error.strerror}{advice}") from None

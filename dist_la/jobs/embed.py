@@ -2,7 +2,6 @@
 
 import logging
 import os
-from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 from pathlib import Path
@@ -18,7 +17,8 @@ from dist_la.data.stream.loader import check_unreadable
 from dist_la.encoders.extractor import Extractor
 from dist_la.encoders.loading import absolute_name
 from dist_la.errors import UsageError
-from dist_la.features.cache import FeatureBlock, digests_of, embedding_digest, feature_blocks, precision_of
+from dist_la.features.cache import FeatureBlock, digests_of, embedding_digest, precision_of
+from dist_la.features.of_images import Features, features_of_images
 from dist_la.runtime.context import Context
 from dist_la.runtime.watchdog import enter_phase
 from dist_la.storage import files, outputs
@@ -31,7 +31,6 @@ log = logging.getLogger(__name__)
 
 _FILES = VECTORS, ITEMS, DIGESTS
 _UNFINISHED = ".embedding"  # marks a folder whose files are being replaced
-_HEADER_BYTES = 128  # of any two-dimensional .npy file
 _BLOCK_ROWS = 1 << 14
 
 
@@ -78,21 +77,19 @@ def _update(out: Path, extractor: Extractor, index: Index, layer: str, named: Ma
         raise UsageError(f"{out} holds other features. Delete them, or choose another `out`")
     if world.is_main and not old and not (out / _UNFINISHED).exists():
         outputs.require_free(out, _FILES, "embed")
-    digests, stored = digests_of(index, world)
-    about |= {"data": fingerprint_of([index.fingerprint], stored), "shrunk": bool((digests != stored).any())}
+    originals, stored = digests = digests_of(index, world)
+    about |= {"data": fingerprint_of([index.fingerprint], stored), "shrunk": bool((originals != stored).any())}
     if world.broadcast_object(about.items() <= old.items() and all((out / name).exists() for name in _FILES)):
         check_unreadable(extractor.loader, old["unreadable"], index)
         return
+    if world.is_main and old:
+        outputs.check(out / ITEMS, "embed")  # someone may have typed labels into it
+    # A shrunk image is listed under its original's digest, which does not say whether its features still hold.
+    reusable = old and old["embedding"] == about["embedding"] and not old["shrunk"]
+    features = features_of_images(extractor, index, layer, digests, _stored_blocks(out) if reusable else (), out)
+    enter_phase("writing features", unbounded=True)
     if world.is_main:
-        if old:
-            outputs.check(out / ITEMS, "embed")  # someone may have typed labels into it
-        # A shrunk image is listed under its original's digest, which does not say whether its features still hold.
-        reusable = old and old["embedding"] == about["embedding"] and not old["shrunk"]
-        blocks = feature_blocks(extractor, index, layer, stored, _stored_blocks(out) if reusable else None)
-        _write(out, blocks, index, digests, about)
-    else:
-        deque(feature_blocks(extractor, index, layer, stored), maxlen=0)
-        enter_phase("writing features", unbounded=True)
+        _write(out, features, about | {"classes": index.classes, "label_problem": index.label_problem})
     world.barrier()
 
 
@@ -111,46 +108,23 @@ def _stored_blocks(folder: Path) -> Iterator[FeatureBlock]:
         yield digests[start : start + _BLOCK_ROWS], vectors[start : start + _BLOCK_ROWS]
 
 
-def _write(out: Path, blocks: Iterator[FeatureBlock], index: Index, digests: np.ndarray, about: dict[str, Any]) -> None:
+def _write(out: Path, features: Features, about: dict[str, Any]) -> None:
     """The folder keeps its earlier features until the new ones are whole. Without ABOUT, nothing reads it."""
     files.remove_partial_files(out)
     with files.written_aside(out / VECTORS) as aside:
-        kept = _write_vectors(aside, blocks, len(index))
-        keys = [index.key(id) for id in kept.tolist()]
+        _save(aside, features.vectors)
+        outputs.check(out / ITEMS, "embed")  # again, since embedding takes long enough to type labels
         files.write_text(out / _UNFINISHED, "")
-        with outputs.writing(out / ITEMS, "embed") as items:
-            write_table(items, ["key", "label"], zip(keys, map(index.class_name, kept.tolist()), strict=True))
-            if (out / ABOUT).exists() and (out / ITEMS).exists() and items.read_bytes() != (out / ITEMS).read_bytes():
-                outputs.check(out / ITEMS, "embed")
-            files.remove(out / ABOUT)
-    with files.written_aside(out / DIGESTS) as aside, aside.open("wb") as file:
-        np.save(file, digests[kept])
-    left_out = {index.key(id): index.class_name(id) for id in np.setdiff1d(np.arange(len(index)), kept).tolist()}
-    held = {"keys": fingerprint_of(keys), "images": len(kept), "unreadable": len(left_out), "left_out": left_out}
-    files.write_json(out / ABOUT, {**about, **held, "classes": index.classes, "label_problem": index.label_problem})
+        files.remove(out / ABOUT)
+    rows = zip(features.keys, map(features.class_name, range(len(features))), strict=True)
+    write_table(out / ITEMS, ["key", "label"], rows, "embed")
+    with files.written_aside(out / DIGESTS) as aside:
+        _save(aside, features.digests)
+    held = {"keys": fingerprint_of(features.keys), "images": len(features), "unreadable": len(features.unreadable)}
+    files.write_json(out / ABOUT, {**about, **held, "left_out": features.unreadable})
     files.remove(out / _UNFINISHED)
 
 
-def _write_vectors(path: Path, blocks: Iterator[FeatureBlock], num_images: int) -> np.ndarray:
-    """Write a .npy file as the features come, never holding them all. Returns the ids of its rows."""
-    written, width = np.zeros(num_images, bool), 0
-    with path.open("w+b") as file:
-        for ids, vectors in blocks:
-            written[ids], width = True, vectors.shape[1]
-            for id, vector in zip(ids.tolist(), vectors, strict=True):
-                file.seek(_HEADER_BYTES + id * vector.nbytes)
-                file.write(vector.tobytes())
-        enter_phase("writing features", unbounded=True)
-        kept = np.flatnonzero(written)
-        for row in np.flatnonzero(kept != np.arange(len(kept))).tolist():  # close the gaps of unreadable images
-            file.seek(_HEADER_BYTES + int(kept[row]) * 4 * width)
-            content = file.read(4 * width)
-            file.seek(_HEADER_BYTES + row * 4 * width)
-            file.write(content)
-        file.truncate(_HEADER_BYTES + len(kept) * 4 * width)
-        file.seek(0)
-        np.lib.format.write_array_header_1_0(
-            file, {"descr": "<f4", "fortran_order": False, "shape": (len(kept), width)}
-        )
-        assert file.tell() == _HEADER_BYTES
-    return kept
+def _save(path: Path, array: np.ndarray) -> None:
+    with path.open("wb") as file:  # given a path, NumPy would add .npy to it
+        np.save(file, array)

@@ -29,7 +29,7 @@ def pictures_of(extractor: Extractor, data: Data, moved: str | None = None) -> P
     if isinstance(data, Index):
         return Pictures(data, np.arange(len(data)), extractor.encoder.image)
     try:
-        if not (moved or "source" in data.about):
+        if not (moved or data.about["source"]):
             raise UsageError("it does not say where they lie")
         index = open_index(moved or from_storage(data.about["source"], "source"), reading=extractor.loader)
         id_of = {key: id for id, key in enumerate(index.keys())}

@@ -1,5 +1,6 @@
 import os
 import shutil
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from dist_la.encoders.extractor import Extractor
 from dist_la.errors import UsageError
 from dist_la.features import cache as feature_cache
 from dist_la.features import of_images as features
+from dist_la.runtime.stop import Stopped
 from dist_la.runtime.world import World
 from dist_la.stored.given_data import features_of, open_data
 from tests.support import picture, run
@@ -109,6 +111,29 @@ def test_unreadable_images_and_their_copies_are_counted_every_time(finished_run,
     (tree / "red/002.jpg").write_text("no image")
     with pytest.raises(UsageError, match="2 of the 23 images"):
         found(finished_run, tree)
+
+
+def test_a_remark_on_a_file_is_repeated_when_its_features_come_from_the_cache(finished_run, tree, embedded, caplog):
+    picture(0).save(tree / "red/pages.tif", save_all=True, append_images=[picture(1)])
+    found(finished_run, tree)
+    for source, count in ((tree, 1), (tree / "red", 1), (tree / "blue", 0)):
+        caplog.clear()
+        found(finished_run, source)
+        assert caplog.text.count("first page") == caplog.text.count("pages.tif") == count
+    assert len(embedded) == 24
+
+
+def test_a_stopped_job_keeps_what_it_has_embedded(finished_run, tree, embedded, monkeypatch):
+    def interrupted(*words):
+        yield from islice(batches(*words), 2)
+        raise Stopped(saved=False)
+
+    batches = Extractor.batches
+    with monkeypatch.context() as patch, pytest.raises(Stopped):
+        patch.setattr(Extractor, "batches", interrupted)
+        run("embed", finished_run, f"data={tree}", f"out={tree}-features", "batch_size=5")
+    assert_plain(found(finished_run, tree), finished_run, tree)
+    assert len(embedded) == 23 + 13
 
 
 def test_the_cache_keeps_to_its_limit_and_survives_damage(finished_run, tree, tmp_path, embedded, monkeypatch):

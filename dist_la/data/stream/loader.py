@@ -1,7 +1,7 @@
 """Turn a plan of which images to read into this rank's batches, in worker processes or in this one."""
 
 import logging
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from functools import partial
@@ -56,6 +56,7 @@ class Batch(NamedTuple):
     ids: Tensor  # [b]
     weights: Tensor  # [b] 0 for padding and for stand-ins of unreadable images, else 1
     unreadable: list[str]  # which they were, and why
+    remarks: Mapping[str, list[int]] = {}  # such as that only a file's first page is used, with the ids concerned
 
 
 class _Contents(NamedTuple):
@@ -63,7 +64,7 @@ class _Contents(NamedTuple):
 
     ids: np.ndarray
     problems: dict[int, str]  # why an image is unreadable, by its slot in the batch
-    remarks: dict[str, str]  # for each remark on a file, an image that it applies to
+    remarks: list[tuple[str, int]]  # each with the id of its image
 
 
 @contextmanager
@@ -86,7 +87,6 @@ def load(plan: Plan, views: Views, world: World, num_workers: int) -> Iterator[I
 
 
 def _as_batch(images: Tensor, parts: list[_Contents], num_real: int, index: Index) -> Batch:
-    """Each unreadable image and each kind of remark is reported once, however many epochs meet it."""
     ids = np.concatenate([part.ids for part in parts])
     problems = {slot: problem for part in parts for slot, problem in part.problems.items()}
     readable = np.ones(len(ids), bool)
@@ -95,14 +95,21 @@ def _as_batch(images: Tensor, parts: list[_Contents], num_real: int, index: Inde
         stand_ins, values = np.resize(np.flatnonzero(readable), len(problems)), images.numpy()
         values[:, ~readable] = values[:, stand_ins] if readable.any() else 0
     unreadable = [problem for slot, problem in problems.items() if slot < num_real]
-    messages = {each: f"skipping an unreadable image, {each}" for each in unreadable}
-    messages |= {remark: f"{remark} (as in {image})" for part in parts for remark, image in part.remarks.items()}
-    for subject, message in messages.items():
-        if subject not in index.reported:
-            index.reported.add(subject)
-            log.warning("%s", message)
+    for problem in unreadable:
+        report_once(index, f"skipping an unreadable image, {problem}")
+    remarks: dict[str, list[int]] = {}
+    for remark, id in (each for part in parts for each in part.remarks):
+        remarks.setdefault(remark, []).append(id)
+        report_once(index, remark, id)
     weights = (readable & (np.arange(len(ids)) < num_real)).astype(np.float32)
-    return Batch(images, torch.from_numpy(ids), torch.from_numpy(weights), unreadable)
+    return Batch(images, torch.from_numpy(ids), torch.from_numpy(weights), unreadable, remarks)
+
+
+def report_once(index: Index, words: str, example: int | None = None) -> None:
+    """Warn about a source once, however many images and epochs give cause. `example` is the id of one such image."""
+    if words not in index.reported:
+        index.reported.add(words)
+        log.warning("%s", words if example is None else f"{words} (as in {index.describe(example)})")
 
 
 def _fill_batches(
@@ -145,10 +152,10 @@ def _fill(
         except Unreadable as error:
             return error.with_traceback(None)
 
-    problems, remarks = {}, dict[str, str]()
+    problems, remarks = {}, []
     for slot, id, outcome in zip(slots, ids.tolist(), decode_each(cut, contents, num_threads), strict=True):
         if isinstance(outcome, Unreadable):
             problems[slot] = f"{plan.index.describe(id)}: {outcome}"
         else:
-            remarks |= {remark: plan.index.describe(id) for remark in outcome}
+            remarks += [(remark, id) for remark in outcome]
     return _Contents(ids, problems, remarks)
