@@ -45,7 +45,7 @@ class Index:
     block: int = 1  # how many neighbours to read together, or WHOLE_GROUPS
     open_blocks: int = OPEN_BLOCKS  # how many blocks a reader mixes
     label_problem: str | None = None  # why the labels that the source seems to have were not taken
-    by_format_1_rules: bool = False  # listed as for a run of format 1, which no saved list could reproduce
+    can_be_relisted: bool = True  # whether indexing the source finds these images, so that a run may keep their list
     reported: set[str] = field(default_factory=set, repr=False)  # what the loader has said about this source
 
     def __len__(self) -> int:

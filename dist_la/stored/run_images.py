@@ -33,7 +33,7 @@ _MOST_BYTES_READ, _BYTES_PER_OPENING = 8e9, 50_000
 
 def save_run_list(index: Index, folder: Path) -> None:
     """Write the list into the run folder, unless it is there. Only the main rank calls this."""
-    if index.by_format_1_rules or _saved_fingerprint(folder) == index.fingerprint:
+    if not index.can_be_relisted or _saved_fingerprint(folder) == index.fingerprint:
         return
     probes, cost = cheap_sample(index, _PROBES), int(index.places["size"].sum()) + _BYTES_PER_OPENING * len(index)
     by_digest = bool(index.places["digest"].any()) or (cost <= _MOST_BYTES_READ and not index.shards[0].file.is_remote)

@@ -17,6 +17,8 @@ LISTS = {
     "tabs": "a/1 x.jpg\tbig cat\t\nb/2.JPG\tdog\t\n",
     "unknown header": "photo,animal\na/1 x.jpg,big cat\nb/2.JPG,dog",
     "no suffixes": "id,breed\na/1 x,big cat\nb/2,dog",
+    "some suffixes": "a/1 x.jpg,big cat\nb/2,dog",
+    "other letters": "类别,文件\nbig cat,a/1 x.jpg\ndog,b/2.JPG",
     "names alone": "1 x.jpg,big cat\n2.JPG,dog",
     "another machine's paths": "C:\\me\\a\\1 x.jpg,big cat\nD:\\you\\b\\2.JPG,dog",
     "one-hot": "image,dog,big cat,cow\na/1 x.jpg,0.0,1.0,0.0\nb/2.JPG,1.0,0.0,0.0",

@@ -10,13 +10,12 @@ import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import islice, product
+from itertools import dropwhile, islice, product
 from urllib.parse import unquote
 
-from dist_la.data.labels.class_names import PATH_COLUMNS, column_name, some
-from dist_la.data.labels.table import Cells, is_image_key
+from dist_la.data.labels.class_names import PATH_COLUMNS, column_name
+from dist_la.data.labels.table import Cells, cell_at, column_named, describe_columns, is_image_key
 from dist_la.errors import UsageError
-from dist_la.storage.tables import unescaped
 
 ABSENT, SEVERAL = -1, -2  # in place of an image's position
 TOP_ROWS = 21  # which may be a title and a header
@@ -45,23 +44,6 @@ class KeyColumn:
         return self.positions.get(_comparable(unquote(name).partition("?")[0]), ABSENT) if found == ABSENT else found
 
 
-def cell_at(cells: list[str], column: int | None) -> str:
-    return unescaped(cells[column]) if column is not None and column < len(cells) else ""
-
-
-def column_named(name: str, rows: Sequence[list[str]]) -> int | None:
-    """The column that has this number, counted from 1, or else this heading in one of the `rows`."""
-    if re.fullmatch(r"[1-9]\d{0,5}", name) and int(name) <= max(map(len, rows)):
-        return int(name) - 1
-    return next((row.index(name) for row in rows if name in row), None)
-
-
-def describe_columns(header: list[str], row: list[str], columns: Sequence[int] | None = None) -> str:
-    """Each column's heading or number, with an example, for a message."""
-    columns = range(max(len(header), len(row))) if columns is None else columns
-    return some([f"{cell_at(header, at) or at + 1} ({cell_at(row, at)[:60]!r})" for at in columns], 20) or "none"
-
-
 def find_key_column(table: Cells, keys: Sequence[str], wanted: str | None, source: str) -> KeyColumn:
     """The column whose cells name the most of the images with these `keys`. It may be `wanted` by heading or number."""
     positions = cache(lambda by_ending: _positions(keys, by_ending))
@@ -84,11 +66,11 @@ def find_key_column(table: Cells, keys: Sequence[str], wanted: str | None, sourc
             f"{table.name} is not a list of the images of {source}{f', such as {keys[0]}' if keys else ''}. Its "
             f"columns are {describe_columns(table.header, top[-1])}{f', and key_column is {wanted}' if wanted else ''}"
         )
-    rivals = [each for each, ids in best if each.table is best[0][0].table and ids != best[0][1]]
-    if not rivals:
-        return best[0][0]
-    rivals.insert(0, best[0][0])
-    for heading, each, row in product(PATH_COLUMNS, rivals, top):
+    (first, its_ids), *others = best
+    rivals = [first, *(each for each, ids in others if each.table is first.table and ids != its_ids)]
+    if len(rivals) == 1:
+        return first
+    for heading, each, row in product((*PATH_COLUMNS, "id"), rivals, top):
         if column_name(cell_at(row, each.column)) == heading:
             return each
     columns = describe_columns(table.header or top[1], top[-1], [each.column for each in rivals])
@@ -103,8 +85,10 @@ def paths_in_folder(table: Cells, wanted: str | None, exists: Callable[[str], bo
     paths = []
     for layout, column, _ in _candidates(table, wanted):
         cells = [cell_at(row, column).replace("\\", "/") for row in layout.rows.values()]
-        named = [os.path.expanduser(cell) for cell in cells if is_image_key(cell)]  # noqa: PTH111 (far quicker)
-        named = [path for path in named if path[0] != "#" or exists(path)]
+        named = [_expanded(cell) for cell in cells if is_image_key(cell) and (cell[0] != "#" or exists(cell))]
+        below = dropwhile(lambda cell: not is_image_key(cell), cells)
+        if any(cell and "." not in cell and cell not in cells[:1] for cell in below):
+            continue  # some lack their suffix, which only a listing can supply
         if is_quick:
             named = [path if path.isascii() else _as_stored(path, exists) for path in named]
         for spelt in (named, [path.lstrip("/") for path in named]):  # Places' lists start their relative paths with /
@@ -154,5 +138,8 @@ def _positions(keys: Sequence[str], by_ending: bool) -> dict[str, int]:
 
 
 def _comparable(path: str) -> str:
-    path = os.path.expanduser(path) if path[:1] == "~" else path  # noqa: PTH111
-    return unicodedata.normalize("NFC", path).replace("\\", "/").removeprefix("./").lstrip("/")
+    return unicodedata.normalize("NFC", _expanded(path)).replace("\\", "/").removeprefix("./").lstrip("/")
+
+
+def _expanded(path: str) -> str:
+    return os.path.expanduser(path) if path[:1] == "~" else path  # noqa: PTH111 (pathlib would tidy the path)

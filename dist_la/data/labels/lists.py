@@ -14,23 +14,15 @@ import numpy as np
 
 from dist_la.config.data import ReadingSettings
 from dist_la.data.labels.class_names import PATH_COLUMNS, SPLITS, column_name
-from dist_la.data.labels.key_column import (
-    ABSENT,
-    SEVERAL,
-    TOP_ROWS,
-    KeyColumn,
-    cell_at,
-    column_named,
-    describe_columns,
-    find_key_column,
-)
-from dist_la.data.labels.table import Cells, is_image_key, read_cells
+from dist_la.data.labels.key_column import ABSENT, SEVERAL, TOP_ROWS, KeyColumn, find_key_column
+from dist_la.data.labels.table import Cells, cell_at, column_named, describe_columns, is_image_key, read_cells
 from dist_la.errors import UsageError
 
 SUFFIXED = re.compile(r"\.[A-Za-z]\w*(#\d+)?$")  # finds the suffix of any file
 _LABEL_HEADINGS = ("label", "class")
 _NOT_LABELS = re.compile("unnamed|index|id|row|split|set|fold|size|width|height|url|captions?|text|prompt|description")
 _FILE_NAME = re.compile(r"^#|/[^/\s]+$|\w\.[A-Za-z]\w{1,4}$")
+_ID = re.compile(r"\S*\d\S*")  # a file's name without its suffix, as opposed to a heading or `Total`
 _NUMBER = re.compile(r"-?\d+(\.\d+)?")
 _BITS = {"0": 0, "0.0": 0, "false": 0, "1": 1, "1.0": 1, "true": 1}
 
@@ -53,7 +45,8 @@ class ListFile:
         """The list with the `keys` of `source` for its cells, and each one's position among those, or ABSENT."""
         key_column = find_key_column(self.table, keys, self.reading.key_column, source)
         table = _below_header(key_column, self.reading)
-        names, problem = _labels(table, key_column, self.reading)
+        names, problem = _labels(table, key_column.column, self.reading)
+        has_suffixes = any(is_image_key(cell_at(row, key_column.column)) for row in islice(table.rows.values(), 100))
         labels: dict[str, str | None] = {}
         found: dict[str, tuple[int, str]] = {}  # each key's position, and its first cell
         for (line, row), name in zip(table.rows.items(), names, strict=True):
@@ -66,7 +59,7 @@ class ListFile:
             if position == SEVERAL or (first != cell and key_column.ignored_parts):
                 what = f"several images of {source}" if first == cell else f"{key}, as {first!r} does"
                 raise UsageError(f"{table.name}, line {line}: {cell!r} names {what}. Give more of the path")
-            if position == ABSENT and not _names_a_file(cell, key_column):
+            if position == ABSENT and not SUFFIXED.search(cell) and (has_suffixes or not _ID.fullmatch(cell)):
                 raise UsageError(f"{table.name}, line {line}: {cell!r} does not name an image of {source}")
             if table.header and any(row[len(table.header) :]):
                 problem = problem or f"line {line} has more columns than the header"
@@ -80,14 +73,6 @@ def read_list(location: str, reading: ReadingSettings) -> ListFile:
     return ListFile(read_cells(location), reading)
 
 
-def _names_a_file(cell: str, key_column: KeyColumn) -> bool:
-    """Whether a cell that names no image is like the others, and so names a missing file rather than, say, a total."""
-    if SUFFIXED.search(cell):
-        return True
-    others = (cell_at(row, key_column.column) for row in islice(key_column.table.rows.values(), TOP_ROWS + 1))
-    return bool(re.fullmatch(r"\S*\d\S*", cell)) and not any(map(is_image_key, others))
-
-
 def _below_header(key_column: KeyColumn, reading: ReadingSettings) -> Cells:
     """Set any title and header apart from the rows. They lie above the first row that names a file."""
     table, column = key_column.table, key_column.column
@@ -95,92 +80,79 @@ def _below_header(key_column: KeyColumn, reading: ReadingSettings) -> Cells:
         return table
     rows, named = list(table.rows.values()), {reading.key_column, reading.label_column}
     first = next(number for number, row in enumerate(rows) if key_column.find(cell_at(row, column)) != ABSENT)
-    width, has_suffix = max(map(len, rows[first:][:100])), is_image_key(cell_at(rows[first], column))
+    width, has_suffix = max(map(len, rows[first : first + 100])), is_image_key(cell_at(rows[first], column))
 
-    def is_header(row: list[str]) -> bool:
-        headings = {*PATH_COLUMNS, *_LABEL_HEADINGS}.intersection(map(column_name, row))
-        return any(cell in named and not cell.isdecimal() for cell in row) or bool(headings)
+    def has_headings(row: list[str]) -> bool:
+        is_usual = any(column_name(cell) in (*PATH_COLUMNS, *_LABEL_HEADINGS) for cell in row)
+        return is_usual or any(cell in named and not cell.isdecimal() for cell in row)
 
-    while first:  # the first rows may name files that are missing
-        above, key = rows[first - 1], cell_at(rows[first - 1], column)
-        is_file = _FILE_NAME.search(key) or (not has_suffix and re.fullmatch(r"\S*\d\S*", key))
-        if (
-            first <= TOP_ROWS
-            and not is_image_key(key)
-            and (not is_file or len(above) > max(2, width) or is_header(above))
-        ):
-            break
+    def names_a_file(row: list[str]) -> bool:
+        key = cell_at(row, column)
+        looks_so = _FILE_NAME.search(key) or (not has_suffix and _ID.fullmatch(key))
+        return is_image_key(key) or bool(looks_so and len(row) <= max(2, width) and not has_headings(row))
+
+    while first > TOP_ROWS or (first and names_a_file(rows[first - 1])):  # the first files may be missing
         first -= 1
-    header = next(filter(is_header, reversed(rows[:first])), rows[first - 1] if first else [])
+    header = next(filter(has_headings, reversed(rows[:first])), rows[first - 1] if first else [])
     if len(header) == width - 1 and column and all(row[0].isdecimal() for row in rows[first:]):
         header = ["", *header]  # R gives its row numbers no heading
-    is_title = sum(map(bool, header[1:])) == 0 if width > 1 else False
-    is_too_short_or_long = (
-        len(header) != width and not is_header(header) if not table.is_spaced else len(header) > width
-    )
+    fits = len(header) <= width if table.is_spaced else len(header) == width or has_headings(header)
+    is_title = width > 1 and not any(header[1:])
     kept = {line: row for line, row in islice(table.rows.items(), first, None) if row != header}
-    return replace(table, rows=kept, header=[] if is_title or is_too_short_or_long else header)
+    return replace(table, rows=kept, header=header if fits and not is_title else [])
 
 
-def _labels(table: Cells, key_column: KeyColumn, reading: ReadingSettings) -> tuple[list[str], str | None]:
+def _labels(table: Cells, key_column: int, reading: ReadingSettings) -> tuple[list[str], str | None]:
     """Each row's label, and why none could be chosen, if so."""
-    wanted, rows, header = reading.label_column, list(table.rows.values()), list(table.header)
+    wanted, rows, header = reading.label_column, list(table.rows.values()), table.header
+    are_words = table.is_spaced and not header  # then it is unclear where a name ends
     if table.is_spaced:
-        is_one = len(header) == key_column.column + 2 or (reading.trust_labels and not wanted and not header)
-        rows = _join_words(rows, key_column.column + 1, is_one)
-    columns = {at: [cell_at(row, at) for row in rows] for at in range(max(len(header), *map(len, rows)))}
-    headings = list(map(column_name, header))
-    others = [
-        at
-        for at, cells in columns.items()
-        if any(cells) and at != key_column.column and not _is_no_label(cells, at, headings[at : at + 1])
-    ]
-    bits = [at for at in others if at < len(header) and all(cell.lower() in _BITS for cell in columns[at] if cell)]
+        is_one_name = len(header) == key_column + 2 or (are_words and reading.trust_labels and not wanted)
+        rows = _join_words(rows, key_column + 1, is_one_name)
+    columns = [[cell_at(row, at) for row in rows] for at in range(max(len(header), *map(len, rows)))]
+    header = header + [str(at + 1) for at in range(len(header), len(columns))]
+    others = [at for at, cells in enumerate(columns) if at != key_column and not _is_no_label(cells, at, header[at])]
+    bits = [at for at in others if table.header and all(cell.lower() in _BITS for cell in columns[at] if cell)]
     if len(bits) > 1 and (names := _one_hot([header[at] for at in bits], [columns[at] for at in bits])):
         header[bits[0]], columns[bits[0]] = "+".join(header[at] for at in bits), names
         others = [at for at in others if at not in bits[1:]]
-    # Between spaces, `freight train` is no class with its split, but `3 train` is.
-    if len(others) > 1 and (
-        not table.is_spaced or header or all(map(_NUMBER.fullmatch, filter(None, columns[others[0]])))
-    ):
-        others = [at for at in others if not {cell.lower() for cell in columns[at]} <= SPLITS | {""}]
-    named = [headings.index(heading) for heading in _LABEL_HEADINGS if heading in headings]
-    none, shown = [""] * len(rows), describe_columns(header, [cells[0] for cells in columns.values()])
-    if wanted:
-        if (column := column_named(wanted, [header + [""] * (len(columns) - len(header))])) is None:
-            return none, f"there is no label_column={wanted}. The columns are {shown}"
+    # `3 train` is a class and its split, but `freight train` may not be.
+    if len(others) > 1 and (not are_words or all(map(_NUMBER.fullmatch, filter(None, columns[others[0]])))):
+        others = [at for at in others if not {cell.lower() for cell in set(columns[at])} <= SPLITS | {""}]
+    named = [at for usual in _LABEL_HEADINGS for at, heading in enumerate(header) if column_name(heading) == usual]
+    none, shown = [""] * len(rows), describe_columns(header, [cells[0] for cells in columns])
+    if wanted and (column := column_named(wanted, [header])) is not None:
         return _as_names(columns[column], reading), None
+    if wanted:
+        return none, f"there is no label_column={wanted}. The columns are {shown}"
     if len(others) > 1 and not named:
-        words = (
-            ". If the words after a path are one name, set trust_labels=true" if table.is_spaced and not header else ""
-        )
-        return none, f"several columns could be the label: {shown}. Choose one with label_column{words}"
-    cells = columns[(named or others)[0]] if named or others else none
-    if not named and not reading.trust_labels and _are_descriptions(cells):
+        advice = ". If the words after a path are one name, set trust_labels=true" if are_words else ""
+        return none, f"several columns could be the label: {shown}. Choose one with label_column{advice}"
+    names = _as_names(columns[(named or others)[0]], reading) if named or others else none
+    if not named and not reading.trust_labels and _are_descriptions(names):
         return none, f"captions or measurements would be classes. The columns are {shown}. Choose one with label_column"
-    return _as_names(cells, reading), None
+    return names, None
 
 
-def _join_words(rows: list[list[str]], start: int, is_one: bool) -> list[list[str]]:
+def _join_words(rows: list[list[str]], start: int, is_one_name: bool) -> list[list[str]]:
     """Make one cell of a name's words, which follow `start`. If every row has as many, they may be columns."""
-    tails = [row[start:] for row in rows if len(row) > start]
-    if len(set(map(len, tails))) < 2 and not is_one:
+    tails = {tuple(row[start:]) for row in rows} - {()}
+    if len(set(map(len, tails))) < 2 and not is_one_name:
         return rows
 
     def is_column(at: int) -> bool:
-        return not is_one and all(
-            len(each) > 1 and (_NUMBER.fullmatch(each[at]) or each[at] in SPLITS) for each in tails
-        )
+        words = {tail[at] if len(tail) > 1 and not is_one_name else "" for tail in tails}
+        return bool(words) and all(_NUMBER.fullmatch(word) or word in SPLITS for word in words)
 
     first, last = start + is_column(0), is_column(-1)
     return [[*row[:first], " ".join(row[first : len(row) - last]), *row[max(first, len(row) - last) :]] for row in rows]
 
 
-def _is_no_label(cells: list[str], column: int, heading: list[str]) -> bool:
-    """Whether a column holds row numbers, the names of files, or what its heading says is something else."""
-    is_numbering = len(set(cells)) == len(cells) > 1 and all(map(str.isdecimal, cells))
-    is_headed_so = bool(heading and _NOT_LABELS.fullmatch(heading[0]))
-    return is_headed_so or (column == 0 and (is_numbering or heading == [""])) or all(map(is_image_key, cells))
+def _is_no_label(cells: list[str], column: int, heading: str) -> bool:
+    """Whether a column is empty, or holds row numbers, the names of images, or what its heading says is no class."""
+    if column == 0 and (not heading or (len(set(cells)) == len(cells) > 1 and all(map(str.isdecimal, cells)))):
+        return True
+    return bool(_NOT_LABELS.fullmatch(column_name(heading))) or all(map(is_image_key, filter(None, cells)))
 
 
 def _one_hot(headings: list[str], columns: list[list[str]]) -> list[str] | None:
@@ -197,10 +169,9 @@ def _one_hot(headings: list[str], columns: list[list[str]]) -> list[str] | None:
 def _are_descriptions(cells: list[str]) -> bool:
     """Whether the values hardly repeat, and are sentences, fractions or very many."""
     values = set(filter(None, cells))
-    if all(re.match(r"n\d{8} ", value) for value in values) or 2 * len(values) <= sum(map(bool, cells)):
-        return False
     unlike_names = sum(value.count(" ") > 1 or bool(re.fullmatch(r"-?\d*[.,]\d*[1-9]\d*", value)) for value in values)
-    return 2 * unlike_names > len(values) or len(values) == len(cells) > 2000
+    is_rare = 2 * len(values) > sum(map(bool, cells))
+    return is_rare and (2 * unlike_names > len(values) or len(values) == len(cells) > 2000)
 
 
 def _as_names(cells: list[str], reading: ReadingSettings) -> list[str]:

@@ -9,16 +9,16 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from dist_la.data.images.decode import IMAGE_SUFFIXES
-from dist_la.data.labels.class_names import declared_classes
+from dist_la.data.images.decode import IMAGE_SUFFIXES, is_image_name
+from dist_la.data.labels.class_names import declared_classes, some
 from dist_la.data.transport.file import File, look_at, split
 from dist_la.data.transport.streams import open_file
 from dist_la.errors import UsageError
+from dist_la.storage.tables import unescaped
 
 MAX_LINE, MAX_BYTES = 100_000, 4 << 30
 _SEPARATORS = "\t,;| "
 _SUFFIX = rf"(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))})(?:#\d+)?"  # an index numbers the repeats of a key
-_IMAGE_KEY = re.compile(rf"{_SUFFIX}$", re.IGNORECASE)
 _HOLDS_KEY = re.compile(rf'{_SUFFIX}(?![^\s",;|])', re.IGNORECASE)
 _SPACED = re.compile(rf'(.+?{_SUFFIX})"?(\s.*)?', re.IGNORECASE)  # a path may hold spaces
 
@@ -32,7 +32,24 @@ class Cells:
 
 
 def is_image_key(cell: str) -> bool:
-    return bool(_IMAGE_KEY.search(cell, max(0, len(cell) - 24)))
+    return is_image_name(cell) or is_image_name(cell.rstrip("0123456789").removesuffix("#"))
+
+
+def cell_at(cells: list[str], column: int | None) -> str:
+    return unescaped(cells[column]) if column is not None and column < len(cells) else ""
+
+
+def column_named(name: str, rows: Sequence[list[str]]) -> int | None:
+    """The column that has this number, counted from 1, or else this heading in one of the `rows`."""
+    if re.fullmatch(r"[1-9]\d{0,5}", name) and int(name) <= max(map(len, rows)):
+        return int(name) - 1
+    return next((row.index(name) for row in rows if name in row), None)
+
+
+def describe_columns(header: list[str], row: list[str], columns: Sequence[int] | None = None) -> str:
+    """Each column's heading or number, with an example, for a message."""
+    columns = range(max(len(header), len(row))) if columns is None else columns
+    return some([f"{cell_at(header, at) or at + 1} ({cell_at(row, at)[:60]!r})" for at in columns], 20) or "none"
 
 
 def read_cells(location: str, *more_parquet: str) -> Cells:

@@ -48,7 +48,7 @@ def find_format_1_index(
         return replace(today, fingerprint=fingerprint)
     name_of = {key: today.class_name(id) for id, key in enumerate(today.keys())}
     labels, classes = number_classes(list(map(name_of.get, index.keys())))
-    return replace(index, labels=labels, classes=classes, label_problem=today.label_problem, by_format_1_rules=True)
+    return replace(index, labels=labels, classes=classes, label_problem=today.label_problem, can_be_relisted=False)
 
 
 def _was_image(name: str) -> bool:
