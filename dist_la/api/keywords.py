@@ -294,6 +294,18 @@ class _Checkpoint(TypedDict, total=False):
 
 
 class _MovedData(TypedDict, total=False):
+    member: StrPath | None
+    label_field: StrPath | None
+    image_column: StrPath | None
+    key_column: StrPath | None
+    label_column: StrPath | None
+    trust_labels: bool
+    cache_dir: StrPath | None
+    cache_gb: float
+    block_size: int | None
+    open_blocks: int | None
+    workers: int | None
+    max_unreadable: float
     train: StrPath | None
     val: StrPath | None
     gallery: StrPath | None

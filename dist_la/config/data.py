@@ -53,7 +53,7 @@ class SourceSettings(LoaderSettings):
     the folder in which `embed` has stored them. `data=` is short for this setting."""
 
 
-class MovedData(Settings):
+class MovedData(LoaderSettings):
     train: Source | None = None
     """The run's training images, if they have moved or their source holds a secret."""
     val: Source | None = None

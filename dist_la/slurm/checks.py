@@ -24,7 +24,7 @@ from dist_la.encoders.loading import load_encoder
 from dist_la.jobs.calling import module_of
 from dist_la.runtime.context import Context
 from dist_la.runtime.world import World
-from dist_la.stored.gallery import choose_gallery
+from dist_la.stored.run_data import choose_gallery
 
 log = logging.getLogger(__name__)
 Evaluations = dict[str, tuple[str, dict[str, Any]]]  # the command and the settings of each, by the name of its job

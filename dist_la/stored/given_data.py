@@ -71,7 +71,7 @@ def encoder_for(settings: EncoderJobSettings, sets: Sequence[Data], world: World
 def features_of(
     extractor: Extractor, data: Data, layer: str, labelled_only: bool = False, ids: np.ndarray | None = None
 ) -> Features:
-    """The features of the readable images of `data`. An image that this encoder has seen is not embedded again.
+    """The features of the readable images of `data`. Those that the cache holds are not computed again.
 
     `labelled_only` leaves out the images without a label, and refuses a source that has none. `ids`, which rise,
     choose some images. Every rank calls this, and they share the work, but only the main rank is sure to get rows.

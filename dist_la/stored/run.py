@@ -10,16 +10,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dist_la.config.data import LoaderSettings, MovedData
+from dist_la.config.data import MovedData
 from dist_la.data.index import Index, open_index
 from dist_la.encoders.encoder import Encoder
+from dist_la.encoders.extractor import Extractor
 from dist_la.encoders.loading import Origin, load_encoder, locate
 from dist_la.errors import UsageError
 from dist_la.runtime.world import World
 from dist_la.storage import files
 from dist_la.storage.checkpoints import STATE, list_checkpoints, require_sound
-from dist_la.stored.gallery import choose_gallery
-from dist_la.stored.run_data import RunData
+from dist_la.stored.run_data import RunData, choose_gallery
 
 _WINDOW = 1 << 16  # rows of a bank's file that are mapped into memory at a time
 
@@ -56,17 +56,16 @@ class StoredRun:
     def encoder(self) -> Encoder:
         return load_encoder(self.origin.weights or self.path).place(self.world.device)
 
-    @cached_property
-    def loader(self) -> LoaderSettings:
-        """How to read the run's images."""
-        return self._own.reading(self._given)
+    def extractor(self, encoder: Encoder) -> Extractor:
+        """One that reads images as the run did."""
+        return Extractor(encoder, self.world, self._own.reading(self.data))
 
     @cached_property
     def train(self) -> Index:
         """The training images with the ids that the run gave them, also if the source has gained or lost some."""
         if not (source := self.data.train or self._own.source("train")):
             raise UsageError(f"{self.path} is not a run, so it has no training images")
-        return self._own.open_as_trained(source, self._given, self.world)
+        return self._own.open_as_trained(source, self.data, self.world)
 
     @cached_property
     def val(self) -> Index | None:
@@ -81,14 +80,10 @@ class StoredRun:
     def _own(self) -> RunData:
         return RunData(self.origin)
 
-    @property
-    def _given(self) -> LoaderSettings:
-        return self.data if isinstance(self.data, LoaderSettings) else LoaderSettings()
-
     def _open_optional(self, name: str) -> Index | None:
         if not (source := getattr(self.data, name) or self._own.source(name)):
             return None
-        return open_index(source, reading=self._own.reading(self._given, is_own=bool(self._own.stored.get(name))))
+        return open_index(source, reading=self._own.reading(self.data, is_own=bool(self._own.stored.get(name))))
 
     @property
     def has_bank(self) -> bool:

@@ -8,12 +8,14 @@ from dist_la.config import build, read_yaml
 from dist_la.config.data import LoaderSettings
 from dist_la.config.locations import for_storage, from_storage
 from dist_la.data.index import Index
+from dist_la.data.labels.matching import Labelled, share_classes
 from dist_la.encoders.loading import Origin
 from dist_la.runtime.world import World
 from dist_la.storage import files
 from dist_la.storage.checkpoints import STATE, require_sound
 from dist_la.stored.run_images import open_run_list
 
+L = TypeVar("L", bound=Labelled)
 S = TypeVar("S", bound=LoaderSettings)
 _FOR_ANY_SOURCE = {"cache_dir", "cache_gb", "max_unreadable"}
 _FOR_ITS_OWN_SOURCES = LoaderSettings.model_fields.keys() - {"workers"}  # which suit only the machine that trained
@@ -59,3 +61,11 @@ class RunData:
             assert self.origin.run
             folder, fingerprint = self.origin.run.path, self.origin.run.read_record()["data"]["fingerprint"]
         return open_run_list(source, folder, fingerprint, world, self.reading(given))
+
+
+def choose_gallery(train: L | None, val: L | None, gallery: L | None) -> L | None:
+    """The labelled set that votes in kNN and that the probes learn from, both during training and after it.
+
+    That is `gallery` if there is one, else `train` if it has the classes of `val`, else `val` itself.
+    """
+    return gallery or (train if train and share_classes(train, val or train) else val)

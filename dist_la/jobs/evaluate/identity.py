@@ -1,15 +1,36 @@
-"""What tells one result from another: a readable name for its folder, and a digest of all that decides it."""
+"""What tells one result from another: its subject, a readable name for its folder, and a digest."""
 
 import hashlib
 import json
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from dist_la.config import RECIPES, Settings, as_stored, build, fields, flatten, nest, read_recipe
 from dist_la.config.evaluate import EvalSettings
-from dist_la.jobs.evaluate.subject import Subject
+from dist_la.encoders.loading import Origin
+from dist_la.encoders.saved import SavedEncoder
+from dist_la.errors import UsageError
+from dist_la.storage.run_folder import RunFolder
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What is evaluated, and on what."""
+
+    encoder: SavedEncoder
+    origin: Origin
+    data: Mapping[str, Any]  # the source, fingerprint and size of each set
+    data_name: str | None  # None for the run's own data
+
+
+def run_of(settings: EvalSettings, origin: Origin) -> RunFolder:
+    """The folder whose `eval/` gets the result."""
+    if run := RunFolder(settings.out) if settings.out else origin.run:
+        return run
+    raise UsageError(f"{settings.encoder} belongs to no run, so say where the result goes: out=FOLDER")
 
 
 def task_digest(kind: str, settings: EvalSettings, subject: Subject) -> str:

@@ -21,9 +21,9 @@ from dist_la.encoders.extractor import Extractor
 from dist_la.encoders.loading import locate
 from dist_la.errors import UsageError
 from dist_la.features.of_images import Features
+from dist_la.jobs.evaluate.identity import Subject, run_of
 from dist_la.jobs.evaluate.results import Findings, evaluate_once
 from dist_la.jobs.evaluate.sets import open_sets
-from dist_la.jobs.evaluate.subject import Subject, run_of
 from dist_la.measures.folds import Copies, ImageSet
 from dist_la.measures.knn import Points
 from dist_la.runtime.world import World
@@ -76,15 +76,7 @@ class Task:
         }
         subject = Subject(encoder, origin, about, sets.name)
         settings = settings.model_copy(update={"data": sets.data})
-        return cls(
-            settings.model_copy(update={"data": sets.data}),
-            subject,
-            extractor,
-            layers,
-            sets.train,
-            sets.val,
-            val_labels,
-        )
+        return cls(settings, subject, extractor, layers, sets.train, sets.val, val_labels)
 
     @property
     def world(self) -> World:

@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dist_la.config.evaluate import EvalSettings
-from dist_la.jobs.evaluate.identity import digest, folder_name, task_digest
-from dist_la.jobs.evaluate.subject import Subject, run_of
+from dist_la.jobs.evaluate.identity import Subject, digest, folder_name, run_of, task_digest
 from dist_la.measures.folds import describe_copies
 from dist_la.runtime.world import World
 from dist_la.storage import files, outputs

@@ -10,9 +10,8 @@ from dist_la.data.labels.matching import require_labels
 from dist_la.encoders.loading import Origin
 from dist_la.errors import UsageError
 from dist_la.runtime.world import World
-from dist_la.stored.gallery import choose_gallery
 from dist_la.stored.given_data import Data, open_data
-from dist_la.stored.run_data import RunData
+from dist_la.stored.run_data import RunData, choose_gallery
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """The samples that the report measures and draws, so that its cost does not grow with a run's size."""
 
 from collections.abc import Sequence
-from contextlib import closing, suppress
 from dataclasses import replace
 from functools import cached_property
 
@@ -12,13 +11,11 @@ from torch import Tensor
 
 from dist_la.config.images import ImageSettings
 from dist_la.config.model import EMBEDDING
-from dist_la.data.images.decode import Unreadable
 from dist_la.data.images.views import CentreCrop
 from dist_la.data.index import Index
-from dist_la.data.stream.plan import Route, cheap_sample
-from dist_la.data.stream.reader import read
+from dist_la.data.pictures import Pictures
+from dist_la.data.stream.plan import cheap_sample
 from dist_la.encoders.encoder import Encoder
-from dist_la.encoders.extractor import Extractor
 from dist_la.features.nearest import UnitRows, nearest
 from dist_la.jobs.report.drawing import THUMBNAIL
 from dist_la.measures.copies import chains_in_sources
@@ -51,12 +48,8 @@ class TrainingSample:
     def _ids_and_vectors(self) -> tuple[np.ndarray, Tensor]:
         run = self.run
         if not run.has_bank:
-            found = features_of(
-                Extractor(run.encoder, run.world, run.loader),
-                run.train,
-                POOLED,
-                ids=cheap_sample(run.train, _MOST_EMBEDDED),
-            )
+            ids = cheap_sample(run.train, _MOST_EMBEDDED)
+            found = features_of(run.extractor(run.encoder), run.train, POOLED, ids=ids)
             return found.ids, F.normalize(torch.from_numpy(found.vectors)).to(run.world.device)
         count = min(MOST_ROWS, run.size)
         starts = np.arange(count + 1) * run.size // count
@@ -83,7 +76,7 @@ def unit_points(
     """Unit vectors of the readable images among the rising `ids`, without repeats. `labels` are of all N images."""
     (contents,) = chains_in_sources([(index, ids)], run.encoder.image)
     ids = ids[ImageSet(contents[ids], labels[ids]).ids]
-    found = features_of(Extractor(encoder, run.world, run.loader), index, layer, ids=ids)
+    found = features_of(run.extractor(encoder), index, layer, ids=ids)
     vectors = F.normalize(torch.from_numpy(found.vectors)).to(run.world.device)
     return Points.of(vectors, torch.from_numpy(found.ids), labels)
 
@@ -100,11 +93,6 @@ def with_contents(run: StoredRun, *sets: tuple[Index, Points]) -> list[Points]:
 def thumbnails(index: Index, ids: Sequence[int], like: ImageSettings) -> dict[int, np.ndarray]:
     """By id, with the bands and the range of values of `like`. An unreadable image is grey."""
     shape = {"size": THUMBNAIL, "crop_fraction": 1, "interpolation": "bicubic", "reduce_jpeg": True}
-    crop, found = CentreCrop(like.model_copy(update=shape)), {}
-    with closing(read(index, Route.straight(index, np.unique(np.array(ids, np.int64))))) as contents:
-        for id, content in contents:
-            found[id] = np.full((THUMBNAIL, THUMBNAIL, 3), 200, np.uint8)
-            if isinstance(content, bytes):
-                with suppress(Unreadable):
-                    found[id] = crop.of_file(content)
-    return found
+    pictures = Pictures(index, np.arange(len(index)), like.model_copy(update=shape))
+    grey = np.full((THUMBNAIL, THUMBNAIL, 3), 200, np.uint8)
+    return dict.fromkeys(ids, grey) | pictures.convert(ids, CentreCrop(pictures.settings).of_file)

@@ -10,7 +10,6 @@ from dist_la.data.index import Index
 from dist_la.data.labels.matching import labels_like
 from dist_la.encoders.calibration import fit_whitening
 from dist_la.encoders.encoder import Encoder
-from dist_la.encoders.extractor import Extractor
 from dist_la.encoders.loading import load_encoder
 from dist_la.encoders.untrained import untrained_like
 from dist_la.errors import UsageError
@@ -124,9 +123,7 @@ def _start(run: Records, stored: StoredRun, most_images: int) -> tuple[Encoder, 
     start, encoder = run.facts.get("start", {}), stored.encoder
     if not (name := start.get("encoder") or stored.state["settings"].get("init_from")):
         fresh = untrained_like(encoder).eval()
-        fit_whitening(
-            Extractor(fresh, stored.world, stored.loader), stored.train, most_images
-        )  # which is no merit of training
+        fit_whitening(stored.extractor(fresh), stored.train, most_images)  # which is no merit of training
         return fresh, "an untrained network of the same architecture"
     image = {**start.get("image", {}), **encoder.image.model_dump(exclude={"mean", "std"})}
     return load_encoder(name, image).place(stored.world.device), f"{name} at {encoder.image.size} px"
@@ -168,12 +165,9 @@ class _Sets:
         }
 
     def describe(self) -> str:
-        some = f", in {len(self._classes)} of its {self._all_classes:,} classes" * (
-            len(self._classes) < self._all_classes
-        )
-        short = f"{self._num_short} classes have too few images for {_SHOTS} labels, and get fewer. "
-        return (
-            f"The test images are from {self._queries.source}{some}. None is judged by a copy of itself. "
-            f"{short if self._num_short else ''}"
-            "The ranges are 95% intervals."
-        )
+        words = f"The test images are from {self._queries.source}"
+        if len(self._classes) < self._all_classes:
+            words += f", in {len(self._classes)} of its {self._all_classes:,} classes"
+        if self._num_short:
+            words += f". {self._num_short} classes have too few images for {_SHOTS} labels, and get fewer"
+        return f"{words}. No image is judged by a copy of itself. The ranges are 95% intervals."

@@ -95,7 +95,7 @@ def test_whatever_reopens_the_data_of_a_run_reads_it_as_the_run_did(lenient_run,
     explored, *_ = open_given_or_training(
         build(ClusterSettings, {"encoder": str(lenient_run)}), GivenOrTrainingData(), World()
     )
-    found = [own, other, StoredRun(lenient_run.path).loader, explored.extractor.loader]
+    found = [own, other, StoredRun(lenient_run.path).extractor(None).loader, explored.extractor.loader]
     assert [each.cache_dir for each in found] == [lenient_run.path.parent / "near"] * 4
     assert [each.max_unreadable for each in found] == [0.2, 0.2, 0.2, 1]
     assert [each.trust_labels for each in found] == [True, False, True, True]
