@@ -64,7 +64,8 @@ class DuplicateSettings(FeatureSpaceSettings):
     against: Source | None = None
     """Other images, or their features, in which to look for copies of `data`. By default it looks within `data`."""
     out: Location | None = None
-    """The CSV file to write. A page with the pairs' pictures goes beside it, as an .html file of the same name."""
+    """The CSV file to write. A page that shows each group of copies goes beside it, with the suffix .html."""
     min_cosine: float | None = Field(None, ge=-1, le=1)
     """List the pairs whose features have at least this cosine, without comparing pixels. That also finds crops and
-    similar shots. By default only copies are listed: the same picture, maybe resized or compressed again."""
+    similar shots, so it is no list of files to delete.
+    By default only copies are listed: the same picture, maybe resized or compressed again."""

@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 
 _HEADER = ("key", "match", "cosine")
 _NEIGHBOURS = 16  # the most pairs that `min_cosine` lists for one image
-_SHOWN_GROUPS, _SHOWN_COPIES, _SHOWN_SIDE = 150, 11, 768
+_SHOWN_GROUPS, _SHOWN_COPIES, _SHOWN_SIDE = 150, 11, 640
 
 Pair = tuple[int, int, float]  # a row of `data`, the row of its match, and their cosine
 

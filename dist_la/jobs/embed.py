@@ -12,6 +12,7 @@ import numpy as np
 from dist_la.config.commands import EmbedSettings
 from dist_la.config.locations import for_storage, split_list
 from dist_la.data.index import Index, open_index
+from dist_la.data.pictures import Pictures
 from dist_la.data.sources.scan import fingerprint_of
 from dist_la.data.stream.loader import check_unreadable
 from dist_la.encoders.extractor import Extractor
@@ -19,17 +20,18 @@ from dist_la.encoders.loading import absolute_name
 from dist_la.errors import UsageError
 from dist_la.features.cache import FeatureBlock, digests_of, embedding_digest, precision_of
 from dist_la.features.of_images import Features, features_of_images
+from dist_la.measures.sketches import sketch_all
 from dist_la.runtime.context import Context
 from dist_la.runtime.watchdog import enter_phase
 from dist_la.storage import files, outputs
 from dist_la.storage.locks import locked
 from dist_la.storage.tables import write_table
-from dist_la.stored.feature_folder import ABOUT, DIGESTS, ITEMS, VECTORS, StoredFeatures, read_about
+from dist_la.stored.feature_folder import ABOUT, DIGESTS, ITEMS, SKETCHES, VECTORS, StoredFeatures, read_about
 from dist_la.stored.given_data import encoder_for
 
 log = logging.getLogger(__name__)
 
-_FILES = VECTORS, ITEMS, DIGESTS
+_FILES = VECTORS, ITEMS, DIGESTS, SKETCHES
 _UNFINISHED = ".embedding"  # marks a folder whose files are being replaced
 _BLOCK_ROWS = 1 << 14
 
@@ -87,9 +89,15 @@ def _update(out: Path, extractor: Extractor, index: Index, layer: str, named: Ma
     # A shrunk image is listed under its original's digest, which does not say whether its features still hold.
     reusable = old and old["embedding"] == about["embedding"] and not old["shrunk"]
     features = features_of_images(extractor, index, layer, digests, _stored_blocks(out) if reusable else (), out)
+    sketches = sketch_all(Pictures(index, np.arange(len(index)), encoder.image), stored, world)
     enter_phase("writing features", unbounded=True)
     if world.is_main:
-        _write(out, features, about | {"classes": index.classes, "label_problem": index.label_problem})
+        _write(
+            out,
+            features,
+            sketches[features.ids],
+            about | {"classes": index.classes, "label_problem": index.label_problem},
+        )
     world.barrier()
 
 
@@ -108,7 +116,7 @@ def _stored_blocks(folder: Path) -> Iterator[FeatureBlock]:
         yield digests[start : start + _BLOCK_ROWS], vectors[start : start + _BLOCK_ROWS]
 
 
-def _write(out: Path, features: Features, about: dict[str, Any]) -> None:
+def _write(out: Path, features: Features, sketches: np.ndarray, about: dict[str, Any]) -> None:
     """The folder keeps its earlier features until the new ones are whole. Without ABOUT, nothing reads it."""
     files.remove_partial_files(out)
     with files.written_aside(out / VECTORS) as aside:
@@ -118,8 +126,9 @@ def _write(out: Path, features: Features, about: dict[str, Any]) -> None:
         files.remove(out / ABOUT)
     rows = zip(features.keys, map(features.class_name, range(len(features))), strict=True)
     write_table(out / ITEMS, ["key", "label"], rows, "embed")
-    with files.written_aside(out / DIGESTS) as aside:
-        _save(aside, features.digests)
+    for name, array in ((DIGESTS, features.digests), (SKETCHES, sketches)):
+        with files.written_aside(out / name) as aside:
+            _save(aside, array)
     held = {"keys": fingerprint_of(features.keys), "images": len(features), "unreadable": len(features.unreadable)}
     files.write_json(out / ABOUT, {**about, **held, "left_out": features.unreadable})
     files.remove(out / _UNFINISHED)

@@ -26,7 +26,7 @@ from dist_la.stored.run import StoredRun
 
 log = logging.getLogger(__name__)
 
-HEADER = ("image", "rank", "cosine", "key", "label")
+_HEADER = ("image", "rank", "cosine", "key", "label")
 _MOST_EMBEDDED = 20_000  # of a run's training images. With more, its bank says which are worth embedding.
 _CANDIDATES = 200
 
@@ -68,8 +68,8 @@ def run(settings: NeighbourSettings, context: Context) -> Matches:
         for rank, (row, cosine) in enumerate(ranking, 1)
     ]
     if settings.out:
-        write_table(settings.out, HEADER, rows, "neighbours")
-    return Matches(dict(zip(HEADER, row, strict=True)) for row in rows)
+        write_table(settings.out, _HEADER, rows, "neighbours")
+    return Matches(dict(zip(_HEADER, row, strict=True)) for row in rows)
 
 
 def _search_through_bank(

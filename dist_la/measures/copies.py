@@ -28,7 +28,7 @@ from dist_la.runtime.world import World
 
 _BYTES_AT_ONCE = 1 << 28  # of the files whose pixels are being compared
 _PROJECTED_WIDTH, _ROUNDING = 128, 1e-6  # features whose cosine is within this of 1 are equal
-_MOST_COPIES, _STANDING_OUT = 4, 0.2  # by features, copies lie at most this share as far as the next image
+_MOST_COPIES, _STANDING_OUT = 4, 0.3  # by features, copies lie at most this share as far as the next image
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from dist_la.storage import files
 from dist_la.storage.tables import read_columns
 
 VECTORS, ITEMS, DIGESTS, ABOUT = "features.npy", "items.csv", "digests.npy", "features.json"
+SKETCHES = "sketches.npy"
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class StoredFeatures(Features):
 
     about: dict[str, Any]
     label_problem: str | None = None  # why the labels that the source seems to have were not taken
+    sketches: np.ndarray | None = None  # [N, SKETCH_BYTES], which tell copies even when the images have gone
 
     @staticmethod
     def lie_in(source: str) -> bool:
@@ -42,9 +44,10 @@ class StoredFeatures(Features):
             vectors = np.load(folder / VECTORS, mmap_mode="r")
             keys, names = read_columns(folder / ITEMS, ["key", "label"])
             digests = np.load(folder / DIGESTS) if about["keys"] else np.full(len(vectors), NO_DIGEST, np.uint64)
+            sketches = np.load(folder / SKETCHES, mmap_mode="r") if (folder / SKETCHES).exists() else None
         except (OSError, ValueError, KeyError, EOFError) as error:
             raise UsageError(f"{folder} is not as `embed` wrote it, with `key,label` in {ITEMS}: {error}") from None
-        if not len(keys) == len(vectors) == len(digests):
+        if not len(keys) == len(vectors) == len(digests) == len(keys if sketches is None else sketches):
             raise UsageError(f"{folder} has {len(keys)} rows in {ITEMS} and {len(vectors)} in {VECTORS}")
         labels, classes = number_classes(names)
         if about["keys"] not in (None, fingerprint_of(keys)):
@@ -53,7 +56,9 @@ class StoredFeatures(Features):
                 f"Move it elsewhere, embed again, and use it as a list: data=LIST.csv::{folder}"
             )
         left_out, problem = about["left_out"], None if classes else about["label_problem"]
-        return cls(source, vectors, np.arange(len(keys)), keys, labels, classes, digests, left_out, about, problem)
+        return cls(
+            source, vectors, np.arange(len(keys)), keys, labels, classes, digests, left_out, about, problem, sketches
+        )
 
     def __fspath__(self) -> str:
         return self.source
@@ -79,7 +84,8 @@ class StoredFeatures(Features):
 
     def take(self, rows: np.ndarray, names: Sequence[str | None] | None = None) -> Self:
         about = {**self.about, "data": fingerprint_of([self.about["data"]], rows)}
-        return replace(super().take(rows, names), about=about)
+        sketches = None if self.sketches is None else self.sketches[rows]
+        return replace(super().take(rows, names), about=about, sketches=sketches)
 
     def check(self, extractor: Extractor, layer: str) -> None:
         """Refuse features that this job would not have computed itself."""

@@ -16,6 +16,7 @@ from dist_la.encoders.extractor import Extractor
 from dist_la.errors import UsageError
 from dist_la.features.of_images import Features
 from dist_la.measures.copies import Evidence, spread_chains
+from dist_la.runtime.world import World
 from dist_la.stored.given_data import Data, features_of
 
 log = logging.getLogger(__name__)
@@ -50,25 +51,26 @@ def pictures_of(extractor: Extractor, data: Data, moved: str | None = None) -> P
 
 def evidence_of(extractor: Extractor, data: Data, features: Features) -> Evidence:
     """What tells copies among the rows of `features`, which are those of some images of `data`."""
-    evidence = Evidence.of(pictures_of(extractor, data).take(features.ids))
-    return replace(evidence, digests=features.digests, vectors=features.vectors)
+    return replace(evidence_about(data, pictures_of(extractor, data), features.ids), vectors=features.vectors)
+
+
+def evidence_about(data: Data, pictures: Pictures, ids: np.ndarray, world: World | None = None) -> Evidence:
+    """Of the images `ids` of `data`, without features. With a `world`, every rank calls this."""
+    if isinstance(data, Index):
+        return Evidence.of(pictures.take(ids), world)
+    sketches = Evidence.of(pictures.take(ids), world).sketches if data.sketches is None else data.sketches[ids]
+    return Evidence(data.digests[ids], sketches, None, pictures.take(ids))
 
 
 def chains_of_labelled(extractor: Extractor, sets: Sequence[Data], layer: str) -> list[np.ndarray]:
     """For each set [N]: numbers that are equal for copies among the labelled images of all. Every rank calls this."""
-    world, pictures = extractor.world, [pictures_of(extractor, data) for data in sets]
-    are_gone = any(
-        (each.ids == ABSENT).any() for each, data in zip(pictures, sets, strict=True) if not isinstance(data, Index)
-    )
-    evidence, places = [], []
-    for data, each in zip(sets, pictures, strict=True):
+    world, evidence, places = extractor.world, [], []
+    needs_features = any(not isinstance(data, Index) and data.sketches is None for data in sets)
+    for data in sets:
         ids, vectors = np.flatnonzero(data.labels != UNLABELLED), None
-        if are_gone:  # so features must stand in for pictures
+        if needs_features:
             features = features_of(extractor, data, layer, ids=ids)
             ids, vectors = world.broadcast_object(features.ids), features.vectors
-        found = Evidence.of(each.take(ids), world)
-        evidence.append(
-            replace(found, digests=found.digests if isinstance(data, Index) else data.digests[ids], vectors=vectors)
-        )
+        evidence.append(replace(evidence_about(data, pictures_of(extractor, data), ids, world), vectors=vectors))
         places.append((len(data), ids))
     return spread_chains(evidence, places, world)

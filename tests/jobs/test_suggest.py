@@ -13,7 +13,7 @@ import dist_la
 from dist_la.errors import UsageError
 from dist_la.jobs.suggest import picking
 from dist_la.stored.classifier import StoredClassifier
-from tests.support import run, wait_for, write_tree
+from tests.support import picture, run, wait_for, write_tree
 
 
 def rows(path):
@@ -200,3 +200,14 @@ def test_from_the_first_key_to_the_fitted_classifier(data, finished_run, tmp_pat
     assert sorter.classes == sorted([*names.values(), "other"])
     assert [row["label"].lstrip("'") for row in rows(second.labels)][:2] == [row["guess"] for row in second[:2]]
     assert not browser.get_log("browser")
+
+
+def test_a_resized_copy_of_a_labelled_or_picked_image_is_not_suggested(finished_run, tmp_path):
+    (images := tmp_path / "images").mkdir()
+    for number in range(12):
+        for side in (64, 96):
+            picture(number, size=(6, 6), noise=60).resize((side, side)).save(images / f"{number}-{side}.jpg")
+    first = dist_la.suggest(finished_run, data=images, count=8, out=tmp_path / "1")
+    fill(first, lambda key: "ab"[int(key.split("-")[0]) % 2])
+    second = dist_la.suggest(finished_run, data=images, exclude=tmp_path / "1", out=tmp_path / "2")
+    assert sorted(int(row["key"].split("-")[0]) for row in [*first, *second]) == list(range(12))

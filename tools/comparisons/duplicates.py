@@ -47,7 +47,7 @@ def main():
     parser.add_argument("--precision", default="fp32", help="of the network: fp32 or bf16")
     args = parser.parse_args()
     logging.disable(logging.INFO)
-    image = {"size": args.size, "crop_fraction": 1} if args.size else {}
+    image = {"framing": "whole", "size": args.size}
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         originals = dist_la.embed(

@@ -3,6 +3,7 @@
 import logging
 import re
 import shlex
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import compress
 from pathlib import Path
@@ -23,6 +24,7 @@ from dist_la.encoders.loading import absolute_name
 from dist_la.errors import UsageError
 from dist_la.features.of_images import Features
 from dist_la.jobs.suggest.picking import Doubts, Reason, pick
+from dist_la.measures.copies import Evidence, chains
 from dist_la.pages import label_page
 from dist_la.runtime.context import Context
 from dist_la.runtime.randomness import sample
@@ -33,7 +35,7 @@ from dist_la.stored.classifier import Preparing, StoredClassifier
 from dist_la.stored.feature_folder import StoredFeatures
 from dist_la.stored.feature_space import FeatureSpace
 from dist_la.stored.given_data import Data, open_data
-from dist_la.stored.pictures import pictures_of
+from dist_la.stored.pictures import evidence_about, pictures_of
 
 log = logging.getLogger(__name__)
 
@@ -78,11 +80,16 @@ def check(settings: SuggestSettings, context: Context) -> tuple[FeatureSpace, Da
 def run(settings: SuggestSettings, context: Context) -> Suggestions:
     space, data, seen = check(settings, context)
     features, classifier = space.features(data), space.classifier
-    pictures = pictures_of(space.extractor, data, settings.pictures).take(features.ids)
+    pictures = pictures_of(space.extractor, data, settings.pictures)
     if pictures.index is None:
         log.warning("the page will have no pictures. Say where the images lie: pictures=FOLDER")
     enter_phase("choosing images", unbounded=True)
-    picks = _choose(features, np.array([key in seen.keys for key in features.keys]), space, settings)
+    is_seen = np.array([key in seen.keys for key in features.keys])
+
+    def evidence(rows: np.ndarray) -> Evidence:
+        return evidence_about(data, pictures, features.ids[rows])
+
+    picks = _choose(features, evidence, is_seen, space, settings)
     rows = np.array([row for row, _ in picks])
     found: list[dict[str, Any]] = [
         {"key": features.key(row), "reason": why, "guess": None, "probability": None} for row, why in picks
@@ -93,7 +100,9 @@ def run(settings: SuggestSettings, context: Context) -> Suggestions:
             each["probability"] = round(float(probabilities.max()), 3)
     _, classes = number_classes([*seen.classes, *(classifier.classes if classifier else ())])
     command = _next_command(settings, space)
-    page = label_page.render(found, rows, features, pictures, classes, settings.out / LABELS, command)
+    page = label_page.render(
+        found, rows, features, pictures.take(features.ids), classes, settings.out / LABELS, command
+    )
     write_table(settings.out / LABELS, ["key", "label"], [[each["key"], ""] for each in found], "suggest")
     with outputs.writing(settings.out / PAGE, "suggest") as aside:
         aside.write_text(page, encoding="utf-8")
@@ -122,14 +131,15 @@ def _seen(settings: SuggestSettings, data: Data) -> _Seen:
 
 
 def _choose(
-    features: Features, is_seen: np.ndarray, space: FeatureSpace, settings: SuggestSettings
+    features: Features,
+    evidence: Callable[[np.ndarray], Evidence],
+    is_seen: np.ndarray,
+    space: FeatureSpace,
+    settings: SuggestSettings,
 ) -> list[tuple[int, Reason]]:
     classifier, doubts = space.classifier, None
     candidates = _candidates(features, is_seen, classifier)
-    if len(candidates) < settings.count:
-        if not len(candidates):
-            raise UsageError(f"every image of {features.source} is labelled or excluded already")
-        log.warning("only %d images of %s are left to label", len(candidates), features.source)
+    known = [evidence(sample(np.flatnonzero(is_seen), _MOST_COVERING))]
     if classifier:
         preparation = classifier.preparation
     else:  # as the classifier will that is fitted to these labels
@@ -140,10 +150,22 @@ def _choose(
     if classifier:
         if len(examples := classifier.examples):
             covering.append(examples.x[sample(np.arange(len(examples)), _MOST_COVERING)].read())
-        parts = np.array_split(candidates, 1 + len(candidates) // _JUDGED_AT_ONCE)
-        columns = zip(*(_doubts(classifier, features.vectors[rows]) for rows in parts), strict=True)
-        doubts = Doubts(*map(np.concatenate, columns))
-    return pick(prepared.__getitem__, candidates, np.concatenate(covering), settings.count, doubts, settings.seed)
+        if len(candidates):
+            parts = np.array_split(candidates, 1 + len(candidates) // _JUDGED_AT_ONCE)
+            columns = zip(*(_doubts(classifier, features.vectors[rows]) for rows in parts), strict=True)
+            doubts = Doubts(*map(np.concatenate, columns))
+    while len(candidates):  # only the picks are examined for near copies, which spares reading every image
+        picks = pick(prepared.__getitem__, candidates, np.concatenate(covering), settings.count, doubts, settings.seed)
+        rows = np.array([row for row, _ in picks])
+        *of_known, own = chains(*known, evidence(rows))
+        first = np.unique(own, return_index=True)[1]
+        if not len(repeats := np.delete(rows, first[~np.isin(own[first], np.concatenate(of_known))])):
+            if len(picks) < settings.count:
+                log.warning("only %d images of %s are left to label", len(picks), features.source)
+            return picks
+        left = ~np.isin(candidates, repeats)
+        candidates, doubts = candidates[left], doubts and Doubts(doubts.margins[left], doubts.distances[left])
+    raise UsageError(f"every image of {features.source} is labelled or excluded already")
 
 
 def _candidates(features: Features, is_seen: np.ndarray, classifier: StoredClassifier | None) -> np.ndarray:

@@ -56,6 +56,7 @@ def sets(finished_run, tmp_path_factory):
         about = json.loads((old / "features.json").read_text())
         (old / "features.json").write_text(json.dumps(about | {"format": 1, "keys": None, "data": about["index"]}))
         (old / "digests.npy").unlink()
+        (old / "sketches.npy").unlink()
     rough = shutil.copytree(root / "plain-format-1", root / "rough-format-1") / "features.npy"  # as bf16 gives them
     np.save(rough, np.load(rough) * np.random.default_rng(0).normal(1, 0.002, np.load(rough).shape).astype(np.float32))
     return root
