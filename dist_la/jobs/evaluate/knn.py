@@ -6,6 +6,8 @@ import torch.nn.functional as F
 
 from dist_la.bank.storage import load_bank
 from dist_la.config.evaluate import KnnSettings
+from dist_la.data.index import Index
+from dist_la.data.labels.lists import ABSENT
 from dist_la.errors import UsageError
 from dist_la.jobs.evaluate.labelled import Task
 from dist_la.jobs.evaluate.results import Findings
@@ -29,7 +31,10 @@ def _measure(task: Task, settings: KnnSettings) -> Findings:
     world, checkpoint, images = task.world, task.subject.origin.checkpoint, task.copies.train
     if settings.gallery == "bank" and checkpoint:
         require_sound(checkpoint, "bank", world)
-        gallery = knn.Points.of_bank(load_bank(checkpoint, world)[0], images.labels, images.contents).only(images.ids)
+        assert isinstance(task.train, Index)
+        # The row of an image that has gone or was replaced has no known label, and may be that of a test image.
+        present = images.ids[task.train.places["shard"][images.ids] != ABSENT]
+        gallery = knn.Points.of_bank(load_bank(checkpoint, world)[0], images.labels, images.contents).only(present)
     else:
         gallery = task.train_points()[settings.layer]
         F.normalize(gallery.vectors, out=gallery.vectors)

@@ -134,6 +134,18 @@ def test_a_stored_result_does_not_outlast_an_image_replaced_by_another_of_the_sa
     assert len(list(tmp_path.glob("out/eval/*-superseded"))) == 1
 
 
+def test_the_bank_row_of_an_image_replaced_by_one_of_the_same_size_is_not_used(tmp_path):
+    for number in range(70):
+        name = ("blue", "red")[number // 35]
+        (tmp_path / "tree" / name).mkdir(parents=True, exist_ok=True)
+        picture(number, COLOURS[name]).save(tmp_path / f"tree/{name}/{number:02d}.bmp")
+    out = run(*train_words(tmp_path / "tree", tmp_path / "run", "epochs=1", "monitor.images=0"))
+    picture(99, COLOURS["red"]).save(tmp_path / "tree/blue/01.bmp")
+    assert run("eval", "knn", out, "recipe=paper")["gallery_size"] == 69
+    keys = [row["key"] for row in run("clusters", out)]
+    assert len(keys) == 69 and "blue/01.bmp" not in keys
+
+
 def test_an_evaluation_deletes_no_checkpoints_that_it_did_not_write(finished_run, tmp_path):
     (mine := tmp_path / "eval/knn/checkpoints/mine.pt").parent.mkdir(parents=True)
     mine.touch()
