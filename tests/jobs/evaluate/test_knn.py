@@ -139,7 +139,7 @@ def test_the_bank_row_of_an_image_replaced_by_one_of_the_same_size_is_not_used(t
         name = ("blue", "red")[number // 35]
         (tmp_path / "tree" / name).mkdir(parents=True, exist_ok=True)
         picture(number, COLOURS[name]).save(tmp_path / f"tree/{name}/{number:02d}.bmp")
-    out = run(*train_words(tmp_path / "tree", tmp_path / "run", "epochs=1", "monitor.images=0"))
+    out = run(*train_words(tmp_path / "tree", tmp_path / "run", "method=ir", "epochs=1", "monitor.images=0"))
     picture(99, COLOURS["red"]).save(tmp_path / "tree/blue/01.bmp")
     assert run("eval", "knn", out, "recipe=paper")["gallery_size"] == 69
     keys = [row["key"] for row in run("clusters", out)]
