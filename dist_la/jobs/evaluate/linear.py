@@ -110,7 +110,7 @@ def _train_heads(
     network, views = data_parallel(heads, world), RandomCrops(settings.augment, encoder.image)
     with Progress("probing", settings.epochs * cursor.steps_per_epoch, cursor.step) as progress:
         while cursor.epoch < settings.epochs:
-            with cursor.rest_of_epoch(views) as batches:
+            with cursor.rest_of_epoch(views, settings.epochs * cursor.steps_per_epoch) as batches:
                 for batch in batches:
                     enter_phase("probing")
                     images = augmented(batch, settings.augment, cursor.key, world.device, encoder.normalise)

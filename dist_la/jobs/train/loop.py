@@ -95,7 +95,7 @@ class Loop:
     def train_epoch(self) -> None:
         """Go on to the end of the epoch, to the last step or to a stop signal, and save there."""
         cursor = self.cursor
-        with cursor.rest_of_epoch(self.views) as batches:  # first, so that the loader fills up during the clustering
+        with cursor.rest_of_epoch(self.views, self.last_step) as batches:  # first, so that it fills while clustering
             if self.settings.aggregates_in(cursor.epoch) and cursor.between_epochs:
                 self.recluster()
             while True:

@@ -26,6 +26,7 @@ from dist_la.stored.run_data import choose_gallery
 
 log = logging.getLogger(__name__)
 _HEALTH_IMAGES = 512
+_VOTING_ROWS = 50_000  # of the bank. Their files are read at each start, to tell the copies among them
 
 
 def effective_rank(vectors: Tensor) -> float:
@@ -96,7 +97,8 @@ class Monitor:
             return {}
         query_ids = sample(np.flatnonzero(self._query_labels >= 0), self._most_images)
         labels, is_bank = self._gallery.labels, self._gallery is self._train
-        gallery_ids = sample(np.flatnonzero(labels >= 0), len(labels) if is_bank else self._most_images)
+        candidates = cheap_sample(self._train, _VOTING_ROWS) if is_bank else np.arange(len(labels))
+        gallery_ids = sample(candidates[labels[candidates] >= 0], _VOTING_ROWS if is_bank else self._most_images)
         if not self._contents:  # which reads the images' files, and so waits for the first measurement
             sets = [(self._gallery, gallery_ids), (self._queries, query_ids)]
             self._contents = chains_in_sources(sets, extractor.encoder.image, self._world)
@@ -107,7 +109,7 @@ class Monitor:
 
         gallery = queries = embed(self._queries, query_ids, self._query_labels, self._contents[1])
         if is_bank:
-            gallery = knn.Points.of_bank(bank, labels, self._contents[0])
+            gallery = knn.Points.of_bank(bank, labels, self._contents[0]).only(gallery_ids)
         elif self._gallery is not self._queries:
             gallery = embed(self._gallery, gallery_ids, labels, self._contents[0])
         scores = knn.accuracy(gallery, queries, len(self._gallery.classes), bank.world)
