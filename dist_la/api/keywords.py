@@ -28,6 +28,7 @@ class _TrainingData(TypedDict, total=False):
 class _ImageSettings(TypedDict, total=False):
     value_range: float | Sequence[float] | None
     bands: int | Sequence[int] | None
+    reorder_rgb: bool
     size: int
     framing: Literal["crop", "whole", "squash", "border"]
     crop_fraction: float
@@ -53,6 +54,8 @@ class _AugmentSettings(TypedDict, total=False):
 class _ModelSettings(TypedDict, total=False):
     backbone: StrPath
     widths: int | Sequence[int]
+    attention_heads: int | None
+    quick_gelu: bool
     head: Literal["linear", "mlp", "plain-mlp", "adapter", "none"]
     hidden: int
     dim: int
@@ -149,6 +152,7 @@ class _ImageChanges(TypedDict, total=False):
     reduce_jpeg: bool | None
     value_range: float | Sequence[float] | None
     bands: int | Sequence[int] | None
+    reorder_rgb: bool | None
 
 
 class _LabelledData(TypedDict, total=False):
@@ -238,6 +242,7 @@ class _SourceSettings(TypedDict, total=False):
 class _Image(TypedDict, total=False):
     value_range: float | Sequence[float] | None
     bands: int | Sequence[int] | None
+    reorder_rgb: bool
     size: int
     framing: Literal["crop", "whole", "squash", "border"]
     crop_fraction: float
@@ -263,6 +268,8 @@ class _Augment(TypedDict, total=False):
 class _Model(TypedDict, total=False):
     backbone: StrPath
     widths: int | Sequence[int]
+    attention_heads: int | None
+    quick_gelu: bool
     head: Literal["linear", "mlp", "plain-mlp", "adapter", "none"]
     hidden: int
     dim: int
@@ -446,6 +453,7 @@ class Embed(TypedDict, total=False):
 
 
 class Export(TypedDict, total=False):
+    image: _ImageChanges
     out: StrPath
     format: Literal["dist_la", "torchvision", "timm", "onnx"]
 
@@ -528,7 +536,7 @@ class Online(TypedDict, total=False):
     memory: int
     batch_size: int
     replay_size: int | None
-    lr: float
+    lr: float | None
     temperature: float
     init_from: StrPath | None
     compile: bool

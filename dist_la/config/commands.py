@@ -7,7 +7,7 @@ from pydantic import Field, NonNegativeInt
 
 from dist_la.config import JobSettings, Location, Many, Settings
 from dist_la.config.data import LoaderSettings, MovedData, SourceSettings
-from dist_la.config.images import EncoderJobSettings
+from dist_la.config.images import EncoderJobSettings, ImageChanges
 from dist_la.config.locations import Source
 from dist_la.config.model import Layer
 
@@ -39,6 +39,7 @@ class EmbedSettings(EncoderJobSettings):
 class ExportSettings(Settings):
     encoder: str
     """Any encoder that `embed` takes, such as a run folder. With format=onnx, also a classifier's folder."""
+    image: ImageChanges
     out: Location
     """The file to write, ending in .onnx for that format and otherwise in .safetensors."""
     format: Literal["dist_la", "torchvision", "timm", "onnx"] = "dist_la"

@@ -131,6 +131,8 @@ class LinearSettings(LabelledSettings):
         given = self.model_dump(exclude_unset=True)
         if self.solver == "lbfgs" and (unused := [name for name in _SGD_ONLY if given.get(name, {}) != {}]):
             raise ValueError(f"the quick probe has no {', '.join(unused)}; add recipe=paper or recipe=pooled")
+        if self.solver == "sgd" and self.image.model_dump()["framing"] == "whole":
+            raise ValueError("the SGD probes train and test on square crops, so leave out image.framing=whole")
         if self.augment.size:
             raise ValueError("a probe trains at the size that it is tested at; set image.size, not augment.size")
         return self

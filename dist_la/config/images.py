@@ -18,6 +18,13 @@ class PixelSettings(Settings):
     bands: Many[PositiveInt] | None = Field(None, min_length=3, max_length=3)
     """The bands to use as red, green and blue, counted from 1, such as 4,3,2. Where none are named, the first three
     are used."""
+    reorder_rgb: Annotated[bool, IfNotStored(False)] = True
+    """Apply `bands` to files of three channels too, if it names none above 3. Otherwise they are taken as RGB."""
+
+    @property
+    def order_of_three(self) -> tuple[int, ...] | None:
+        """The bands to use of a file that has three, unless it is taken as it is."""
+        return self.bands if self.reorder_rgb and self.bands and max(self.bands) <= 3 else None
 
     @field_validator("value_range")
     @classmethod
@@ -64,14 +71,15 @@ class ImageSettings(PixelSettings):
 
     def identity(self) -> dict[str, Any]:
         """The settings to record beside features and results. What is unset, off or the plain crop is left out."""
-        return {name: value for name, value in self.model_dump(mode="json").items() if value and value != "crop"}
+        settings = self.model_dump(mode="json") | {"reorder_rgb": bool(self.order_of_three)}
+        return {name: value for name, value in settings.items() if value and value != "crop"}
 
     def differences(self, recorded: Mapping[str, Any]) -> list[str]:
         """The names of the settings that make features from the `recorded` ones incomparable with ours."""
-        theirs = build(ImageSettings, as_stored(ImageSettings, recorded))
+        ours, theirs = self.identity(), build(ImageSettings, as_stored(ImageSettings, recorded)).identity()
         # Features without a range are of 8-bit files, which no range changes.
-        harmless = ("reduce_jpeg", "value_range") if theirs.value_range is None else ("reduce_jpeg",)
-        return [name for name, value in theirs if name not in harmless and value != getattr(self, name)]
+        harmless = ("reduce_jpeg",) if "value_range" in theirs else ("reduce_jpeg", "value_range")
+        return [name for name, _ in self if name not in harmless and ours.get(name) != theirs.get(name)]
 
 
 class AugmentSettings(Settings):
@@ -101,6 +109,8 @@ class AugmentSettings(Settings):
 
 def changed_image(image: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     """Lay `changes` over `image` settings. Asking for the whole image ends a crop, and the other way round."""
+    if changes.get("bands") and tuple(changes["bands"]) != tuple(image.get("bands") or ()):
+        image = {**image, "reorder_rgb": True}  # which an encoder of an earlier version has off
     if changes.get("framing") == "whole":
         return {**image, "crop_fraction": 1, **changes}
     if image.get("framing") == "whole" and changes.get("crop_fraction", 1) != 1:

@@ -1,6 +1,6 @@
 """The settings of a network."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, PositiveInt, field_validator, model_validator
 
@@ -22,6 +22,10 @@ class ModelSettings(Settings):
     small, small-whitened, timm:<name> or torchvision:<name>."""
     widths: Many[PositiveInt] = Field((48, 96, 192), min_length=1)
     """The channels of each convolution of the backbones `small` and `small-whitened`."""
+    attention_heads: PositiveInt | None = None
+    """The attention heads of a timm transformer, where its weights have others than timm gives that name."""
+    quick_gelu: bool = False
+    """Give a timm transformer the QuickGELU activation, with which some of CLIP's weights were trained."""
     head: Literal["linear", "mlp", "plain-mlp", "adapter", "none"] = "linear"
     """What maps the backbone's output to the embedding that the loss sees. `mlp` has BatchNorm, `plain-mlp` has none,
     and `adapter` goes with `model.features=adapted`."""
@@ -37,6 +41,15 @@ class ModelSettings(Settings):
     adapter_maps: Many[str] = ()
     """The backbone's feature maps, such as conv3,conv4, whose averages the adapter reads beside the pooled vector."""
 
+    def of_backbone(self) -> dict[str, Any]:
+        """The settings that another network needs in order to take this one's backbone."""
+        names = {"backbone", *(["widths"] if self.backbone.startswith("small") else [])}
+        return self.model_dump(mode="json", include=names) | self.variant()
+
+    def variant(self) -> dict[str, Any]:
+        """Those settings that make the same weights compute other features, if they are set."""
+        return self.model_dump(include={"attention_heads", "quick_gelu"}, exclude_defaults=True)
+
     @field_validator("backbone")
     @classmethod
     def _known(cls, name: str) -> str:
@@ -50,4 +63,6 @@ class ModelSettings(Settings):
             raise ValueError("model.head=adapter and model.features=adapted need each other")
         if self.head == "none" and self.features == "joined":
             raise ValueError("model.features=joined needs a model.head other than none")
+        if self.variant() and not self.backbone.startswith(TIMM):
+            raise ValueError("model.attention_heads and model.quick_gelu are only for timm's transformers")
         return self

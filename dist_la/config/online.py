@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt, field_validator
+from pydantic import Field, NonNegativeFloat, PositiveInt, field_validator
 
 from dist_la.config import Compile, JobSettings, Location, MaxSteps, with_defaults
 from dist_la.config.data import LoaderSettings
@@ -44,8 +44,9 @@ class LearnerSettings(JobSettings):
     """How many new images a step learns from."""
     replay_size: int | None = Field(None, ge=1, le=8192)
     """How many exemplars a step replays. By default the paper's: 100 for `scr`, and 10 for `er`."""
-    lr: PositiveFloat = 0.1
-    """The learning rate of plain SGD."""
+    lr: NonNegativeFloat | None = None
+    """The learning rate of plain SGD. With 0 the encoder stays as it is, and only the classes are learned. By default
+    the paper's 0.1, or 0 if `init_from` is or builds on a pretrained network, which that rate would ruin."""
     temperature: Temperature = 0.1
     """The temperature of the contrastive loss (τ)."""
     init_from: str | None = None

@@ -36,8 +36,8 @@ def vector_layers(model: ModelSettings) -> list[str]:
     return [BACKBONE, POOLED, *([EMBEDDING] if model.head != "none" else [])]
 
 
-def digest_of_weights(tensors: Mapping[str, Tensor]) -> str:
-    digest = hashlib.sha256()
+def digest_of_weights(tensors: Mapping[str, Tensor], model: ModelSettings) -> str:
+    digest = hashlib.sha256(str(model.variant() or "").encode())
     for _, tensor in sorted(tensors.items()):
         digest.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()[:16]
@@ -223,18 +223,21 @@ class Encoder(nn.Module):
 
     def take_weights(self, old: "Encoder", name: str) -> bool:
         """Copy the backbone of `old`, which is called `name`, and its head if that fits. Returns whether it did."""
+        needed = [f"model.{key}={value}".replace(" ", "") for key, value in old.model.of_backbone().items()]
+        misfit = UsageError(f"the weights of {name} do not fit this model; set {' '.join(needed)}")
+        if not old.model.variant().items() <= self.model.variant().items():
+            raise misfit
         try:
             self.backbone.load_state_dict(old.backbone.state_dict())
         except RuntimeError:
-            advice = f"model.backbone={old.model.backbone} model.widths={','.join(map(str, old.model.widths))}"
-            raise UsageError(f"the weights of {name} do not fit this model; set {advice}") from None
+            raise misfit from None
         if fits := all(getattr(old.model, key) == getattr(self.model, key) for key in ("head", "hidden", "dim")):
             self.head.load_state_dict(old.head.state_dict())
         return fits
 
     def fingerprint(self) -> str:
         """A short digest of all the weights."""
-        return digest_of_weights(self.state_dict())
+        return digest_of_weights(self.state_dict(), self.model)
 
     def describe(self) -> dict[str, Any]:
         """What `described_by` needs, which is stored beside the weights."""

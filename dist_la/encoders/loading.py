@@ -18,7 +18,7 @@ from dist_la.encoders.saved import SavedEncoder
 from dist_la.errors import UsageError
 from dist_la.models import from_timm, from_torchvision
 from dist_la.models.convert import import_weights
-from dist_la.models.own_weights import load_own_weights
+from dist_la.models.own_weights import has_registers, is_moco_v3_small, load_own_weights, read_weights
 from dist_la.runtime.world import World
 from dist_la.storage import files
 from dist_la.storage.checkpoints import STATE, list_checkpoints, require_sound, step_of
@@ -59,9 +59,10 @@ def locate(name: str | Path) -> Origin:
         file, _, architecture = str(path).rpartition(_OF)
         if not architecture.startswith((TIMM, TORCHVISION)):
             raise UsageError(f"say whose network {architecture!r} is: {_HOW_TO_NAME}")
-        if not Path(file).is_file():
-            raise UsageError(f"there is no file {file}")
-        return Origin(Path(file), architecture=architecture)
+        weights = Path(file, MODEL) if Path(file).is_dir() else Path(file)  # transformers' folders have that name too
+        if not weights.is_file():
+            raise UsageError(f"there is no file {weights}")
+        return Origin(weights, architecture=architecture)
     if (run := RunFolder(path)).record.exists():
         checkpoints, result = list_checkpoints(run.checkpoints), run.read_record().get("result")
         if result and run.export.exists() and result["step"] not in map(step_of, checkpoints[-1:]):
@@ -109,7 +110,7 @@ def open_encoder(
             # The file is mapped, and a run on another node may delete it before the network is built.
             tensors = {key: tensor.clone() for key, tensor in tensors.items()}
             make = partial(_from_export, origin.weights, tensors, about, image)
-            digest = digest_of_weights(tensors)
+            digest = digest_of_weights(tensors, model)
             return SavedEncoder(model, settings, about["step"], world.device, digest, make, tensors), origin
     encoder = SavedEncoder.of(_load(str(name), origin, image), world.device)
     encoder.network.check_size(encoder.image.size)
@@ -120,10 +121,11 @@ def _as_embedded(name: str, image: Mapping[str, Any], fingerprint: str, device: 
     """timm's network `name`, which had this `fingerprint` when it embedded some images."""
 
     def make() -> Encoder:
-        network = _named_network(name, image, pretrained=True)
-        if network.fingerprint() != fingerprint:
-            raise UsageError(f"the weights of {name} have changed since the features were stored. Embed again")
-        return network
+        # Features that were stored before timm's note on QuickGELU was followed keep the network that made them.
+        for variant in ({}, {"quick_gelu": False}):
+            if (network := _named_network(name, image, pretrained=True, **variant)).fingerprint() == fingerprint:
+                return network
+        raise UsageError(f"the weights of {name} have changed since the features were stored. Embed again")
 
     return SavedEncoder(_without_head(name), build(ImageSettings, image), None, device, fingerprint, make)
 
@@ -132,26 +134,40 @@ def _load(name: str, origin: Origin, image: Mapping[str, Any]) -> Encoder:
     if origin.weights is None:
         return _named_network(name, image, pretrained=True)
     if origin.architecture:
-        encoder = _named_network(origin.architecture, image)
-        load_own_weights(encoder.backbone, origin.weights, origin.architecture)
-        used = encoder.image
-        log.info(
-            "images are prepared with image.size=%d, image.mean=%s and image.std=%s", used.size, used.mean, used.std
-        )
-        return encoder
+        return _with_own_weights(origin.architecture, origin.weights, image)
     return _from_export(origin.weights, *_read_export(origin.weights, origin.checkpoint), image)
 
 
-def _named_network(name: str, image: Mapping[str, Any], pretrained: bool = False) -> Encoder:
-    """A network of timm or torchvision, with that library's preprocessing."""
-    library = from_timm if name.startswith(TIMM) else from_torchvision
-    settings = build(ImageSettings, changed_image(library.default_image_settings(name.partition(":")[2]), image))
+def _with_own_weights(name: str, path: Path, image: Mapping[str, Any]) -> Encoder:
+    """The network `name`, or the variant of it that the weights in `path` show themselves to be."""
+    encoder, weights = _named_network(name, image, pretrained=False), read_weights(path)
+    if "patch14_dinov2" in name and has_registers(weights):
+        name = name.replace("patch14_dinov2", "patch14_reg4_dinov2")
+        log.info("these weights have registers, so the network is %s", name)
+        encoder = _named_network(name, image, pretrained=False)
+    elif name.startswith(TIMM) and is_moco_v3_small(weights):
+        log.info("these are MoCo v3's weights, so the network gets 12 heads and ImageNet's normalisation")
+        image = ImageSettings().model_dump(include={"mean", "std"}) | dict(image)
+        encoder = _named_network(name, image, pretrained=False, attention_heads=12)
+    load_own_weights(encoder.backbone, weights, path, name)
+    used = encoder.image
+    log.info("images are prepared with image.size=%d, image.mean=%s and image.std=%s", used.size, used.mean, used.std)
+    return encoder
+
+
+def _named_network(name: str, image: Mapping[str, Any], pretrained: bool, **variant: Any) -> Encoder:
+    """A network of timm or torchvision, with that library's preprocessing. `variant` has further `model` settings."""
+    if name.startswith(TIMM):
+        usual = from_timm.preprocessing_of_weights(name.removeprefix(TIMM))
+        variant.setdefault("quick_gelu", from_timm.needs_quick_gelu(name.removeprefix(TIMM)))
+    else:
+        usual = from_torchvision.preprocessing_of_network(name.removeprefix(TORCHVISION))
     with torch.random.fork_rng(devices=[]):  # loading must not change what the caller draws next
-        return Encoder(_without_head(name), settings, pretrained)
+        return Encoder(_without_head(name, **variant), build(ImageSettings, changed_image(usual, image)), pretrained)
 
 
-def _without_head(name: str) -> ModelSettings:
-    return ModelSettings(backbone=_BUILT_IN.get(name, name), head="none")
+def _without_head(name: str, **variant: Any) -> ModelSettings:
+    return ModelSettings(backbone=_BUILT_IN.get(name, name), head="none", **variant)
 
 
 def _read_export(path: Path, checkpoint: Path | None) -> tuple[dict[str, Tensor], dict[str, Any]]:

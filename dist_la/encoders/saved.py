@@ -52,5 +52,7 @@ class SavedEncoder:
 
     def save(self, path: Path) -> None:
         """Write an export, which `load_encoder` reads."""
-        tensors = self._tensors or self.network.state_dict()
-        files.write_tensors(path, tensors, **description_of(self.model, self.image, self.step))
+        if self._tensors:
+            files.write_tensors(path, self._tensors, **description_of(self.model, self.image, self.step))
+        else:
+            self.network.save(path)

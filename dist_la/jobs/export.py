@@ -10,6 +10,7 @@ from dist_la.encoders.loading import OWN_KEYS, load_encoder, locate
 from dist_la.errors import UsageError
 from dist_la.models.backbone import POOLED
 from dist_la.models.convert import creation_options, export_weights, foreign_name
+from dist_la.models.from_timm import variant_options
 from dist_la.runtime.context import Context
 from dist_la.storage import files, outputs
 from dist_la.stored.classifier import StoredClassifier
@@ -24,13 +25,17 @@ def check(settings: ExportSettings, context: Context) -> Encoder | StoredClassif
         raise UsageError(f"for format={settings.format}, out={out} must end in {suffix}{remedy}")
     if as_onnx and not (find_spec("onnx") and find_spec("onnxscript")):
         raise UsageError("format=onnx needs two more packages: pip install onnx onnxscript")
+    image = settings.image.model_dump(exclude_none=True)
     if StoredClassifier.lies_in(settings.encoder):
         if not as_onnx:
             raise UsageError(f"{settings.encoder} is a classifier, which is exported with format=onnx")
+        if image:
+            raise UsageError("a classifier keeps the preprocessing that it was fitted with, so leave out `image`")
         outputs.check(out, "export")
         return StoredClassifier.open(settings.encoder)
     outputs.check(out, "export", inputs=filter(None, [locate(settings.encoder).weights]))
-    encoder = load_encoder(settings.encoder)
+    encoder = load_encoder(settings.encoder, image)
+    encoder.check_size(encoder.image.size)
     if settings.format in ("torchvision", "timm"):
         foreign_name(encoder.model.backbone, settings.format)
     return encoder
@@ -81,7 +86,7 @@ def _write_for_library(encoder: Encoder, library: str, path: Path) -> str:
         **description,
         library=library,
         name=name,
-        options=creation_options(encoder.backbone, encoder.image.size),
+        options=creation_options(encoder.backbone, encoder.image) | variant_options(encoder.model),
     )
     about = f"{library}'s {name} without its classifier, so load it with strict=False"
     if parts := sorted({key.partition(".")[0] for key in own}):

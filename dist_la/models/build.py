@@ -27,7 +27,7 @@ _BUILDERS: dict[str, Callable[[ModelSettings], Backbone]] = {
 
 def build_backbone(model: ModelSettings, image_size: int, pretrained: bool = False) -> Backbone:
     if model.backbone.startswith(TIMM):
-        return from_timm.TimmBackbone(model.backbone.removeprefix(TIMM), image_size, pretrained)
+        return from_timm.TimmBackbone(model, image_size, pretrained)
     if model.backbone.startswith(TORCHVISION):
         return from_torchvision.TorchvisionBackbone(model.backbone.removeprefix(TORCHVISION), image_size)
     return _BUILDERS[model.backbone](model)
@@ -36,7 +36,7 @@ def build_backbone(model: ModelSettings, image_size: int, pretrained: bool = Fal
 def takes_any_size(backbone: str) -> bool:
     """Whether one network of this name takes images of several sizes, such as training views and larger crops."""
     if backbone.startswith(TIMM):
-        return from_timm.takes_any_size(backbone.removeprefix(TIMM))
+        return from_timm.is_resizable(backbone.removeprefix(TIMM))
     return not (backbone.startswith(TORCHVISION) and "vit_" in backbone)
 
 

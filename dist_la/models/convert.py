@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dist_la.config.images import ImageSettings
 from dist_la.config.model import TIMM, TORCHVISION
 from dist_la.errors import UsageError
 from dist_la.models import from_torchvision
@@ -34,14 +35,14 @@ def foreign_name(backbone: str, library: str) -> str:
     return names[library]
 
 
-def creation_options(backbone: Backbone, image_size: int) -> dict[str, int]:
+def creation_options(backbone: Backbone, image: ImageSettings) -> dict[str, int]:
     """What the library must be told, beside the name, to create a network that the weights fit."""
     net = getattr(backbone, "net", None)
     if isinstance(net, from_torchvision.models().VisionTransformer):
-        return {"image_size": image_size}
+        return {"image_size": image.size}
     if backbone.patch_size > 1:  # only with a fixed size does timm pass over what is left beyond the last whole patch
-        return {"img_size": image_size, "dynamic_img_size": False}
-    return {"img_size": image_size} if getattr(net, "pretrained_cfg", {}).get("fixed_input_size") else {}
+        return {"img_size": image.size, "dynamic_img_size": image.framing == "whole"}
+    return {"img_size": image.size} if getattr(net, "pretrained_cfg", {}).get("fixed_input_size") else {}
 
 
 @torch.no_grad()

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from dist_la.config.model import TIMM
+from dist_la.config.model import TIMM, ModelSettings
 from dist_la.errors import UsageError
 from dist_la.models.backbone import POOLED, Backbone
 from dist_la.runtime.importing import importing
@@ -14,8 +14,8 @@ from dist_la.runtime.importing import importing
 _RESIZABLE_FAMILIES = ("vision_transformer", "deit", "eva")  # timm's modules that offer `dynamic_img_size`
 
 
-def default_image_settings(name: str) -> dict[str, Any]:
-    """The preprocessing that the pretrained weights were evaluated with."""
+def preprocessing_of_weights(name: str) -> dict[str, Any]:
+    """The image settings that the pretrained weights were evaluated with."""
     config = _pretrained_config(name)
     return {
         "size": config.input_size[-1],
@@ -27,7 +27,18 @@ def default_image_settings(name: str) -> dict[str, Any]:
     }
 
 
-def takes_any_size(name: str) -> bool:
+def needs_quick_gelu(name: str) -> bool:
+    """Whether timm notes that these weights were trained with another activation than their network has."""
+    return "quickgelu" not in name and "QuickGELU" in str(_pretrained_config(name).notes)
+
+
+def variant_options(model: ModelSettings) -> dict[str, Any]:
+    """`model.variant()`, as keywords of `timm.create_model`."""
+    options = {"num_heads": model.attention_heads, "act_layer": model.quick_gelu and "quick_gelu"}
+    return {key: value for key, value in options.items() if value}
+
+
+def is_resizable(name: str) -> bool:
     """Whether one network of this kind takes images of several sizes."""
     if not _pretrained_config(name).fixed_input_size:
         return True
@@ -58,11 +69,13 @@ def _pretrained_config(name: str) -> Any:
 class TimmBackbone(Backbone):
     """The network without its classifier. Only the ResNets can be cut into `stages`."""
 
-    def __init__(self, name: str, image_size: int, pretrained: bool) -> None:
+    def __init__(self, model: ModelSettings, image_size: int, pretrained: bool) -> None:
         super().__init__()
+        name = model.backbone.removeprefix(TIMM)
         options: dict[str, Any] = {"img_size": image_size} if _pretrained_config(name).fixed_input_size else {}
-        if options and takes_any_size(name):
+        if options and is_resizable(name):
             options["dynamic_img_size"] = True
+        options |= variant_options(model)
         try:
             self.net: Any = _timm().create_model(name, pretrained=pretrained, num_classes=0, **options)
         except Exception as error:  # the hub's client has many kinds

@@ -20,7 +20,7 @@ def models() -> Any:
     return torchvision.models
 
 
-def default_image_settings(name: str) -> dict[str, Any]:
+def preprocessing_of_network(name: str) -> dict[str, Any]:
     """The preprocessing that torchvision's first weights of this network were evaluated with."""
     _require_known(name)
     transforms = next(iter(models().get_model_weights(name))).transforms()

@@ -1,12 +1,13 @@
 """Weights that another program saved: find a backbone's among all that a training checkpoint holds."""
 
-import argparse
 import logging
 import pickle
 import re
+import sys
 import zipfile
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,28 +18,32 @@ from torch import Tensor
 from dist_la.errors import UsageError
 from dist_la.models.backbone import Backbone
 from dist_la.models.convert import foreign_key
+from dist_la.models.key_names import with_authors_names, with_named_layers
 
 log = logging.getLogger(__name__)
 
-_HEADS = ("fc", "head", "heads", "head_dist", "classifier")  # where classifiers and projection heads lie
-# Of two copies of the network, each method evaluates these: DINO's teacher, and MoCo's query encoder.
-_PREFERRED = ("teacher", "encoder_q", "base_encoder")
+_HEADS = ("fc", "head", "heads", "head_dist", "classifier", "pooler")  # where classifiers and projection heads lie
+# Parts of a transformer without which its other weights would still fit, and give other features.
+_OPTIONAL_PARTS = ("cls_token", "dist_token", "pos_embed", "norm_pre", "fc_norm", "attn_pool")
+_REGISTERS = ("reg_token", "register_tokens", "storage_tokens")
+# Of two copies of the network, each method evaluates these: DINO's teacher, MoCo's query encoder, timm's average.
+_PREFERRED = re.compile(r"teacher|encoder_q|base_encoder|(\b|_)ema(\b|_)")
 _DEEPEST = 4  # dictionaries within dictionaries
+_MOST_FOREIGN_CLASSES = 100
+_ADVICE = "Save the weights alone: torch.save(model.state_dict(), path)"
 
 
-def load_own_weights(backbone: Backbone, path: Path, architecture: str) -> None:
-    """Load a `.pth` or safetensors file with torchvision's or timm's names, and refuse it unless the backbone fits."""
-    tensors = dict(_flattened(_read(path), "", _DEEPEST))
-    if not tensors:
-        raise UsageError(f"{path} holds no weights")
+def load_own_weights(backbone: Backbone, tensors: Mapping[str, Tensor], path: Path, architecture: str) -> None:
+    """Load the `tensors` that `read_weights` found in `path`, and refuse them unless the backbone fits."""
     wanted = {foreign_key(key): tensor for key, tensor in backbone.state_dict().items()}
-    prefix = _best_prefix(tensors, wanted)
-    found = {key.removeprefix(prefix): tensor for key, tensor in tensors.items() if key.startswith(prefix)}
-    found = _adjusted(found, backbone)
+    renamed = with_named_layers(with_authors_names(tensors), wanted)
+    prefix = _best_prefix(renamed, wanted)
+    found = {key.removeprefix(prefix): tensor for key, tensor in renamed.items() if key.startswith(prefix)}
+    found = _with_timms_names(found, backbone)
     found = {key: value for key, value in wanted.items() if key.endswith("num_batches_tracked")} | found
 
     shared, unused = [key for key in wanted if key in found], [key for key in found if key not in wanted]
-    own_parts = {key.partition(".")[0] for key in wanted} - set(_HEADS)
+    own_parts = {key.partition(".")[0] for key in wanted}.union(_OPTIONAL_PARTS, _REGISTERS) - set(_HEADS)
     resampled = backbone.patch_size > 1  # on loading, to the image size
     problems = {
         "missing": [key for key in wanted if key not in found],
@@ -64,22 +69,61 @@ def load_own_weights(backbone: Backbone, path: Path, architecture: str) -> None:
         log.log(logging.INFO if only_heads else logging.WARNING, "%s has no use for %s", architecture, _some(unused))
 
 
-def _read(path: Path) -> Any:
+def has_registers(tensors: Mapping[str, Tensor]) -> bool:
+    return any(key.endswith(_REGISTERS) for key in tensors)
+
+
+def is_moco_v3_small(tensors: Mapping[str, Tensor]) -> bool:
+    """Whether these are the weights of MoCo v3's ViT-S, which has twice the usual attention heads."""
+    for key, table in tensors.items():
+        if key.endswith("pos_embed") and table.ndim == 3 and table.shape[1] > 2 and table.shape[2] == 384:
+            # Its positions are fixed waves, which know it under any name: the first half does not vary along a row.
+            token, first, second = table[0, :3, :192]
+            return "base_encoder." in key or bool(not token.any() and first.any() and first.equal(second))
+    return False
+
+
+def read_weights(path: Path) -> dict[str, Tensor]:
+    """All the tensors of a safetensors file, or of one that `torch.save` wrote, under their dotted names."""
     try:
-        if path.suffix == ".safetensors":
-            return safetensors.torch.load_file(path)
-        with torch.serialization.safe_globals([argparse.Namespace]):  # DINO and MAE store their options in one
-            return torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-    except pickle.UnpicklingError as error:
-        kind = re.search(r"GLOBAL (\S+)", str(error))
-        if not kind:
-            raise UsageError(f"{path} is not a file of weights that torch.save or safetensors wrote") from None
-        raise UsageError(
-            f"{path} holds a Python object ({kind[1]}), and loading that could run any code. "
-            "Save the weights alone: torch.save(model.state_dict(), path)"
-        ) from None
+        content = safetensors.torch.load_file(path) if path.suffix == ".safetensors" else _unpickled(path)
+    except pickle.UnpicklingError:
+        raise UsageError(f"{path} is not a file of weights that torch.save or safetensors wrote. {_ADVICE}") from None
     except Exception as error:  # a damaged file raises many kinds
         raise UsageError(f"cannot read weights from {path}: {error}") from None
+    if not (tensors := dict(_flattened(content, "", _DEEPEST))):
+        raise UsageError(f"{path} holds no weights outside Python objects, which are not loaded. {_ADVICE}")
+    return tensors
+
+
+def _unpickled(path: Path) -> Any:
+    """Each class or function that torch refuses to call gets an empty stand-in, so that no code of the file's runs."""
+    stand_ins: dict[str, type] = {}
+    while True:
+        try:
+            with torch.serialization.safe_globals([(kind, name) for name, kind in stand_ins.items()]):
+                return torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        except pickle.UnpicklingError as error:
+            refused = re.search(r"GLOBAL (\S+) was not", str(error))
+            name = refused and (refused[1] if "." in refused[1] else f"builtins.{refused[1]}")
+            if not name or name in stand_ins or len(stand_ins) == _MOST_FOREIGN_CLASSES:
+                raise
+            stand_ins[name] = _NoArray if name.startswith("numpy.") else _NoObject
+
+
+class _NoObject:
+    """Gives an empty dictionary in an object's place, which takes any items and attributes."""
+
+    def __new__(cls, *_: Any) -> Any:
+        return OrderedDict()
+
+
+class _NoArray:
+    """Stands for NumPy's objects, whose state is no dictionary."""
+
+    def __init__(self, *_: Any) -> None: ...
+
+    def __setstate__(self, _: Any) -> None: ...
 
 
 def _flattened(tree: Any, prefix: str, depth: int, seen: set[int] | None = None) -> Iterator[tuple[str, Tensor]]:
@@ -98,19 +142,20 @@ def _best_prefix(keys: Collection[str], wanted: Collection[str]) -> str:
     """What stands before most of the wanted names. Of equally good ones, a preferred one or else the first."""
     starts = ((key, match.end()) for key in keys for match in re.finditer(r"^|\.", key))
     counts = Counter(key[:start] for key, start in starts if key[start:] in wanted)
-    return max(counts, key=lambda prefix: (counts[prefix], any(word in prefix for word in _PREFERRED)), default="")
+    return max(counts, key=lambda prefix: (counts[prefix], bool(_PREFERRED.search(prefix))), default="")
 
 
-def _adjusted(weights: dict[str, Tensor], backbone: Backbone) -> dict[str, Tensor]:
-    """Let timm rename the keys of a ViT's original release, and resample its positions to this image size."""
-    if type(net := getattr(backbone, "net", None)).__module__ != "timm.models.vision_transformer":
+def _with_timms_names(weights: dict[str, Tensor], backbone: Backbone) -> dict[str, Tensor]:
+    """Let timm's filter for this family rename the keys of its authors' release, and resample a ViT's positions."""
+    net = getattr(backbone, "net", None)
+    if not (convert := getattr(sys.modules[type(net).__module__], "checkpoint_filter_fn", None)):
         return weights
-    from timm.models.vision_transformer import checkpoint_filter_fn
-
-    try:
-        return checkpoint_filter_fn({key: tensor.float() for key, tensor in weights.items()}, net)
-    except (RuntimeError, KeyError, ValueError, AssertionError):
-        return weights  # whose misfits are then named
+    # timm drops DINOv3's attention biases for a network without them, as they are mostly zero. Others must be refused.
+    has_biases = any(key.endswith(("q_bias", "qkv.bias")) for key in backbone.state_dict())
+    lost = {key: each for key, each in weights.items() if key.endswith("qkv.bias") and not has_biases and each.any()}
+    with suppress(Exception), redirect_stdout(None):  # the misfits of weights that it fails on are then named
+        return lost | convert({key: tensor.float() for key, tensor in weights.items()}, net)
+    return weights
 
 
 def _some(keys: Collection[str], most: int = 5) -> str:

@@ -13,12 +13,14 @@ import pytest
 import tifffile
 from PIL import Image
 
-from dist_la.config.images import PixelSettings
+from dist_la.config import as_stored
+from dist_la.config.images import ImageSettings, PixelSettings
 from dist_la.data.images import decode as images
 from dist_la.data.images import depth
 from dist_la.data.images.bands import range_of
 from dist_la.data.images.decode import as_rgb, decode
 from dist_la.data.images.depth import with_range
+from dist_la.data.images.views import picture_of
 from dist_la.data.index import open_index
 from dist_la.errors import UsageError
 from dist_la.runtime.world import World
@@ -204,6 +206,30 @@ def test_a_setting_picks_three_bands(content):
     np.testing.assert_allclose(np.mean(packed, axis=(0, 1)), RGB.mean(axis=(0, 1)), atol=1)
     with pytest.raises(images.Unreadable, match="has 6 bands"):
         decode(content, None, PixelSettings(bands="7,1,1"))
+
+
+PLANES = RGB.transpose(2, 0, 1).astype(np.uint16)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        encoded(CLEAN, "PNG"),
+        encoded(CLEAN, "JPEG"),
+        tiff(RGB.astype(np.uint16)),
+        tiff(PLANES, ome=True, metadata={"axes": "CYX"}),
+        tiff(np.stack([PLANES, 255 - PLANES]), ome=True, metadata={"axes": "ZCYX"}),
+    ],
+    ids=["PNG", "JPEG", "deep", "channels", "depths and channels"],
+)
+def test_the_setting_reorders_three_bands_unless_an_encoder_is_older(content):
+    def seen(**settings):
+        return np.asarray(picture_of(content, None, ImageSettings(**settings | {"value_range": "0,255"})))
+
+    np.testing.assert_array_equal(seen(bands="3,1,1"), (plain := seen(bands="1,2,3"))[..., [2, 0, 0]])
+    np.testing.assert_allclose(plain.mean(axis=(0, 1)), RGB.mean(axis=(0, 1)), atol=2)
+    np.testing.assert_array_equal(seen(**as_stored(ImageSettings, {"bands": "3,1,1"})), plain)
+    assert "without image.bands" in " ".join(decode(content, None, PixelSettings(bands="4,3,2")).info[images.REMARKS])
 
 
 def test_chosen_bands_are_not_blended_even_with_alpha():

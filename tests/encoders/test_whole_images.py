@@ -14,7 +14,7 @@ from dist_la.data.index import open_index
 from dist_la.encoders.encoder import Encoder
 from dist_la.encoders.extractor import Extractor
 from dist_la.errors import UsageError
-from dist_la.models.from_timm import default_image_settings
+from dist_la.models.from_timm import preprocessing_of_weights
 from dist_la.runtime.world import World
 from tests.support import COLOURS, picture
 
@@ -76,7 +76,7 @@ def test_a_network_for_squares_gets_the_whole_image_on_a_border():
 
 @pytest.mark.parametrize("name", ["convnext_large.fb_in22k_ft_in1k_384", "resnet18.a1_in1k", "border"])
 def test_timms_ways_to_crop_are_followed(name):
-    settings = default_image_settings("resnet18.a1_in1k" if name == "border" else name) | {"size": 48}
+    settings = preprocessing_of_weights("resnet18.a1_in1k" if name == "border" else name) | {"size": 48}
     settings |= {"framing": "border"} if name == "border" else {}
     mode = "border" if name == "border" else timm.get_pretrained_cfg(name).crop_mode
     theirs = timm.data.create_transform(48, interpolation="bicubic", crop_pct=settings["crop_fraction"], crop_mode=mode)

@@ -86,7 +86,8 @@ def test_a_backbone_gives_the_same_features_in_its_library_and_here(tmp_path, ba
 
     layers = [*encoder.backbone.map_names(), "pooled"]
     outputs = encoder.outputs(images, layers)
-    assert all(outputs[layer].ndim == 4 for layer in layers[:-1]) and (":" in backbone or len(layers) == 6)
+    assert all(outputs[layer].ndim == 4 for layer in layers[:-1])
+    assert len(layers) - 1 == {"test_convnext": 4, "test_vit": 6, "mobilenet_v3_small": 0}.get(name, 5)
     torch.testing.assert_close(outputs["pooled"], expected)
 
 
@@ -103,6 +104,8 @@ def test_a_backbone_gives_the_same_features_in_its_library_and_here(tmp_path, ba
 def test_the_manuals_lines_give_embeds_features(backbone, model, part, tmp_path, monkeypatch, caplog):
     monkeypatch.chdir(tmp_path)
     saved_encoder(tmp_path, backbone, size=56, **model)
+    if part == "adapter":
+        load_encoder(tmp_path, {"framing": "whole"}).save(tmp_path / "model.safetensors")
     PICTURE.save("a.png")
     expected = np.array(run("embed", "model.safetensors", "data=*.png", "out=vectors").vectors)
     with caplog.at_level("INFO", "dist_la"):
@@ -171,6 +174,10 @@ def test_an_onnx_classifier_predicts_as_the_command_does(method, finished_run, d
     run("classifier", "fit", finished_run, "data=labelled", "out=sorter", f"method={method}")
     run("classifier", "predict", "sorter", "data=new", "out=found.csv")
     run("export", "sorter", "format=onnx", "out=sorter.onnx")
+    hidden = picture(0, COLOURS["blue"]).convert("RGBA")
+    hidden.putalpha(0)
+    exec(ONNX_LINES, names := {"picture": hidden})
+    assert (names["images"] == 255).all()
     exec(ONNX_LINES, names := {"picture": picture(0, COLOURS["red"])})
     assert (
         names["name"] == '"röd", 1'
@@ -184,6 +191,8 @@ def test_an_onnx_classifier_predicts_as_the_command_does(method, finished_run, d
             np.testing.assert_allclose(found, float(row[f"probability_{place}"]), atol=0.02)
     with pytest.raises(UsageError, match="is a classifier"):
         run("export", "sorter", "out=a.safetensors")
+    with pytest.raises(UsageError, match="keeps the preprocessing"):
+        run("export", "sorter", "format=onnx", "image.size=9", "out=a.onnx")
 
 
 @pytest.mark.slow
@@ -195,8 +204,8 @@ def test_an_onnx_classifier_predicts_as_the_command_does(method, finished_run, d
 def test_an_adapted_encoder_as_onnx(backbone, maps, framing, tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
     saved_encoder(tmp_path, backbone, size=72, **ADAPTED, adapter_maps=maps)
-    (encoder := load_encoder(tmp_path, {"framing": framing})).save(tmp_path / "framed.safetensors")
-    path = run("export", tmp_path / "framed.safetensors", "format=onnx", f"out={tmp_path}/a.onnx")
+    encoder = load_encoder(tmp_path, {"framing": framing})
+    path = run("export", tmp_path, f"image.framing={framing}", "format=onnx", f"out={tmp_path}/a.onnx")
     for each in (picture(0, size=size, noise=80) for size in [(90, 70), (64, 64), (30, 200), (900, 20)]):
         (features,) = onnxruntime.InferenceSession(path).run(None, {"images": np.asarray(each)[None]})
         assert_near(features, encoder(encoder.transform(each)[None]), 5e-3)

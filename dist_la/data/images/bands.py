@@ -4,6 +4,7 @@ Pillow would drop the low byte of a deep colour, and take any fourth band for tr
 """
 
 import io
+import math
 import re
 import struct
 from dataclasses import dataclass, replace
@@ -13,6 +14,8 @@ import imagecodecs
 import numpy as np
 import tifffile
 from PIL import Image
+
+from dist_la.config.images import PixelSettings
 
 MAX_PIXELS = 160_000_000
 FIRST_PAGE_ONLY = "only the first page or frame of each file is used"
@@ -45,15 +48,16 @@ class Bands:
     def deep(self) -> bool:
         return self.values.dtype != np.uint8
 
-    def picked(self, numbers: tuple[int, ...] | None) -> "Bands":
-        """One or three bands, and then any alpha. `numbers` count from 1, and pass over grey and RGB images."""
+    def picked(self, settings: PixelSettings) -> "Bands":
+        """One or three bands, and then any alpha. `settings.bands` passes over grey images."""
         count = self.values.shape[2]
-        if numbers and count not in (1, 3) and not (count == 2 and self.alpha):
+        numbers = settings.order_of_three if count == 3 else settings.bands
+        if numbers and count - self.alpha > 1:
             if max(numbers) > count:
                 raise ValueError(f"it has {count} bands, and image.bands asks for number {max(numbers)}")
             return replace(self, values=self.values[..., [number - 1 for number in numbers]], alpha=False)
         if count - self.alpha in (1, 3):
-            return self
+            return replace(self, remarks=(*self.remarks, *remarks_on_three(settings))) if count == 3 else self
         used, words = ([0], "the first is") if count - self.alpha < 3 else ([0, 1, 2], "the first three are")
         remark = f"of {count} bands, {words} used; image.bands chooses others"
         return replace(self, values=self.values[..., used + [-1] * self.alpha], remarks=(*self.remarks, remark))
@@ -82,6 +86,12 @@ class Bands:
         """Which of `values` mark a pixel that was not measured."""
         with np.errstate(over="ignore"):  # `no_data` may lie beyond the values' type
             return ~np.isfinite(values) if self.no_data is None else ~np.isfinite(values) | (values == self.no_data)
+
+
+def remarks_on_three(settings: PixelSettings) -> tuple[str, ...]:
+    """What to tell the user about a file of three channels."""
+    passed_over = settings.bands and not settings.order_of_three
+    return ("files of three channels are taken as red, green and blue, without image.bands",) if passed_over else ()
 
 
 def check_size(width: int, height: int, bands: int = 3) -> None:
@@ -120,9 +130,8 @@ def _read_tiff(file: tifffile.TiffFile, pages_are_bands: bool) -> Bands | None:
     extra = tuple(page.extrasamples)
     alpha = bool(extra) and extra[-1] in (tifffile.EXTRASAMPLE.ASSOCALPHA, tifffile.EXTRASAMPLE.UNASSALPHA)
     stack = file.series[0] if pages_are_bands and page.samplesperpixel == 1 else None
-    if stack and len(stack.shape) == 3:  # as an array of bands is saved, whichever axis they lie along
-        check_size(*sorted(stack.shape, reverse=True))
-        values, more_pages = np.moveaxis(stack.asarray(maxworkers=1), int(np.argmin(stack.shape)), 2), False
+    if stack and len(stack.shape) > 2:
+        values, more_pages = _stacked_bands(stack), len(stack.shape) > 3
     elif page.dtype in (np.uint8, bool) and page.samplesperpixel - alpha == (3 if page.photometric == kinds.RGB else 1):
         return None
     else:
@@ -142,6 +151,17 @@ def _read_tiff(file: tifffile.TiffFile, pages_are_bands: bool) -> Bands | None:
         orientation=page.tags.valueof(_ORIENTATION, 1),
         remarks=(FIRST_PAGE_ONLY,) if more_pages else (),
     )
+
+
+def _stacked_bands(stack: tifffile.TiffPageSeries) -> np.ndarray:
+    """[H, W, bands] of a series of grey pages. Of several depths or times, the first."""
+    check_size(stack.shape[-1], stack.shape[-2], math.prod(stack.shape[:-2]))
+    values = stack.asarray(maxworkers=1)
+    if values.ndim == 3:  # as an array of bands is saved, whichever axis they lie along
+        return np.moveaxis(values, int(np.argmin(values.shape)), 2)
+    if "C" not in stack.axes[:-2]:
+        raise ValueError(f"it does not say which of its axes {list(stack.shape)} has the bands for image.bands")
+    return np.moveaxis(values[tuple(slice(None) if axis == "C" else 0 for axis in stack.axes[:-2])], 0, 2)
 
 
 def _read_jpeg_2000(content: bytes) -> Bands | None:

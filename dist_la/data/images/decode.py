@@ -13,7 +13,15 @@ import pi_heif
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from dist_la.config.images import PixelSettings
-from dist_la.data.images.bands import FIRST_PAGE_ONLY, Bands, check_size, range_of, read_bands, shrunk_tiff
+from dist_la.data.images.bands import (
+    FIRST_PAGE_ONLY,
+    Bands,
+    check_size,
+    range_of,
+    read_bands,
+    remarks_on_three,
+    shrunk_tiff,
+)
 
 _JPEG_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".mpo")
 SHALLOW_SUFFIXES = (*_JPEG_SUFFIXES, ".webp", ".bmp", ".gif", ".avif", ".heic", ".heif", ".hif")  # decoded to 8 bits
@@ -83,7 +91,7 @@ def decode_bands(content: bytes, settings: PixelSettings) -> Bands | None:
                 bands = replace(bands, orientation=orientation_of(open_image(_bare_png(content))))
         elif content.startswith(b"Pf"):
             bands = _bands_of(open_image(content))
-        return bands.picked(settings.bands) if bands else None
+        return bands.picked(settings) if bands else None
 
 
 def as_rgb(image: Image.Image, settings: PixelSettings = _DEFAULTS) -> Image.Image:
@@ -206,8 +214,12 @@ def _bands_of(image: Image.Image) -> Bands:
 
 def _from_pillow(image: Image.Image, settings: PixelSettings) -> Image.Image:
     if image.mode.startswith(("I", "F")) or (settings.bands and image.mode == "RGBA"):
-        return _from_bands(_bands_of(image).picked(settings.bands), settings)
+        return _from_bands(_bands_of(image).picked(settings), settings)
     image = _upright(image, orientation_of(image))
+    if settings.bands and image.mode == "RGB":
+        channels, info = image.split(), image.info
+        image = Image.merge("RGB", [channels[number - 1] for number in settings.order_of_three or (1, 2, 3)])
+        image.info = info | {REMARKS: (*info.get(REMARKS, ()), *remarks_on_three(settings))}
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         white.info[REMARKS] = image.info.get(REMARKS, ())

@@ -51,7 +51,7 @@ class RandomCrops:
         return math.ceil(self.size * math.sqrt(self.augment.max_ratio / self.augment.min_area))
 
     def cut(self, content: bytes, draws: list[list[float]], out: np.ndarray) -> tuple[str, ...]:
-        if self.size < _LARGE_VIEW or not (jpeg := _at_full_scale(content, self.min_side)):
+        if self.size < _LARGE_VIEW or not (jpeg := _at_full_scale(content, self.min_side, self.image)):
             image = picture_of(content, self.min_side, self.image)
             out[:] = self(image, draws)
             return image.info.get(REMARKS, ())
@@ -231,15 +231,15 @@ def _on_canvas(
     return padded
 
 
-def _at_full_scale(content: bytes, min_side: int | None) -> PlainJpeg | None:
+def _at_full_scale(content: bytes, min_side: int | None, settings: ImageSettings) -> PlainJpeg | None:
     """The file, if it is a plain JPEG that is too small to be decoded at a reduced scale."""
-    jpeg = PlainJpeg.of(content)
+    jpeg = None if settings.bands else PlainJpeg.of(content)
     return None if jpeg and min_side and min(jpeg.width, jpeg.height) >= 2 * min_side else jpeg
 
 
 def picture_of(content: bytes, min_side: int | None, settings: ImageSettings) -> Image.Image:
     """What `decode` gives, in half the time for a tiny JPEG."""
-    if jpeg := _at_full_scale(content, min_side):
+    if jpeg := _at_full_scale(content, min_side, settings):
         return Image.fromarray(jpeg.top_rows(jpeg.height))
     return decode(content, min_side, settings)
 

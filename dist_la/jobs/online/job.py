@@ -45,7 +45,8 @@ def check(settings: OnlineSettings, context: Context) -> tuple[Stream, OnlineLea
     if latest.facts["data"].get("labels") not in (None, stream.fingerprints()["labels"]):
         raise UsageError(f"the labels of data.train have changed since {folder} began. Choose another `out`")
     before = latest.facts["settings"]
-    free = _MAY_CHANGE if before["image"].get("value_range") else (*_MAY_CHANGE, "image.value_range")
+    free = [*_MAY_CHANGE] if before["image"].get("value_range") else [*_MAY_CHANGE, "image.value_range"]
+    free += ["lr"] if settings.lr is None else []  # the stored learner has its rate
     folder.refuse_changes(find_changes(OnlineSettings, before, stream.settings.stored(), free))
     return stream, None
 
@@ -194,4 +195,5 @@ def _write_results(passes: list[Pass]) -> None:
         "tasks": [classes[stream.task_of_class == task].tolist() for task in range(first.settings.tasks)],
         "protocol": {key: value for key, value in first.settings.stored().items() if key not in _MAY_CHANGE},
     }
+    details["protocol"]["lr"] = first.learner.settings.lr
     write_results(first.folder.evaluations / "online", {"top1": details["top1"]}, details, first.step)

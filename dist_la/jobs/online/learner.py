@@ -33,24 +33,25 @@ from dist_la.storage.checkpoints import STATE, Part, list_checkpoints
 from dist_la.storage.run_folder import LEARNER, RunFolder
 
 Readout = Literal["ncm", "softmax"]
-_REVIEW_RATE = 0.1
+_PAPER_RATE, _REVIEW_SHARE = 0.1, 0.1  # the review runs at this share of the rate
+_LARGEST_DEFAULT_SIZE = 224
 
 
 class OnlineLearner:
     """Supervised Contrastive Replay. The keywords are settings of `dist-la online`, such as `image={"size": 64}`.
 
-    Images are Pillow images, or arrays or tensors [H, W, 3] or [3, H, W] of uint8 or of floats in [0, 1].
+    Images are Pillow images, paths, or arrays or tensors [H, W, 3] or [3, H, W] of uint8 or of floats in [0, 1].
     Labels are all text or all integers.
     """
 
     def __init__(self, **settings: Any) -> None:
         plain = {key: os.fspath(value) if isinstance(value, os.PathLike) else value for key, value in settings.items()}
         wanted = build(LearnerSettings, nest(plain.items()))
-        self._set_up(wanted, _first_encoder(wanted))
+        self._set_up(*_beginning(wanted))
 
     def _set_up(self, settings: LearnerSettings, encoder: Encoder) -> None:
         self.settings, self.device = settings, choose_device(settings.device)
-        self.encoder = encoder.place(self.device).eval()
+        self.encoder = encoder.place(self.device).eval().requires_grad_(bool(settings.lr))
         self.encoder.check_size(settings.image.size)
         self.buffer = Reservoir(settings.memory, settings.image.size, settings.seed)
         self.classes: list[Label] = []  # in the order of arrival; the buffer's labels are positions here
@@ -81,7 +82,7 @@ class OnlineLearner:
         """A pass over the buffer at a tenth of the rate, which the paper makes after each task."""
         slots, size = self.buffer.draw(len(self.buffer), self.updates), self.settings.num_replayed
         for part in slots[: len(slots) // size * size or None].split(size) if len(slots) else ():
-            self._update([(self.buffer.images[part], self.buffer.labels[part])], _REVIEW_RATE * self.settings.lr)
+            self._update([(self.buffer.images[part], self.buffer.labels[part])], _REVIEW_SHARE)
 
     def learn(self, pixels: Tensor, labels: list[Label]) -> float:
         """`observe`, for uint8 `pixels` [B, size, size, 3]."""
@@ -90,22 +91,23 @@ class OnlineLearner:
             new = pixels[start : start + size], self._encode(labels[start : start + size])
             slots = self.buffer.draw(self.settings.num_replayed, self.updates)
             replayed = [(self.buffer.images[slots], self.buffer.labels[slots])] if len(slots) else []
-            losses.append(self._update([new, *replayed], self.settings.lr))
+            losses.append(self._update([new, *replayed]))
             self.buffer.offer(*new)
         return fmean(losses or [0])
 
-    def _update(self, batches: list[tuple[Tensor, Tensor]], rate: float) -> float:
-        """One step of SGD on batches of pixels and labels."""
-        self._means = None
-        with self._training():
-            loss = (self._contrast if self.settings.method == "scr" else self._cross_entropy)(batches)
-            require_finite_loss(loss.item(), self.updates)
-            loss.backward()
-        with torch.no_grad():
-            trained = [each for each in (*self.encoder.parameters(), self._softmax) if each.grad is not None]
-            torch.optim.SGD(trained, rate, foreach=True).step()
-            for parameter in trained:
-                parameter.grad = None
+    def _update(self, batches: list[tuple[Tensor, Tensor]], share_of_rate: float = 1) -> float:
+        """One step of SGD on batches of pixels and labels. Of a frozen learner, only ER's softmax takes steps."""
+        self._means, loss = None, torch.zeros(())
+        if self.settings.lr or self.settings.method == "er":
+            with self._training():
+                loss = (self._contrast if self.settings.method == "scr" else self._cross_entropy)(batches)
+                require_finite_loss(loss.item(), self.updates)
+                loss.backward()
+            with torch.no_grad():
+                trained = [each for each in (*self.encoder.parameters(), self._softmax) if each.grad is not None]
+                torch.optim.SGD(trained, share_of_rate * (self.settings.lr or _PAPER_RATE), foreach=True).step()
+                for parameter in trained:
+                    parameter.grad = None
         self.updates += 1
         return loss.item()
 
@@ -140,7 +142,7 @@ class OnlineLearner:
         with torch.random.fork_rng(gpus), torch.enable_grad(), autocast(self.device, "fp32"):
             for generator in [torch.default_generator, *(torch.cuda.default_generators[gpu.index] for gpu in gpus)]:
                 generator.manual_seed(hash((self.settings.seed, self.updates)))
-            self.encoder.train()
+            self.encoder.train(bool(self.settings.lr))
             try:
                 yield
             finally:
@@ -223,15 +225,20 @@ class OnlineLearner:
         return learner
 
 
-def _first_encoder(settings: LearnerSettings) -> Encoder:
+def _beginning(settings: LearnerSettings) -> tuple[LearnerSettings, Encoder]:
+    """The settings, with the rate and the image size that suit `init_from`, and the first encoder."""
     model, image = settings.model.model_dump(), settings.image.model_dump()
     if settings.model.whiten or settings.model.features != "backbone":
         raise UsageError("model.whiten and model.features need a sample of all the images, which a stream lacks")
     if settings.method == "er":
         model["head"] = "none"
     old = load_encoder(settings.init_from) if settings.init_from else None
+    is_pretrained = old is not None and (old.step is None or ":" in old.model.backbone or old.adapter is not None)
+    rate = (0 if is_pretrained else _PAPER_RATE) if settings.lr is None else settings.lr
     if old:
-        model |= {"backbone": old.model.backbone, "widths": old.model.widths}
+        model |= old.model.of_backbone()
+        if not rate and "size" not in settings.image.model_fields_set:  # a frozen network cannot learn another scale
+            image["size"] = min(old.image.size, _LARGEST_DEFAULT_SIZE)
         image |= {"mean": old.image.mean, "std": old.image.std, "bands": image["bands"] or old.image.bands}
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(settings.seed)
@@ -240,7 +247,8 @@ def _first_encoder(settings: LearnerSettings) -> Encoder:
         encoder.take_weights(old, str(settings.init_from))
     elif encoder.backbone.starts_from_data:
         raise UsageError(f"{model['backbone']} must see a sample of all the images first, so a stream needs init_from")
-    return encoder
+    sized = settings.image.model_copy(update={"size": image["size"]})
+    return settings.model_copy(update={"lr": rate, "image": sized}), encoder
 
 
 def _under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

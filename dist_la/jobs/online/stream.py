@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dist_la.config import as_stored
 from dist_la.config.images import ImageSettings
 from dist_la.config.online import OnlineSettings
 from dist_la.data.images.depth import with_range
@@ -105,6 +106,8 @@ def _open_set(name: str, settings: OnlineSettings, latest: Checkpoint | None) ->
 
 def _with_value_range(image: ImageSettings, sets: list[Index], latest: Checkpoint | None) -> ImageSettings:
     stored = latest.facts["settings"]["image"] if latest else {}
+    if latest:  # a run keeps what it did before this setting existed
+        image = image.model_copy(update={"reorder_rgb": as_stored(ImageSettings, stored)["reorder_rgb"]})
     if kept := stored.get("value_range"):
         return image.model_copy(update={"value_range": image.value_range or tuple(kept)})
     return with_range(image, sets, World(), unmeasured=bool(latest) and "value_range" not in stored)

@@ -36,7 +36,15 @@ _TUNING_FLOPS = {"cpu": 2e13, "cuda": 2e16}
 _MOST_CLUSTERS = 30_000
 _SEARCHED_ROWS = 160_000  # of a large bank, in each step
 _SIZED_IMAGES = 15
-_NOT_PRINTED = ("image.mean", "image.std", "image.interpolation", "image.reduce_jpeg", "model.hidden", "keep_best")
+_NOT_PRINTED = (
+    "image.mean",
+    "image.std",
+    "image.interpolation",
+    "image.reduce_jpeg",
+    "image.reorder_rgb",
+    "model.hidden",
+    "keep_best",
+)
 
 
 @dataclass(frozen=True)
@@ -135,7 +143,7 @@ def _to_adapt(given: Mapping[str, Any], load: Workload) -> dict[str, Any]:
     image = start.image.model_dump(exclude={"value_range"})
     if "image.size" not in given and takes_any_size(start.model.backbone):
         image["size"] = _size_to_adapt(start, load.side)
-    asked = {name: given[f"image.{name}"] for name in ("framing", "crop_fraction") if f"image.{name}" in given}
+    asked = {name: given[f"image.{name}"] for name in ("framing", "crop_fraction", "bands") if f"image.{name}" in given}
     image = changed_image(image if "framing" in asked else changed_image(image, {"framing": "whole"}), asked)
 
     has_adapter = given.get("model.features", "adapted") == "adapted"
@@ -149,15 +157,12 @@ def _to_adapt(given: Mapping[str, Any], load: Workload) -> dict[str, Any]:
     # Networks without BatchNorm, such as transformers, are ruined by the rate that suits the others.
     rate = 3e-4 if any(hasattr(module, "running_mean") for module in start.backbone.modules()) else 5e-5
     sizes = [size * min(1, load.num_images / 1600) for size in (6, 20, 60)]  # well under the size of a class
-    widths = {"model.widths": start.model.widths} if start.model.backbone.startswith("small") else {}
     return (
         _neighbours(given, load.num_images, sizes)
-        | flatten({"image": image})
-        | widths
+        | flatten({"image": image, "model": start.model.of_backbone()})
         | {
             "init_from": name,
             "keep_best": True,
-            "model.backbone": start.model.backbone,
             "model.features": "adapted" if head == "adapter" else "backbone",
             "model.adapter_maps": _maps_to_read(start.backbone),
             "model.head": head,

@@ -5,6 +5,9 @@ import torch.nn.functional as F
 from scipy import stats
 
 from dist_la import OnlineLearner
+from dist_la.config.images import ImageSettings
+from dist_la.config.model import ModelSettings
+from dist_la.encoders.encoder import Encoder
 from dist_la.errors import UsageError
 from dist_la.jobs.online.reservoir import Reservoir
 from tests.support import COLOURS, picture
@@ -114,8 +117,29 @@ def test_bad_input_is_named_and_changes_nothing():
         (pictures("red", 1)[0], ["red"], "several images"),
         (torch.randn(1, 3, 12, 12), ["red"], "Do not normalise"),
         (torch.full((1, 3, 12, 12), torch.nan), ["red"], "Do not normalise"),
-        (["a.jpg"], ["red"], "Pillow image"),
+        (["a.jpg"], ["red"], "cannot read the image a.jpg"),
+        ([3], ["red"], "Pillow image"),
     ]:
         with pytest.raises(UsageError, match=words):
             learner.observe(images, labels)
     assert (learner.updates, learner.classes, len(learner.predict([]))) == (8, ["red", "green"], 0)
+
+
+@pytest.mark.parametrize("method", ["scr", "er"])
+def test_a_pretrained_start_stays_as_it_is_unless_a_rate_is_given(method, tmp_path):
+    start = Encoder(ModelSettings(backbone="timm:test_resnet"), ImageSettings(size=40))
+    start.save(path := tmp_path / "start.safetensors")
+    frozen, tuned = (OnlineLearner(init_from=path, method=method, **changes) for changes in ({}, {"lr": 0.01}))
+    for learner in (frozen, tuned):
+        learner.observe(pictures("red", 10) + pictures("blue", 20), ["red"] * 10 + ["blue"] * 20)
+    frozen.review()
+    frozen.save(tmp_path / "learner.safetensors")
+    frozen = OnlineLearner.load(tmp_path / "learner.safetensors")
+    torch.testing.assert_close(frozen.encoder.backbone.state_dict(), start.backbone.state_dict(), atol=0, rtol=0)
+    assert not torch.equal(tuned.encoder.backbone.net.bn1.weight, start.backbone.net.bn1.weight)
+    assert (frozen.settings.lr, frozen.encoder.image.size) == (0, 40)
+    assert frozen.predict(pictures("blue", 3, seed=1)).tolist() == ["blue"] * 3
+
+
+def test_the_papers_rate_holds_from_scratch_and_from_a_run_that_began_so(finished_run):
+    assert OnlineLearner().settings.lr == OnlineLearner(init_from=finished_run).settings.lr == 0.1
