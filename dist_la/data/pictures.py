@@ -19,7 +19,7 @@ from dist_la.data.stream.plan import Route
 from dist_la.data.stream.reader import Content, read
 from dist_la.runtime.watchdog import enter_phase
 
-T = TypeVar("T")
+_T = TypeVar("_T")
 _FILES_AT_ONCE = 64
 
 
@@ -34,19 +34,19 @@ class Pictures:
     def take(self, rows: np.ndarray) -> "Pictures":
         return replace(self, ids=self.ids[rows])
 
-    def convert(self, rows: Iterable[int], convert: Callable[[bytes], T]) -> dict[int, T]:
+    def convert(self, rows: Iterable[int], convert: Callable[[bytes], _T]) -> dict[int, _T]:
         """What `convert` makes of each row's file. A row whose file is absent or unreadable is left out."""
         row_of = {int(self.ids[row]): row for row in rows if self.ids[row] != ABSENT}
         if self.index is None or not row_of:
             return {}
 
-        def converted(contents: list[Content], place: int) -> T | None:
+        def converted(contents: list[Content], place: int) -> _T | None:
             with suppress(Unreadable):
                 if isinstance(content := contents[place], bytes):
                     return convert(content)
             return None
 
-        found: dict[int, T] = {}
+        found: dict[int, _T] = {}
         with closing(read(self.index, Route.straight(self.index, np.array(sorted(row_of))))) as files:
             while batch := dict(islice(files, _FILES_AT_ONCE)):
                 enter_phase("reading pictures")

@@ -44,7 +44,7 @@ def precision_of(extractor: Extractor) -> str:
 
 
 def embedding_digest(extractor: Extractor, layer: str) -> str:
-    """Of all that decides an image's features but its bytes. Features are used again only where this is the same."""
+    """A digest of all that decides an image's features, except its bytes. Features are reused only if it is equal."""
     encoder = extractor.encoder
     network = [encoder.fingerprint(), encoder.model.model_dump(mode="json"), layer, precision_of(extractor)]
     return fingerprint_of([network, encoder.image.identity(), __version__, PIL.__version__])

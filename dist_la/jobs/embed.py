@@ -92,17 +92,13 @@ def _update(out: Path, extractor: Extractor, index: Index, layer: str, named: Ma
     sketches = sketch_all(Pictures(index, np.arange(len(index)), encoder.image), stored, world)
     enter_phase("writing features", unbounded=True)
     if world.is_main:
-        _write(
-            out,
-            features,
-            sketches[features.ids],
-            about | {"classes": index.classes, "label_problem": index.label_problem},
-        )
+        about |= {"classes": index.classes, "label_problem": index.label_problem}
+        _write(out, features, sketches[features.ids], about)
     world.barrier()
 
 
 def _is_repeat(old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
-    """Whether both are of the same layer, images and encoder. The last two may have either changed or moved."""
+    """Whether both are of the same layer, images and encoder. The images and the encoder may have changed or moved."""
     same = {name for name, value in new.items() if old.get(name) == value}
     return "layer" in same and bool(same & {"source", "index"}) and bool(same & {"encoder", "weights"})
 

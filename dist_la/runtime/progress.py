@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from tqdm import tqdm
 
 log = logging.getLogger(__name__)
-T = TypeVar("T")
+_T = TypeVar("_T")
 LOG_SECONDS = 30
 _last_shown = 0.0  # when any progress was last drawn or logged
 
@@ -72,7 +72,7 @@ class Progress:
         self.close()
 
 
-def with_progress(items: Collection[T], title: str, unit: str) -> Iterator[T]:
+def with_progress(items: Collection[_T], title: str, unit: str) -> Iterator[_T]:
     with Progress(title, len(items), unit=unit) as progress:
         for item in items:
             yield item

@@ -56,9 +56,8 @@ class StoredFeatures(Features):
                 f"Move it elsewhere, embed again, and use it as a list: data=LIST.csv::{folder}"
             )
         left_out, problem = about["left_out"], None if classes else about["label_problem"]
-        return cls(
-            source, vectors, np.arange(len(keys)), keys, labels, classes, digests, left_out, about, problem, sketches
-        )
+        ids = np.arange(len(keys))
+        return cls(source, vectors, ids, keys, labels, classes, digests, left_out, about, problem, sketches)
 
     def __fspath__(self) -> str:
         return self.source
@@ -80,7 +79,7 @@ class StoredFeatures(Features):
 
     @property
     def fingerprint(self) -> str:
-        return fingerprint_of([self.about["data"], self.classes], self.labels)
+        return fingerprint_of([self.about["data"], self.about["precision"], self.classes], self.labels)
 
     def take(self, rows: np.ndarray, names: Sequence[str | None] | None = None) -> Self:
         about = {**self.about, "data": fingerprint_of([self.about["data"]], rows)}

@@ -41,7 +41,7 @@ class StoredRun:
 
     @cached_property
     def checkpoint(self) -> Path:
-        """The one that goes with the weights, or the newest if the run has kept better weights than that one's."""
+        """The checkpoint of the weights. If the run stands for an earlier, better export, it is the newest one."""
         if self.origin.checkpoint:
             return self.origin.checkpoint
         if not (self.origin.run and (checkpoints := list_checkpoints(self.origin.run.checkpoints))):
@@ -57,7 +57,7 @@ class StoredRun:
         return load_encoder(self.origin.weights or self.path).place(self.world.device)
 
     def extractor(self, encoder: Encoder) -> Extractor:
-        """One that reads images as the run did."""
+        """An extractor that reads images with the run's settings, such as its `max_unreadable`."""
         return Extractor(encoder, self.world, self._own.reading(self.data))
 
     @cached_property

@@ -15,8 +15,8 @@ from dist_la.storage import files
 from dist_la.storage.checkpoints import STATE, require_sound
 from dist_la.stored.run_images import open_run_list
 
-L = TypeVar("L", bound=Labelled)
-S = TypeVar("S", bound=LoaderSettings)
+_Set = TypeVar("_Set", bound=Labelled)
+_Reading = TypeVar("_Reading", bound=LoaderSettings)
 _FOR_ANY_SOURCE = {"cache_dir", "cache_gb", "max_unreadable"}
 _FOR_ITS_OWN_SOURCES = LoaderSettings.model_fields.keys() - {"workers"}  # which suit only the machine that trained
 
@@ -42,7 +42,7 @@ class RunData:
     def is_own(self, source: str) -> bool:
         return for_storage(source) in [self.stored.get(name) for name in ("train", "val", "gallery")]
 
-    def reading(self, given: S, is_own: bool = True) -> S:
+    def reading(self, given: _Reading, is_own: bool = True) -> _Reading:
         """Fill in the settings that a command was not `given` from the run's.
 
         Those that choose a source's images and labels, such as `label_column`, hold only for one of the run's own.
@@ -63,7 +63,7 @@ class RunData:
         return open_run_list(source, folder, fingerprint, world, self.reading(given))
 
 
-def choose_gallery(train: L | None, val: L | None, gallery: L | None) -> L | None:
+def choose_gallery(train: _Set | None, val: _Set | None, gallery: _Set | None) -> _Set | None:
     """The labelled set that votes in kNN and that the probes learn from, both during training and after it.
 
     That is `gallery` if there is one, else `train` if it has the classes of `val`, else `val` itself.

@@ -94,7 +94,7 @@ class _Images:
     marks: list[int]
 
     def by_name_alone(self) -> "_Images":
-        """Without the sizes of the images that have a file name of their own, and not a row's or a repeat's number."""
+        """For sources whose sizes are estimates: forget the size wherever a unique file name identifies the image."""
         repeated = {key.rpartition("#")[0] for key in self.keys}
         named = (is_image_name(key) and key not in repeated for key in self.keys)
         return replace(self, sizes=[0 if own else size for own, size in zip(named, self.sizes, strict=True)])

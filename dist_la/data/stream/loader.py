@@ -26,7 +26,7 @@ from dist_la.runtime.world import World
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
+_T = TypeVar("_T")
 CROP_STREAM, COLOUR_STREAM = 101, 102
 _LARGE_FILE = 32_000  # bytes, from which decoding leaves Python's lock free for long enough that threads pay
 _FEW_IMAGES = 256
@@ -129,7 +129,7 @@ def _fill_batches(
             yield _fill(next(arrays), slots, items, plan, views, num_threads)
 
 
-def decode_each(work: Callable[[int], T], contents: Sequence[Content], num_threads: int) -> list[T]:
+def decode_each(work: Callable[[int], _T], contents: Sequence[Content], num_threads: int) -> list[_T]:
     """What `work` gives for each place in `contents`. Threads share it only where the files are large."""
     if num_threads > 1 and sum(len(each) for each in contents if isinstance(each, bytes)) > _LARGE_FILE * len(contents):
         with ThreadPoolExecutor(num_threads) as pool:

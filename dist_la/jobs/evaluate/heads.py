@@ -7,13 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-MAX_VALUES = 200_000
+MAX_INPUTS = 200_000
 
 
 def flattened(output: Tensor) -> Tensor:
-    """A feature map's values, average-pooled to the largest square that stays within MAX_VALUES."""
-    if output.ndim == 4 and output[0].numel() > MAX_VALUES:
-        output = F.adaptive_avg_pool2d(output, math.isqrt(MAX_VALUES // output.shape[1]))
+    """A feature map's values, average-pooled to the largest square that stays within MAX_INPUTS."""
+    if output.ndim == 4 and output[0].numel() > MAX_INPUTS:
+        output = F.adaptive_avg_pool2d(output, math.isqrt(MAX_INPUTS // output.shape[1]))
     return output.flatten(1).float()
 
 

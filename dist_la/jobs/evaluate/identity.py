@@ -34,7 +34,7 @@ def run_of(settings: EvalSettings, origin: Origin) -> RunFolder:
 
 
 def task_digest(kind: str, settings: EvalSettings, subject: Subject) -> str:
-    """Of all that decides a result but the weights: the protocol, the network, its preprocessing and the data."""
+    """A digest of all that decides a result, except the weights: protocol, network, preprocessing and data."""
     encoder, sets = subject.encoder, {name: each["fingerprint"] for name, each in subject.data.items()}
     protocol = _changed(type(settings), settings.protocol())
     network = [_changed(type(each), each.model_dump(mode="json")) for each in (encoder.model, encoder.image)]
@@ -48,7 +48,7 @@ def _changed(kind: type[Settings], tree: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def folder_name(kind: str, settings: EvalSettings, subject: Subject) -> str:
-    """The kind, and then whatever differs from its defaults."""
+    """The name of a result's folder: the kind of evaluation, and then whatever differs from its defaults."""
     recipe = read_recipe(settings.recipe, type(settings), RECIPES / kind) if settings.recipe else {}
     required = {key: "." for key, field in fields(type(settings)) if field.is_required()}
     defaults = flatten(build(type(settings), recipe, nest(required.items())).protocol())

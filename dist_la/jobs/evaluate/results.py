@@ -31,7 +31,7 @@ class Findings(NamedTuple):
 
     @classmethod
     def of_accuracies(cls, figures: Mapping[str, float], num_tested: int, **details: Any) -> "Findings":
-        """From the `top1` and `top5` in `figures`, which are percentages of `num_tested` images."""
+        """Make findings of the `top1` and `top5` in `figures`, which are percentages of `num_tested` images."""
         metrics = {name: figures[name] for name in ("top1", "top5")}
         intervals = {name: accuracy_interval(value, num_tested) for name, value in metrics.items()}
         return cls(metrics, intervals, {"queries": num_tested, **details})

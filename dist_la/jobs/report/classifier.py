@@ -30,7 +30,7 @@ def verdict(name: str, classifier: StoredClassifier) -> Iterator[Block]:
         rows.append(_summary("Cross-validated on its examples", crossed))
     if rows:
         yield Table([name, "Accuracy (%)", "Mean over the classes (%)", "Images"], rows)
-    notes = ["The ranges are 95% intervals."] * any("(" in row[1] for row in rows)
+    notes = ["The ranges are 95% intervals."] if any("(" in row[1] for row in rows) else []
     if not tested:
         notes.append("The command dist-la classifier eval tests it on other labelled images.")
     elif num_copies := tested["left_out"]["examples"] + tested["left_out"]["copies"]:
@@ -39,7 +39,7 @@ def verdict(name: str, classifier: StoredClassifier) -> Iterator[Block]:
 
 
 def details(classifier: StoredClassifier, prefix: str) -> Iterator[Block]:
-    """From the latest `classifier eval`, or else from the cross-validation."""
+    """Accuracy by class and confusions, from the latest `classifier eval` or else from the cross-validation."""
     if not (scores := classifier.evaluation or classifier.cross_validation):
         return
     where = f"on {scores['source']}" if "source" in scores else "by cross-validation"
@@ -85,8 +85,9 @@ def _confusions(scores: Scores, classes: list[str], prefix: str, where: str) -> 
     figure.colorbar(draw_confusions(axes, shares, len(names), names), label="share of the true class (%)", shrink=0.8)
     axes.set(xlabel="predicted class", ylabel="true class")
     listed = sum(each["count"] for each in scores["confusions"])
-    partial = listed < round(scores["tested"] * (1 - scores["top1"] / 100))
-    caption = f"What the images of each class were taken for, {where}." + " The rarest mistakes are left out." * partial
+    caption = f"What the images of each class were taken for, {where}."
+    if listed < round(scores["tested"] * (1 - scores["top1"] / 100)):
+        caption += " The rarest mistakes are left out."
     yield Chart(f"{prefix}confusion", figure, caption)
 
 

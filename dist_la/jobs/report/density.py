@@ -22,7 +22,7 @@ class Densities(NamedTuple):
 
 
 def measure_density(rows: TrainingSample) -> Densities:
-    """A small bank gets smaller ranks. In a sample with a tenth of a bank's rows, rank 3 stands for rank 30."""
+    """Measure both densities. The ranks shrink for a small bank, and for a sample: in a tenth, 3 stands for 30."""
     share = len(rows.ids) / rows.run.size
     last = max(1, min(_BACKGROUND[1], rows.run.size // 2))
     first = max(1, last * _BACKGROUND[0] // _BACKGROUND[1])
@@ -31,12 +31,12 @@ def measure_density(rows: TrainingSample) -> Densities:
     queries = rows.vectors(sample(rows.ids, _IMAGES))
     cosines, _ = rows.nearest(queries, last + 1)  # place 0 is the row itself
     words = "ranks 1 to {:,.0f}, and {:,.0f} to {:,.0f}".format(*(rank / share for rank in ranks_in_sample))
-    words += f", estimated from {len(rows.ids):,} rows" * (share < 1)
+    words += f", estimated from {len(rows.ids):,} rows" if share < 1 else ""
     return Densities(cosines[:, 1 : local + 1].mean(axis=1), cosines[:, first:].mean(axis=1), words)
 
 
 def density(banks: Mapping[str, TrainingSample], all_runs: Sequence[str]) -> Iterator[Block]:
-    """A run has the same stroke in every figure, by its place in `all_runs`."""
+    """Histograms of both densities. A run's place in `all_runs` gives it the same stroke as in other charts."""
     measured = {}
     for name, rows in banks.items():
         try:

@@ -61,7 +61,7 @@ def run(settings: ReportSettings, context: Context) -> Path:
     samples = {run.name: TrainingSample(each) for run, each in stored if not run.is_online}
     classes = [unicodedata.normalize("NFC", name) for name in settings.classes]
     _check_classes(classes, stored)
-    prefixes = {name: f"run-{number}-" * (len(folders) > 1) for number, name in enumerate(folders, 1)}
+    prefixes = {name: f"run-{number}-" if len(folders) > 1 else "" for number, name in enumerate(folders, 1)}
 
     with matplotlib.rc_context(STYLE):
         page = Page(", ".join(folders))
@@ -108,7 +108,7 @@ def _store_figures(folder: Path, figures: Mapping[str, bytes]) -> None:
 def _pictures(
     run: StoredRun, rows: TrainingSample | None, prefix: str, classes: Sequence[str]
 ) -> list[Iterator[Block]]:
-    """A run of `online` has no sample of training images."""
+    """The parts that show what one run has learned. `rows` is None for a run of `online`."""
     if rows is None:
         return [
             stream.accuracy_by_task(run, prefix),

@@ -40,8 +40,8 @@ def nearest_images(rows: TrainingSample, prefix: str) -> Iterator[Block]:
         groups, titles, how = _by_vote(run, voters[0] if voters else near, queries, run.labelled.classes)
     else:
         groups, titles, how = {"some": list(range(len(own_ids)))}, [shortened(source.key(id), 26) for id in own_ids], ""
-    notes = f" The nearest are those among {len(rows.ids):,} of the {len(train):,}." * (len(rows.ids) < len(train))
-    if num_copies := int(is_copy.any(axis=1).sum()) * (source is not train):
+    notes = f" The search covered {len(rows.ids):,} of {len(train):,} images." if len(rows.ids) < len(train) else ""
+    if source is not train and (num_copies := int(is_copy.any(axis=1).sum())):
         notes += f" {num_copies} of these {len(own_ids)} are also training images; their copies are left out."
     for kind, places in groups.items():
         if shown := places[: _ROWS if run.labelled else None]:
@@ -90,7 +90,7 @@ def class_map(rows: TrainingSample, prefix: str, wanted: Sequence[str]) -> Itera
     titles = [(names or ["unlabelled"])[number] for number in points.labels]
     figure = image_map(points.vectors.cpu().numpy(), [images[id] for id in points.ids.tolist()], titles)
     caption = "Images, placed so that their distances follow those in the embedding, as far as a plane allows."
-    yield Chart(f"{prefix}map", figure, caption + " The setting classes= chooses other classes." * bool(names))
+    yield Chart(f"{prefix}map", figure, f"{caption} The setting classes= chooses others." if names else caption)
 
 
 def cluster_images(rows: TrainingSample, prefix: str) -> Iterator[Block]:

@@ -41,7 +41,7 @@ class TrainingSample:
 
     @cached_property
     def layer(self) -> str:
-        """Of the encoder, whose outputs can be compared with these vectors."""
+        """The layer of the encoder whose outputs can be compared with these vectors."""
         return EMBEDDING if self.run.has_bank else POOLED
 
     @cached_property
@@ -58,7 +58,7 @@ class TrainingSample:
 
     @property
     def ids(self) -> np.ndarray:
-        """In rising order."""
+        """The ids of the sample's images, in rising order."""
         return self._ids_and_vectors[0]
 
     def vectors(self, ids: np.ndarray) -> Tensor:
@@ -91,7 +91,7 @@ def with_contents(run: StoredRun, *sets: tuple[Index, Points]) -> list[Points]:
 
 
 def thumbnails(index: Index, ids: Sequence[int], like: ImageSettings) -> dict[int, np.ndarray]:
-    """By id, with the bands and the range of values of `like`. An unreadable image is grey."""
+    """Small square crops by id, with the bands and the range of values of `like`. An unreadable image is grey."""
     shape = {"size": THUMBNAIL, "crop_fraction": 1, "interpolation": "bicubic", "reduce_jpeg": True}
     pictures = Pictures(index, np.arange(len(index)), like.model_copy(update=shape))
     grey = np.full((THUMBNAIL, THUMBNAIL, 3), 200, np.uint8)

@@ -42,7 +42,7 @@ _Scores = dict[str, _Score]  # by the measure's name in words
 
 
 def of_stream(run: Records) -> Iterator[Block]:
-    """For a run of `online`."""
+    """Whether a run of `online` has finished, and how accurate it became."""
     yield from _state(run)
     if found := run.results.get("online"):
         accuracy = with_interval(found["top1"], intervals_of(found).get("top1"))
@@ -50,7 +50,7 @@ def of_stream(run: Records) -> Iterator[Block]:
 
 
 def of_training(run: Records, stored: StoredRun, most_images: int) -> Iterator[Block]:
-    """With labels, this measures the start and the run's encoder on up to `most_images` of each labelled set."""
+    """Compare the run's encoder with the one that it began with, on up to `most_images` of each labelled set."""
     yield from _state(run)
     (before, after), notes = _without_labels(run), []
     try:
@@ -90,7 +90,7 @@ def _row(name: str, before: _Score, after: _Score) -> list[str]:
 
 
 def _in_a_sentence(before: _Scores, after: _Scores) -> str:
-    """By the first measure, which is few-shot accuracy."""
+    """Say whether training has helped, judged by the first measure, which is few-shot accuracy."""
     (old, *_), (new, *_) = before.values(), after.values()
     assert old.interval and new.interval
     figures = f"from {old.value:.1f}% to {new.value:.1f}% with {_SHOTS} labels a class, on {new.num_images:,} images"
@@ -102,7 +102,7 @@ def _in_a_sentence(before: _Scores, after: _Scores) -> str:
 
 
 def _without_labels(run: Records) -> tuple[_Scores, _Scores]:
-    """What `adapt` has recorded, or else the first and the latest figures of training's monitor."""
+    """The scores before and after that need no labels: those of `adapt`, or else the monitor's first and latest."""
     if "after" in (measures := run.facts.get("measures", {})):
         count = run.facts.get("measured_images")
         before, after = (

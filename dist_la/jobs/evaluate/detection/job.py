@@ -41,7 +41,7 @@ from dist_la.runtime.world import World
 from dist_la.storage.checkpointer import Checkpointer, Stateful, Weights, require_finite_loss
 from dist_la.stored.given_data import encoder_for
 
-T = TypeVar("T")
+_T = TypeVar("_T")
 _MAX_GRADIENT_NORM = 10.0  # self-supervised features come at any scale, and the new heads start at none
 
 
@@ -165,7 +165,7 @@ def _fine_tune(
             progress.advance()
 
 
-def _ahead(load: Callable[[int], T], numbers: range) -> Iterator[T]:
+def _ahead(load: Callable[[int], _T], numbers: range) -> Iterator[_T]:
     """Load in a thread, one item ahead. Detection is far slower than decoding."""
     with ThreadPoolExecutor(1) as pool:
         futures = (pool.submit(load, number) for number in numbers)

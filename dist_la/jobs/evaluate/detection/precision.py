@@ -17,7 +17,7 @@ class Detection(NamedTuple):
 
 
 def average_precision(detections: Sequence[Detection], truth: Sequence[Sequence[Thing]]) -> float | None:
-    """Of one class, in percent; None if it has no object to find. `truth` has that class's objects in each scene.
+    """One class's AP50 in percent, or None if it has no object to find. `truth` has its objects in each scene.
 
     In order of score, a detection goes to the object that it overlaps most. It is right if that is the
     object's first, and ignored if the object is difficult.
