@@ -4,9 +4,8 @@ import base64
 import io
 import warnings
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from dist_la.pages.frame import as_text, framed
 from dist_la.storage import outputs
@@ -15,30 +14,26 @@ if TYPE_CHECKING:  # slow to import, and only the report draws charts
     from matplotlib.figure import Figure
 
 
-@dataclass(frozen=True)
-class Chart:
+class Chart(NamedTuple):
     name: str  # of its files
     figure: "Figure"
     caption: str
 
 
-@dataclass(frozen=True)
-class Table:
+class Table(NamedTuple):
     header: Sequence[str]
     rows: Sequence[Sequence[object]]
     folded: str | None = None  # the words on which the reader clicks to see the table
 
 
-@dataclass(frozen=True)
-class Headline:
+class Headline(NamedTuple):
     """A sentence that stands out."""
 
     text: str
     alarm: bool = False
 
 
-@dataclass(frozen=True)
-class Thumbnail:
+class Thumbnail(NamedTuple):
     """A picture that a click enlarges, above some lines of text."""
 
     address: str | None  # a `data:` address, or None if the picture cannot be read
@@ -46,8 +41,7 @@ class Thumbnail:
     mark: str = ""  # a word, such as "stays", that singles it out in its group
 
 
-@dataclass(frozen=True)
-class Group:
+class Group(NamedTuple):
     """Thumbnails in one box. Small boxes stand side by side."""
 
     title: str

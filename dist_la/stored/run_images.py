@@ -3,10 +3,12 @@
 import json
 import logging
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from operator import attrgetter
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import safetensors
@@ -26,6 +28,7 @@ from dist_la.stored.older.index import find_format_1_index
 log = logging.getLogger(__name__)
 
 RUN_LIST = "images.safetensors"
+_ADVICE = "To carry its weights over to new data, use init_from with another `out`"
 _PROBES = 8  # images whose content is compared, to tell other data that has the same names and sizes
 # Local images are all read for their digests if that is as quick as reading this many bytes. Opening a file has a cost.
 _MOST_BYTES_READ, _BYTES_PER_OPENING = 8e9, 50_000
@@ -69,10 +72,7 @@ def open_run_list(
         return index
     if older := find_format_1_index(source, index, fingerprint, world, reading):
         return older
-    raise UsageError(
-        f"{index.source} does not hold the images, in the order and with the labels, that {folder} was trained on. "
-        "To carry its weights over to new data, use init_from with another `out`"
-    )
+    raise UsageError(f"{index.source} does not hold the images and labels that {folder} was trained on. {_ADVICE}")
 
 
 def _saved_fingerprint(folder: Path) -> str | None:
@@ -87,34 +87,35 @@ def _marks(index: Index, by_digest: bool) -> np.ndarray:
     return content_digests(index) if by_digest else np.ascontiguousarray(index.places["checksum"])
 
 
-@dataclass(frozen=True)
-class _Images:
-    keys: list[str]
-    sizes: list[int]
-    marks: list[int]
+class _Image(NamedTuple):
+    key: str
+    name: str  # the end of the key, which stays when the file moves to another class's folder
+    size: int
+    mark: int
 
-    def by_name_alone(self) -> "_Images":
-        """For sources whose sizes are estimates: forget the size wherever a unique file name identifies the image."""
-        repeated = {key.rpartition("#")[0] for key in self.keys}
-        named = (is_image_name(key) and key not in repeated for key in self.keys)
-        return replace(self, sizes=[0 if own else size for own, size in zip(named, self.sizes, strict=True)])
+
+def _images(keys: list[str], sizes: np.ndarray, marks: np.ndarray, knows_sizes: bool) -> list[_Image]:
+    if not knows_sizes:  # they are estimates, which count only for images without a file name of their own
+        repeated = {key.rpartition("#")[0] for key in keys}
+        sizes = np.where([is_image_name(key) and key not in repeated for key in keys], 0, sizes)
+    return list(map(_Image, keys, (key.rpartition("/")[2] for key in keys), sizes.tolist(), marks.tolist()))
 
 
 def _as_listed(index: Index, folder: Path) -> Index | None:
     """Arrange today's `index` like the run's list. Returns None if it is so already."""
     tensors, about = files.read_tensors(folder / RUN_LIST)
     saved = {name: tensor.numpy() for name, tensor in tensors.items()}
-    marks = _marks(index, by_digest := about["marks_are_digests"])
-    if index.fingerprint == about["fingerprint"]:  # which holds the names and sizes, but only a sample of the content
-        unchanged = (marks == saved["marks"].view(np.uint64)).mean()
-        if unchanged == 1 or (unchanged < 0.5 and not by_digest):  # the latter is a copy, whose files have new times
-            return None
+    by_digest, knows_sizes = about["marks_are_digests"], index.shards[0].KNOWS_SIZES
+    old_marks, marks = saved["marks"].view(np.uint64), _marks(index, by_digest)
+    # In a copy of the data all files have new times, which then do not show that one was replaced.
+    is_copy = not by_digest and np.isin(old_marks, marks).mean() < 0.5
+    if index.fingerprint == about["fingerprint"] and (is_copy or np.array_equal(old_marks, marks)):
+        return None
     keys = split_keys(saved["key_bytes"], saved["key_bounds"])
-    before = _Images(keys, saved["sizes"].tolist(), saved["marks"].view(np.uint64).tolist())
-    now = _Images(index.keys(), index.places["size"].tolist(), marks.tolist())
-    if not index.shards[0].KNOWS_SIZES:
-        before, now = before.by_name_alone(), now.by_name_alone()
-    ids = _match(before, now, by_digest)
+    now = _images(index.keys(), index.places["size"], marks, knows_sizes)
+    traits = ["key mark", "mark"] if by_digest else ["key size mark", "name size mark"]
+    traits += ["key size", "name size"] if is_copy else []
+    ids = _match(_images(keys, saved["sizes"], old_marks, knows_sizes), now, traits, by_digest)
     missing = np.flatnonzero(ids == ABSENT)
 
     probes = saved["probes"][ids[saved["probes"]] != ABSENT]
@@ -122,49 +123,30 @@ def _as_listed(index: Index, folder: Path) -> Index | None:
     changed = probes[(content_digests(index, ids=ids[probes]) != digests) & (digests != NO_DIGEST)]
     if 2 * len(missing) > len(ids) or 2 * len(changed) > max(1, len(probes)):
         example = f"{keys[changed[0]]} has other content" if len(changed) else f"{keys[missing[0]]} is not among them"
-        raise UsageError(
-            f"{index.source} does not hold the images that {folder} was trained on: {example}. "
-            "To carry its weights over to new data, use init_from with another `out`"
-        )
+        raise UsageError(f"{index.source} does not hold the images that {folder} was trained on: {example}. {_ADVICE}")
     if len(missing):
         words = "%d of the run's %d images are missing from %s or have changed, such as %s. They count as unreadable"
         log.warning(words, len(missing), len(ids), index.source, keys[missing[0]])
     if len(new := np.setdiff1d(np.arange(len(index)), ids)):
         words = "leaving out %d images of %s that are new since the run began, such as %s"
-        log.warning(words, len(new), index.source, now.keys[new[0]])
+        log.warning(words, len(new), index.source, now[new[0]].key)
 
     classes = set(index.classes)
     old_names = [name if name in classes else None for name in [*about["classes"], None]]
     rows = list(zip(ids.tolist(), keys, saved["labels"].tolist(), strict=True))
     names = [old_names[label] if id == ABSENT else index.class_name(id) for id, _, label in rows]
-    listed = index.rearranged(ids, [key if id == ABSENT else now.keys[id] for id, key, _ in rows], names)
+    listed = index.rearranged(ids, [key if id == ABSENT else now[id].key for id, key, _ in rows], names)
     return replace(listed, fingerprint=about["fingerprint"], group_bounds=saved["group_bounds"])
 
 
-def _match(before: _Images, now: _Images, by_digest: bool) -> np.ndarray:
-    """For each image of `before`, its position in `now`, or ABSENT. It may have moved to another class's folder."""
-
-    def name(images: _Images, id: int) -> str:
-        return images.keys[id].rpartition("/")[2]
-
-    traits: list[Callable[[_Images, int], Hashable]]
-    if by_digest:
-        traits = [lambda images, id: (images.keys[id], images.marks[id]), lambda images, id: images.marks[id]]
-    else:  # from the surest to the least sure
-        traits = [
-            lambda images, id: (images.keys[id], images.sizes[id], images.marks[id]),
-            lambda images, id: (name(images, id), images.sizes[id], images.marks[id]),
-        ]
-        if np.isin(np.array(before.marks, np.uint64), np.array(now.marks, np.uint64)).mean() < 0.5:
-            # The data was copied, so a new time does not show that a file was replaced.
-            traits.append(lambda images, id: (images.keys[id], images.sizes[id]))
-            traits.append(lambda images, id: (name(images, id), images.sizes[id]))
-    ids, unused = np.full(len(before.keys), ABSENT), list(range(len(now.keys)))
-    for trait in traits:
-        wanted = {id: trait(before, id) for id in np.flatnonzero(ids == ABSENT).tolist()}
+def _match(before: list[_Image], now: list[_Image], traits: list[str], by_digest: bool) -> np.ndarray:
+    """For each image of `before`, its position in `now`, or ABSENT. Each of `traits` names fields that must agree."""
+    ids, unused = np.full(len(before), ABSENT), list(range(len(now)))
+    for trait in (attrgetter(*fields.split()) for fields in traits):  # from the surest to the least sure
+        wanted = {id: trait(before[id]) for id in np.flatnonzero(ids == ABSENT).tolist()}
         offered: dict[Hashable, list[int]] = {}
         for id in reversed(unused):
-            offered.setdefault(trait(now, id), []).append(id)
+            offered.setdefault(trait(now[id]), []).append(id)
         rivals = Counter(wanted.values())
         for id, value in wanted.items():
             # Copies can stand in for each other. Images that merely look alike cannot.

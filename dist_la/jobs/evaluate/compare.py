@@ -3,10 +3,10 @@
 import os
 import re
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from dist_la.config import build
-from dist_la.config.catalogue import JOBS, Job
+from dist_la.config.catalogue import JOBS
 from dist_la.config.evaluate import CompareSettings, LabelledSettings
 from dist_la.data.sources.scan_cache import cache_folder
 from dist_la.encoders.loading import absolute_name, locate
@@ -39,15 +39,8 @@ class Comparison(list[dict[str, Any]]):
     __repr__ = describe
 
 
-class _Evaluation(NamedTuple):
-    encoder: str
-    kind: str
-    job: Job
-    settings: LabelledSettings
-
-
-def check(settings: CompareSettings, context: Context) -> list[_Evaluation]:
-    """The labelled images that are not given are those of the first encoder that has a run."""
+def check(settings: CompareSettings, context: Context) -> list[tuple[str, LabelledSettings]]:
+    """Plan each evaluation's kind and settings. Sets that are not given are those of the first encoder with a run."""
     encoders = list(dict.fromkeys(settings.encoder))
     origins = [locate(name) for name in encoders]
     data = open_sets(settings.data, next((each for each in origins if each.run), origins[0]), context.world).data
@@ -57,13 +50,11 @@ def check(settings: CompareSettings, context: Context) -> list[_Evaluation]:
         out = None if origin.run and not settings.out else _folder_of(name, settings.out)
         for kind in dict.fromkeys(settings.evaluations):
             job = JOBS[f"eval {kind}"]
-            layer: dict[str, str] = {
-                key: settings.layer for key in ("layer", "layers") if key in job.settings_class.model_fields
-            }
+            layer = dict.fromkeys(job.settings_class.model_fields.keys() & {"layer", "layers"}, settings.layer)
             own: Any = build(job.settings_class, shared, layer, {"encoder": name, "out": out})
-            planned.append(_Evaluation(name, kind, job, own.model_copy(update={"data": data})))
+            planned.append((kind, own.model_copy(update={"data": data})))
         try:
-            module_of(job).check(planned[-1].settings, context)  # they all check the encoder and the data
+            module_of(job).check(planned[-1][1], context)  # they all check the encoder and the data
         except UsageError as error:
             raise UsageError(f"{name}: {error}") from None
     return planned
@@ -71,8 +62,8 @@ def check(settings: CompareSettings, context: Context) -> list[_Evaluation]:
 
 def run(settings: CompareSettings, context: Context) -> Comparison:
     rows: dict[str, dict[str, Any]] = {}
-    for name, kind, job, own in check(settings, context):
-        rows.setdefault(name, {"encoder": name})[kind] = module_of(job).run(own, context)
+    for kind, own in check(settings, context):
+        rows.setdefault(own.encoder, {"encoder": own.encoder})[kind] = module_of(JOBS[f"eval {kind}"]).run(own, context)
     return Comparison(rows.values())
 
 

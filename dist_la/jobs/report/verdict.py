@@ -106,7 +106,7 @@ def _without_labels(run: Records) -> tuple[_Scores, _Scores]:
     if "after" in (measures := run.facts.get("measures", {})):
         count = run.facts.get("measured_images")
         before, after = (
-            {_CROP_MEASURES[name]: _Score(value, None, count) for name, value in measures[when].items()}
+            {_CROP_MEASURES.get(name, name): _Score(value, None, count) for name, value in measures[when].items()}
             for when in ("before", "after")
         )
         return before, after
@@ -155,12 +155,10 @@ class _Sets:
         few, groups = few_shot_accuracy(gallery, queries, _SHOTS, world), clustering_accuracy(queries, world)
         self._num_short = len(few.fewer_shots)
         top1 = knn.accuracy(gallery, queries, len(self._gallery.classes), world, [_VOTERS])[_VOTERS]["top1"]
-        count = len(queries.ids)
+        count, by_vote = len(queries.ids), f"kNN accuracy, by {_VOTERS} of {len(gallery.ids):,} images (%)"
         return {
             f"{_SHOTS}-shot accuracy (%)": _Score(few.top1, few.interval, few.num_tested),
-            f"kNN accuracy, by {_VOTERS} of {len(gallery.ids):,} images (%)": _Score(
-                top1, accuracy_interval(top1, count), count
-            ),
+            by_vote: _Score(top1, accuracy_interval(top1, count), count),
             "Clustering accuracy (%)": _Score(groups.accuracy, groups.interval, count),
         }
 
