@@ -108,6 +108,12 @@ def test_a_list_chooses_and_labels_the_images_of_any_source(place, tmp_path, sou
     }
 
 
+@pytest.mark.parametrize("pattern", ["", "/", "/*/*.jpg"])
+def test_a_folder_in_a_store_with_brackets_in_its_name_is_no_pattern(s3, tmp_path, pattern):
+    s3.upload(write_files(tmp_path, {"set [2024]/cat/0.jpg": JPEG, "set [2024]/dog/1.jpg": JPEG}), "")
+    assert items(f"s3://bucket/set [2024]{pattern}") == [("cat/0.jpg", "cat"), ("dog/1.jpg", "dog")]
+
+
 def test_a_sample_costs_few_reads(kinds):
     piped = opened(f"pipe:cat {kinds}/{SHARDS}")
     assert cheap_sample(piped, 6).tolist() == [0, 1, 41, 42, 82, 83] and len(cheap_sample(piped, 999)) == 101

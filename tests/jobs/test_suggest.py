@@ -116,8 +116,8 @@ def test_labelled_and_skipped_images_are_left_out_without_a_classifier(data, fin
 def test_the_next_command_finds_the_images_of_a_list_with_the_same_settings(data, finished_run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     paths = shutil.copytree(data / "val", tmp_path / "val").glob("*/*")
-    (tmp_path / "list.txt").write_text("\n".join(str(path.relative_to(tmp_path)) for path in paths))
-    fill(found := run("suggest", finished_run, "data=list.txt", "count=6", "image.size=12", "layer=conv1", "out=1"))
+    (tmp_path / "list.lst").write_text("\n".join(str(path.relative_to(tmp_path)) for path in paths))
+    fill(found := run("suggest", finished_run, "data=list.lst", "count=6", "image.size=12", "layer=conv1", "out=1"))
     run(*shlex.split(found.describe().splitlines()[-1])[1:])
     sorter = StoredClassifier.open("sorter")
     assert (len(sorter.examples), sorter.encoder.image.size, sorter.layer) == (6, 12, "conv1")

@@ -37,6 +37,8 @@ class KeyColumn:
 
     def find(self, cell: str) -> int:
         """The position of the image that the cell names, or ABSENT, or SEVERAL."""
+        if not self.ignored_parts and cell in self.positions:
+            return self.positions[cell]
         name = _comparable(cell)
         if self.ignored_parts:
             name = _PART_END.split(name, self.ignored_parts)[-1]

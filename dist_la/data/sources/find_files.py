@@ -118,9 +118,11 @@ def _list_remote(location: str) -> Listing:
 
     place, mark, query = location.partition("?") if is_http(location) else (location, "", "")
     fixed = re.split(r"[{*]" if is_http(location) else r"[{*?\[]", place)[0]
-    if "[" in (literal := re.split(r"[{*?]", place)[0]).rpartition("/")[0] and not is_http(location):
+    folder = re.sub(r"/([^/]*[{*?].*|[^/]*\.[^/]*)?$", "", place, count=1)  # above any wildcard or file name
+    if "[" in folder and not is_http(location):
         with suppress(Refused):  # a folder that exists under just its name is no pattern
-            fixed = literal if list_remote(literal.rpartition("/")[0], 2) else fixed
+            if list_remote(folder, 2):
+                fixed = place if folder == place else f"{folder}/"
     if fixed == place and not is_image_name(place):
         entries = list_remote(location)
         return Listing(location, sorted(path for path in entries if not is_clutter(path)), entries)
