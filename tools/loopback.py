@@ -10,7 +10,8 @@ import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import quote, unquote, urlsplit
+from urllib.parse import parse_qsl, quote, unquote, urlsplit
+from xml.sax.saxutils import escape
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -110,11 +111,17 @@ class FileServer(Server):
 class HubServer(FileServer):
     """As much of Hugging Face's API as reading needs, for a folder as the data set `me/set`."""
 
+    signature = 0  # of the addresses that it redirects to. Changing it makes the earlier ones expire.
+
     def answer(self, request):
         request.rfile.read(int(request.headers["Content-Length"] or 0))
         path = unquote(urlsplit(request.path).path)
         if path.startswith("/datasets/me/set/resolve/main/"):
-            return self.answer_with(self.root / path.split("/", 6)[6], request.headers["Range"])
+            return 302, {"Location": f"/signed-{self.signature}/{quote(path.split('/', 6)[6])}"}, b""
+        if path.startswith("/signed-"):
+            _, signed, name = path.split("/", 2)
+            is_valid = signed == f"signed-{self.signature}"
+            return self.answer_with(self.root / name, request.headers["Range"]) if is_valid else (403, {}, b"")
         if not path.startswith("/api/datasets/me/set"):
             return 404, {}, b""
         if "/tree/" not in path:
@@ -130,6 +137,67 @@ class HubServer(FileServer):
             for each in folder.glob("**/*" if "recursive=true" in request.path.lower() else "*")
         ]
         return 200, {}, json.dumps(entries).encode()
+
+
+class _BucketServer(FileServer):
+    """Serves a folder's folders as buckets, to a reader who may list and fetch objects, and nothing else."""
+
+    def objects(self, bucket, prefix, delimiter):
+        """The names and paths of the objects under a prefix, and the folders that a delimiter makes of the rest."""
+        paths = {str(path.relative_to(self.root / bucket)): path for path in (self.root / bucket).rglob("*")}
+        paths = {name: path for name, path in sorted(paths.items()) if path.is_file() and name.startswith(prefix)}
+        deeper = {name for name in paths if delimiter and "/" in name[len(prefix) :]}
+        folders = sorted({name[: name.index("/", len(prefix)) + 1] for name in deeper})
+        return {name: path for name, path in paths.items() if name not in deeper}, folders
+
+
+class GoogleServer(_BucketServer):
+    """As much of Google Cloud Storage's JSON API as reading needs. Its etags never repeat."""
+
+    def answer(self, request):
+        address = urlsplit(request.path)
+        query = dict(parse_qsl(address.query))
+        bucket, has_objects, name = unquote(address.path).partition("/storage/v1/b/")[2].partition("/o")
+        if not has_objects:
+            return 403, {}, b""
+        path = self.root / bucket / name.lstrip("/")
+        if not name:
+            paths, folders = self.objects(bucket, query.get("prefix", ""), query.get("delimiter"))
+            items = [self._describe(*each) for each in paths.items()]
+            return 200, {}, json.dumps({"kind": "storage#objects", "items": items, "prefixes": folders}).encode()
+        if not path.is_file():
+            return 404, {}, b""
+        if query.get("alt") == "media":
+            return self.answer_with(path, request.headers["Range"])
+        return 200, {}, json.dumps(self._describe(name[1:], path)).encode()
+
+    def _describe(self, name, path):
+        status = path.stat()
+        return {"name": name, "size": status.st_size, "generation": str(status.st_ctime_ns), "etag": time.time_ns()}
+
+
+class AzureServer(_BucketServer):
+    """As much of Azure's Blob service as reading needs, for an account whose name comes first in the path."""
+
+    def answer(self, request):
+        address = urlsplit(request.path)
+        query = dict(parse_qsl(address.query))
+        container, _, name = unquote(address.path).split("/", 2)[2].partition("/")
+        if query.get("comp") == "list":
+            paths, _ = self.objects(container, query.get("prefix", ""), None)
+            blobs = "".join(
+                f"<Blob><Name>{escape(name)}</Name><Properties><Etag>{path.stat().st_ctime_ns}</Etag>"
+                f"<Content-Length>{path.stat().st_size}</Content-Length><BlobType>BlockBlob</BlobType></Properties></Blob>"
+                for name, path in paths.items()
+            )
+            listing = f'<EnumerationResults ContainerName="{container}"><Blobs>{blobs}</Blobs></EnumerationResults>'
+            return 200, {"Content-Type": "application/xml"}, listing.encode()
+        if not name:
+            return 403, {"x-ms-error-code": "AuthorizationPermissionMismatch"}, b""
+        if not (path := self.root / container / name).is_file():
+            return 404, {"x-ms-error-code": "BlobNotFound"}, b""
+        status, headers, body = self.answer_with(path, request.headers["x-ms-range"])
+        return status, headers | {"x-ms-blob-type": "BlockBlob"}, body
 
 
 class S3Front(Server):

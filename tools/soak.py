@@ -17,7 +17,7 @@ import numpy as np
 import psutil
 from PIL import Image
 
-from dist_la.cli.program import main as dist_la
+from dist_la.cli import main as dist_la
 from dist_la.runtime import watchdog
 from dist_la.storage.checkpoints import list_checkpoints, step_of
 from tools.ranks import Ranks, read_trace, traced_main

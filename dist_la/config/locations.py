@@ -24,6 +24,7 @@ from dist_la.errors import UsageError
 REDACTED = "<redacted>"
 LIST_ROOT = "::"  # `labels.csv::images/` is a list whose keys name the images of another source
 _PLACEHOLDER = re.compile(r"<redacted(?:-([0-9a-f]{32}))?>")  # with the name of a private record, if there is one
+_CONTAINER = re.compile(r"(az|abfss?)://[a-z0-9$-]+@")  # in Azure's URLs, this is no user name
 _FILE_NAME = re.compile(r"[^;#]*\.(tar|gz|tgz|xz|zip|parquet|csv|tsv|txt|jpe?g|png|tiff?|webp)", re.IGNORECASE)
 _RENEWED = re.compile(  # the names in a query string that belong to a token or a signature, Azure's short ones last
     r".*(token|signature|secret|password|credential|expir|policy|(api|access).?key|key.pair).*|x-(amz|goog)-.*"
@@ -113,7 +114,10 @@ def _redact(location: str, placeholder: str = REDACTED) -> str:
         place = place.rpartition("@")[2]
     host, _, path = place.partition("/")
     name = path.rpartition("/")[2]
-    kept = [host.rpartition("@")[2], *([name] if _FILE_NAME.fullmatch(name) else [])]
+    kept = [
+        host if _CONTAINER.match(location) else host.rpartition("@")[2],
+        *([name] if _FILE_NAME.fullmatch(name) else []),
+    ]
     if is_http(location) and rest == "/".join(kept):
         return location
     return f"{scheme}://" + "/".join([kept[0], placeholder, *kept[1:]])
@@ -147,9 +151,10 @@ def _remember(url: str) -> str:
         _write_private(salt, secrets.token_hex(32), replace=False)
     place, _, query = url.partition("?")
     choices = [part for part in query.split("&") if part and not _RENEWED.fullmatch(part.partition("=")[0])]
-    lasting = "?".join([re.sub(r"(?<=://)[^/]*@", "", place), *choices])  # ?id=train and ?id=val are two sources
+    place = place if _CONTAINER.match(place) else re.sub(r"(?<=://)[^/]*@", "", place)
+    lasting = "?".join([place, *choices])  # ?id=train and ?id=val are two sources
     name = hashlib.sha256(os.fsencode(salt.read_text() + lasting)).hexdigest()[:32]
-    if _recall(f"<redacted-{name}>") != url:
+    if _recall(_redact(url, f"<redacted-{name}>")) != url:
         _write_private(_records() / name, url, replace=True)
     return name
 
@@ -157,7 +162,10 @@ def _remember(url: str) -> str:
 def _recall(location: str) -> str | None:
     if (found := _PLACEHOLDER.search(location)) and found[1]:
         with suppress(OSError):
-            return (_records() / found[1]).read_text(encoding="utf-8")
+            url = (_records() / found[1]).read_text(encoding="utf-8")
+            # Before format 3 the container was not stored, and an account's containers shared one record.
+            container = _CONTAINER.match(url)
+            return None if container and not location.startswith(container[0]) else url
     return None
 
 

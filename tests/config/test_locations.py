@@ -15,6 +15,8 @@ URLS = {
     "https://host/0.tar?id=me@example.org&signature=SECRET": "https://<redacted>",
     "https://me:SECRET?@host/0.tar": "https://<redacted>",
     "s3://bucket/SECRET/": "s3://bucket/<redacted>",
+    "abfs://train@account/SECRET/": "abfs://train@account/<redacted>",
+    "abfs://train:SECRET@account/0.tar": "abfs://account/<redacted>/0.tar",
     "/labels.csv::gs://bucket/SECRET/*.parquet": "/labels.csv::gs://bucket/<redacted>/*.parquet",
 }
 
@@ -64,6 +66,14 @@ def test_sources_that_differ_only_in_their_query_are_kept_apart():
     stored = [for_storage(url) for url in urls]
     assert [from_storage(each, "data.train") for each in stored] == urls
     assert for_storage("https://host/get?id=val&X-Amz-Date=2&se=2&sig=new") == stored[1]
+
+
+def test_the_containers_of_an_account_are_kept_apart_and_a_record_that_they_shared_is_not_trusted():
+    urls = [f"abfs://{name}@account.dfs.core.windows.net/set" for name in ("train", "val")]
+    stored = [for_storage(url) for url in urls]
+    assert [from_storage(each, "data.train") for each in stored] == urls
+    with pytest.raises(UsageError, match="Give it again"):
+        from_storage(stored[1].replace("val@", ""), "data.train")  # as format 2 stored both
 
 
 def test_a_tilde_before_a_name_that_is_no_users_is_part_of_the_name(tmp_path, monkeypatch):

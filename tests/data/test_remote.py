@@ -4,8 +4,8 @@ import os
 import shutil
 import subprocess
 import sys
+from subprocess import PIPE
 
-import fsspec
 import numpy as np
 import pytest
 
@@ -14,7 +14,7 @@ from dist_la.config.data import ReadingSettings
 from dist_la.data.sources.scan import NotIndexedYet, without_indexing_remote
 from dist_la.data.stream.plan import EpochSegment, Route, continued
 from dist_la.data.stream.reader import read
-from dist_la.data.transport import node_cache, retry
+from dist_la.data.transport import node_cache, retry, stores
 from dist_la.errors import UsageError
 from tests.data.support import JPEG, contents, epoch, items, names, opened
 from tests.support import collectively, write_tar
@@ -67,12 +67,40 @@ def test_a_remote_failure_is_named_without_its_secret(web, source, words, quick_
 
 
 def test_a_missing_driver_is_named_with_its_install_line(monkeypatch):
-    def lacking(*args, **options):
-        raise ImportError
-
-    monkeypatch.setattr(fsspec, "filesystem", lacking)
+    monkeypatch.setattr(stores, "_by_process", {})
+    monkeypatch.setitem(sys.modules, "gcsfs.core", None)
+    monkeypatch.setitem(sys.modules, "gcsfs", None)
     with pytest.raises(UsageError, match="pip install gcsfs"):
         opened("gs://bucket/set")
+
+
+def test_a_failed_look_up_of_credentials_is_tried_again_but_not_for_long(s3, monkeypatch):
+    s3.reset()
+    index, waits = opened("s3://bucket/shards"), []
+    monkeypatch.setattr(stores, "_by_process", {})
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.setattr(retry, "time", type("Clock", (), {"sleep": waits.append}))
+    with pytest.raises(UsageError, match="no usable credentials"):
+        opened("s3://bucket/shards")
+    assert 1 < sum(waits) < 5
+
+    def wait(seconds):
+        waits.append(seconds)
+        if seconds > 2:
+            monkeypatch.setenv("AWS_ACCESS_KEY_ID", "dummy")
+
+    monkeypatch.setattr(retry.time, "sleep", wait)
+    assert len(list(read(index, Route.straight(index, np.array([0]))))) == 1 and waits[-1] > 2
+
+
+@pytest.mark.parametrize("source", ["s3://bucket/shards", "s3://bucket/shards/*.tar", "{url}/train.zip"])
+def test_a_refusal_comes_at_once_and_in_words(s3, web, source, monkeypatch, caplog):
+    s3.reset()
+    for server in (s3, web):
+        monkeypatch.setattr(server, "fault", lambda number: (403, {}))
+    with pytest.raises(UsageError, match="access is denied"):
+        opened(source.format(url=web.url))
+    assert "trying again" not in caplog.text
 
 
 def write_version(folder, kind, version):
@@ -217,3 +245,31 @@ def test_hugging_face_is_listed_by_its_driver_and_read_with_the_users_token(kind
         printed = subprocess.check_output([sys.executable, "-c", program], env=os.environ | settings, text=True)
     assert printed == f"{items(kinds / 'parquet')} 101\n"
     assert {login for path, login in hub.logins if "/me/set" in path} == {"Bearer dummy"}
+
+
+@pytest.mark.slow
+def test_workers_ask_the_hub_nothing_until_its_signed_addresses_expire(kinds, tmp_path):
+    program = (
+        "from tests.data.support import opened; from tests.data.test_loader import all_batches, by_id\n"
+        "index = opened('hf://datasets/me/set/parquet'); print(flush=True)\n"
+        "while input() == 'epoch': print(len(by_id(all_batches(index, 3))), flush=True)"
+    )
+    with HubServer(kinds) as hub:
+        settings = {"HF_ENDPOINT": hub.url, "HF_TOKEN": "dummy", "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "0"}
+        options = {"env": os.environ | settings | {"HF_HUB_DISABLE_TELEMETRY": "1"}, "text": True}
+        with subprocess.Popen([sys.executable, "-c", program], stdin=PIPE, stdout=PIPE, **options) as job:
+            job.stdout.readline()
+            for hub.signature, expected in enumerate([set(), {"datasets"}]):
+                hub.reset()
+                print("epoch", file=job.stdin, flush=True)
+                assert job.stdout.readline() == "101\n"
+                assert {path.split("/")[1] for path in hub.requests if "/signed-" not in path} == expected
+            job.communicate("end")
+
+
+@pytest.mark.slow
+def test_google_and_azure_through_their_drivers_where_only_loopback_can_be_reached():
+    offline = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+    if not shutil.which("unshare") or subprocess.run([*offline, "true"]).returncode:
+        pytest.skip("needs a network namespace")
+    subprocess.run([*offline, sys.executable, "-m", "pytest", "-q", "tests/data/offline_stores.py"], check=True)

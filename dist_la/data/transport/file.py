@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from urllib.parse import quote, unquote
 
 from dist_la.config.locations import is_http, is_remote, redact
+from dist_la.data.transport import stores
 from dist_la.data.transport.node_cache import NodeCache
 from dist_la.data.transport.retry import Refused, retrying
 from dist_la.errors import UsageError
@@ -24,6 +25,7 @@ class File:
     identity: str = ""  # of this version of this file, whatever token its URL has; empty without a version
     has_ranges: bool = True  # whether a read can start anywhere
     is_page: bool = False  # whether a server answered with HTML, as it does for a folder
+    redirect: str = ""  # where the server sent us for the bytes, so that not every worker has to ask it
     cache: NodeCache | None = None
 
     @property
@@ -56,8 +58,6 @@ def look_at(location: str, number: int = 0) -> File:
     if by_http(location):
         return retrying(name, lambda: _ask_server(location, name))
     if is_remote(location):
-        from dist_la.data.transport import stores  # the remote libraries take a while to import
-
         return listed_file(location, *retrying(name, lambda: stores.look_up(location)))
     try:
         status = os.stat(location)  # noqa: PTH116
@@ -73,7 +73,7 @@ def listed_file(url: str, size: int, version: str) -> File:
 
 
 def _ask_server(url: str, name: str) -> File:
-    from dist_la.data.transport import http
+    from dist_la.data.transport import http  # aiohttp takes a while to import
 
     head: list[bytes] = []
     with closing(http.Response(url, 0, _HEAD_BYTES)) as response:
@@ -81,7 +81,7 @@ def _ask_server(url: str, name: str) -> File:
     # The path may hold a token, so the first bytes stand in for it. Some servers give one ETag to several files.
     identity = response.version and f"{name} {response.size} {response.version} {zlib.crc32(b''.join(head))}"
     has_ranges = response.is_partial and response.size > 0
-    return File(url, name, response.size, response.version, identity, has_ranges, response.is_page)
+    return File(url, name, response.size, response.version, identity, has_ranges, response.is_page, response.redirect)
 
 
 def local_identity(path: str, status: os.stat_result) -> str:
@@ -98,11 +98,11 @@ def wait_for_next_tick(changed_ns: int) -> None:
 
 def list_remote(url: str, depth: int | None = None) -> dict[str, tuple[int, str]]:
     """The size and version of each file in and below a remote folder, by its path from there."""
-    from dist_la.data.transport import http, stores
+    from dist_la.data.transport import http
 
     if is_http(url):  # an index page gives neither
         return dict.fromkeys(retrying(redact(url), lambda: http.list_folder(url, depth)), (0, ""))
-    return dict(retrying(redact(url), lambda: stores.list_folder(url, depth)))
+    return retrying(redact(url), lambda: stores.list_objects(url, depth))
 
 
 def join(folder: str, path: str) -> str:

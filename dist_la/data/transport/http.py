@@ -1,38 +1,53 @@
-"""HTTP, on fsspec's pooled connections. Hugging Face's files come this way too, which spares its rate limit."""
+"""HTTP, on one pool of connections per process. Hugging Face's files come this way too, without calls to its API."""
 
+import asyncio
+import atexit
 import base64
+import re
+import threading
 import time
 import urllib.request
+from collections.abc import Coroutine
+from concurrent.futures import wait
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
-from functools import cache, partial
+from functools import cache
 from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
 import aiohttp
 import fsspec
-from fsspec.asyn import sync
+from yarl import URL
 
 from dist_la.config.locations import netrc_login
-from dist_la.data.transport import stores
 from dist_la.data.transport.retry import Refused, failure_of
+from dist_la.data.transport.stores import once_per_process, safe_errors
 
-_TIMEOUT = aiohttp.ClientTimeout(sock_connect=60, sock_read=60)
+_HUB_FILE = re.compile(
+    r"hf://((?:datasets/|spaces/|buckets/)?+[^/]+/[^/@]+)(?:@(refs/(?:convert|pr)/[^/]+|[^/]+))?/(.+)"
+)
+_SESSION: dict[str, Any] = {
+    "timeout": aiohttp.ClientTimeout(sock_connect=60, sock_read=60),
+    "requote_redirect_url": False,
+}
 _SETTLED_SECONDS = 60  # a date can stand for a version only when it is too old to be given to the next one
 _MAX_DEPTH = 32  # of folders, which a server's links can nest for ever
-_redirects: dict[str, str] = {}  # where a URL led when it was last asked for a range
+_redirects: dict[str, str] = {}  # where a URL led when it was last asked for a range; empty if that has expired
 
 
 class Response:
-    """An open answer to a GET of bytes [start, stop). A server that ignores ranges sends the whole file."""
+    """An open answer to a GET of bytes [start, stop). A server that ignores ranges sends the whole file.
 
-    def __init__(self, url: str, start: int = 0, stop: int | None = None) -> None:
-        self._client = _client()
+    `redirect` is where the URL is known to lead. It is asked first.
+    """
+
+    def __init__(self, url: str, start: int = 0, stop: int | None = None, redirect: str = "") -> None:
+        self._loop, self._session = once_per_process("http", _start_session)
         ranged = {"Range": f"bytes={start}-{stop - 1}"} if stop else {}
-        with stores.safe_errors():
-            self._answer = self._ask(url, {"Accept-Encoding": "identity", **ranged})
+        self._answer = self._ask(url, _redirects.get(url, redirect), {"Accept-Encoding": "identity", **ranged})
         if ranged and self._answer.history:
             _redirects[url] = str(self._answer.url)
+        self.redirect = _redirects.get(url, "")
         headers = self._answer.headers
         self.is_partial = self._answer.status == 206
         self.is_page = self._answer.content_type == "text/html"
@@ -40,19 +55,23 @@ class Response:
         self.size = int(total) if total.isdecimal() else 0
         self.version = headers.get("ETag") or _settled_date(headers.get("Last-Modified", ""))
 
-    def _ask(self, url: str, headers: dict[str, str]) -> Any:
-        address, login = _address(url)
-        if target := _redirects.get(url):
-            same_host = urlsplit(target)[:2] == urlsplit(address)[:2]
+    def _ask(self, url: str, redirect: str, headers: dict[str, str]) -> Any:
+        with safe_errors():
+            address, login = _address(url)
+        if redirect:
+            same_host = urlsplit(redirect)[:2] == urlsplit(address)[:2]
             try:
-                return sync(self._client.loop, self._get, target, headers | login if same_host else headers)
+                return self._wait_for(self._get(redirect, headers | login if same_host else headers))
             except Refused:  # a signed address expires
-                _redirects.pop(url, None)
-        return sync(self._client.loop, self._get, address, headers | login)
+                _redirects[url] = ""
+        return self._wait_for(self._get(address, headers | login))
+
+    def _wait_for(self, work: Coroutine[Any, Any, Any]) -> Any:
+        with safe_errors():
+            return asyncio.run_coroutine_threadsafe(work, self._loop).result()
 
     async def _get(self, address: str, headers: dict[str, str]) -> Any:
-        session = await self._client.set_session()
-        answer = await session.get(self._client.encode_url(address), headers=headers, proxy=_proxy(address))
+        answer = await self._session.get(URL(address, encoded=True), headers=headers, proxy=_proxy(address))
         if answer.status >= 400:
             answer.release()
             raise failure_of(answer.status, answer.headers)
@@ -60,11 +79,7 @@ class Response:
 
     def read(self, size: int) -> bytes:
         """What has arrived, up to `size` bytes. It is empty only at the end."""
-        if self._answer.content.at_eof():
-            return b""
-        with stores.safe_errors():
-            content: bytes = sync(self._client.loop, self._answer.content.read, size)
-        return content
+        return b"" if self._answer.content.at_eof() else bytes(self._wait_for(self._answer.content.read(size)))
 
     def read_into(self, pieces: list[bytes], size: int) -> None:
         """Append up to `size` bytes to `pieces`, which keep what came before a failure."""
@@ -75,18 +90,18 @@ class Response:
                 pieces.append(piece)
                 left -= len(piece)
 
-        with stores.safe_errors():
-            sync(self._client.loop, read_all)
+        self._wait_for(read_all())
 
     def close(self) -> None:
-        self._client.loop.call_soon_threadsafe(self._answer.release)
+        self._loop.call_soon_threadsafe(self._answer.release)
 
 
 def list_folder(url: str, depth: int | None = None) -> list[str]:
     """The files that a server's index page links to, and those of the pages below it, by their paths from `url`."""
     address, login = _address(url.partition("?")[0].rstrip("/") + "/")
-    with stores.safe_errors():
-        links = _client(proxy=_proxy(address), **login).ls(address, detail=False)
+    options = {"simple_links": False, "encoded": True, "proxy": _proxy(address), "headers": login}
+    with safe_errors():
+        links = fsspec.filesystem("http", client_kwargs=_SESSION, **options).ls(address, detail=False)
     paths = []
     for link in (link.removeprefix(address).removeprefix("./") for link in links if link.startswith(address)):
         name = link.removesuffix("/")
@@ -99,21 +114,35 @@ def list_folder(url: str, depth: int | None = None) -> list[str]:
     return paths
 
 
-def _client(proxy: str | None = None, **headers: str) -> Any:
-    session = {"timeout": _TIMEOUT, "requote_redirect_url": False, "read_bufsize": 1 << 20}
-    options = {"simple_links": False, "encoded": True, "proxy": proxy, "headers": headers}
-    start = partial(fsspec.filesystem, "http", client_kwargs=session, skip_instance_cache=True, **options)
-    return stores.once_per_process(("http", proxy, *headers.items()), start)
+def _start_session() -> tuple[asyncio.AbstractEventLoop, aiohttp.ClientSession]:
+    """A session, and the event loop that runs it in a thread of its own."""
+
+    async def start() -> aiohttp.ClientSession:
+        return aiohttp.ClientSession(read_bufsize=1 << 20, **_SESSION)
+
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="dist_la http", daemon=True).start()
+    session = asyncio.run_coroutine_threadsafe(start(), loop).result()
+    atexit.register(lambda: wait([asyncio.run_coroutine_threadsafe(session.close(), loop)], 1))
+    return loop, session
+
+
+def _hub_address(url: str) -> tuple[str, dict[str, str]]:
+    """The hub's own client would make an API call or two for this, and a node's workers would exhaust the limit."""
+    from huggingface_hub import constants, get_token
+
+    if not (found := _HUB_FILE.fullmatch(url)):
+        raise Refused("a file on the hub is named as hf://datasets/OWNER/NAME/PATH")
+    repository, revision, path = found.groups()
+    revision = "" if repository.startswith("buckets/") else quote(unquote(revision or "main"), safe="") + "/"
+    login = {"Authorization": f"Bearer {token}"} if (token := get_token()) else {}
+    return f"{constants.ENDPOINT}/{repository}/resolve/{revision}{quote(path)}", login
 
 
 def _address(url: str) -> tuple[str, dict[str, str]]:
     """The address to ask, and the header that logs in there."""
     if url.startswith("hf://"):
-        store = stores.filesystem(url)
-        from huggingface_hub import get_token
-
-        with stores.safe_errors():
-            return store.url(url), {"Authorization": f"Bearer {token}"} if (token := get_token()) else {}
+        return _hub_address(url)
     parts = urlsplit(url)
     login = (unquote(parts.username), unquote(parts.password or "")) if parts.username else netrc_login(url)
     address = quote(parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl(), safe="%/:=&?~+!$,;'@()*[]")

@@ -76,7 +76,7 @@ class NodeCache:
             try:
                 yield
             finally:
-                fcntl.flock(file, fcntl.LOCK_UN)  # closing would not do, if a worker was forked meanwhile
+                fcntl.flock(file, fcntl.LOCK_UN)  # closing would not do, if the process has forked meanwhile
 
     def _load(self, name: str) -> bytes | None:
         path = self._path(name)

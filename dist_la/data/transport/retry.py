@@ -17,7 +17,8 @@ log = logging.getLogger(__name__)
 
 RETRY_SECONDS = (0.1, 0.3, 1, 2, 4, 8, 15, 30, 60, 60)
 MAX_ASKED_SECONDS = 3600  # in all, for one read
-T = TypeVar("T")
+_CREDENTIAL_RETRIES = 4
+_T = TypeVar("_T")
 
 
 class Refused(UsageError):
@@ -32,7 +33,11 @@ class Busy(Exception):
         self.asked_seconds = asked_seconds
 
 
-def retrying(name: str, action: Callable[[], T], retries: int | None = None) -> T:
+class NoCredentials(Busy):
+    """A look-up of credentials has failed. That may pass, but more often there are none, so it gets few tries."""
+
+
+def retrying(name: str, action: Callable[[], _T], retries: int | None = None) -> _T:
     """Call `action` until it is not `Busy`. A wait that the server asks for does not count as one of the retries."""
     waits, asked = list(RETRY_SECONDS[:retries]), 0.0
     while True:
@@ -42,7 +47,8 @@ def retrying(name: str, action: Callable[[], T], retries: int | None = None) -> 
             raise Refused(f"cannot read {name}: {error}") from None
         except Busy as error:
             asked += error.asked_seconds
-            if not waits or asked > MAX_ASKED_SECONDS:
+            is_hopeless = isinstance(error, NoCredentials) and len(RETRY_SECONDS) - len(waits) >= _CREDENTIAL_RETRIES
+            if not waits or is_hopeless or asked > MAX_ASKED_SECONDS:
                 raise UsageError(f"cannot read {name}: {error}") from None
             seconds = error.asked_seconds or waits.pop(0)
             log.warning("%s: %s; trying again in %g s", name, error, seconds)
@@ -51,6 +57,8 @@ def retrying(name: str, action: Callable[[], T], retries: int | None = None) -> 
 
 def failure_of(status: int, headers: Mapping[str, str]) -> Exception:
     """The error that stands for an HTTP status of 400 or more."""
+    if status in (401, 403):
+        return Refused(f"access is denied (HTTP status {status}). Check your credentials, and that they may read it")
     if status < 500 and status not in (408, 429):
         return Refused(f"HTTP status {status}")
     return Busy(f"HTTP status {status}", _asked_seconds({name.lower(): value for name, value in headers.items()}))

@@ -9,6 +9,7 @@ from contextlib import closing, contextmanager
 from functools import partial
 from typing import IO, Any
 
+from dist_la.data.transport import stores
 from dist_la.data.transport.file import File, by_http, look_at
 from dist_la.data.transport.retry import Busy, retrying
 from dist_la.errors import UsageError
@@ -102,9 +103,7 @@ def _request(file: File, start: int, stop: int, strict: bool) -> bytes:
         return b""
     if by_http(file.location):
         return _request_by_http(file, start, stop, strict)
-    from dist_la.data.transport import stores
-
-    content = retrying(file.name, lambda: stores.fetch(file.location, start, stop))
+    content = retrying(file.name, lambda: stores.read_range(file.location, start, stop))
     if strict:  # afterwards, because the drivers do not say which version they have read
         require_unchanged(file)
     return content
@@ -117,7 +116,7 @@ def _request_by_http(file: File, start: int, stop: int, strict: bool) -> bytes:
 
     def request_rest() -> None:
         if (first := start + sum(map(len, pieces))) < stop:
-            with closing(http.Response(file.location, first, stop)) as response:
+            with closing(http.Response(file.location, first, stop, file.redirect)) as response:
                 if response.size != file.size or (strict and file.version and response.version != file.version):
                     raise file.changed()
                 if not response.is_partial and first:
@@ -130,11 +129,11 @@ def _request_by_http(file: File, start: int, stop: int, strict: bool) -> bytes:
 
 def fetch_small(file: File, limit: int) -> bytes:
     """A whole remote file of up to `limit` bytes in one request. Its size and version need not be known."""
-    from dist_la.data.transport import http, stores
+    from dist_la.data.transport import http
 
     def request() -> bytes:
         if not by_http(file.location):  # a range spares the driver a request for the size
-            return stores.fetch(file.location, 0, min(limit, file.size) + 1)
+            return stores.read_range(file.location, 0, min(limit, file.size) + 1)
         pieces: list[bytes] = []
         with closing(http.Response(file.location)) as response:
             response.read_into(pieces, limit + 1)
