@@ -24,7 +24,7 @@ from sklearn.preprocessing import normalize
 
 import dist_la
 from dist_la.config.evaluate import DEFAULT_DRAWS, DEFAULT_REPEATS
-from dist_la.data.labels.matching import match_labels
+from dist_la.data.labels.matching import labels_like
 from dist_la.jobs.evaluate.logistic import fit_tuned, held_out_ids
 from dist_la.measures import knn
 from dist_la.measures.few_shot import few_shot_accuracy
@@ -132,7 +132,7 @@ def race(methods, arrays):
 
 def on_features(folder, sizes):
     train, test = (StoredFeatures.open(str(folder / name)) for name in ("train", "test"))
-    whole = np.array(train.vectors), train.labels, np.array(test.vectors), match_labels(train, test)
+    whole = np.array(train.vectors), train.labels, np.array(test.vectors), labels_like(test, train)
     rows, test_rows = (np.random.default_rng(0).permutation(len(each)) for each in (train, test))
     small, large = (
         [column[order[:size]] for column, order in zip(whole, [rows] * 2 + [test_rows] * 2, strict=True)]

@@ -9,7 +9,7 @@ from dist_la.config.images import ImageSettings
 from dist_la.config.model import ModelSettings
 from dist_la.data.images.views import CentreCrop
 from dist_la.data.index import open_index
-from dist_la.data.labels.matching import match_labels
+from dist_la.data.labels.matching import labels_like
 from dist_la.encoders.encoder import Encoder
 from dist_la.encoders.extractor import Extractor
 from dist_la.measures import knn
@@ -26,7 +26,7 @@ def main():
     extractor = Extractor(Encoder(ModelSettings(backbone="small"), image), World())  # only its crops are used
 
     sets, mean = [], None
-    for index, labels in [(args.train, args.train.labels), (args.val, match_labels(args.train, args.val))]:
+    for index, labels in [(args.train, args.train.labels), (args.val, labels_like(args.val, args.train))]:
         batches = [(x[0].flatten(1)[ids >= 0], ids[ids >= 0]) for x, ids in extractor.crops(index, CentreCrop(image))]
         pixels, ids = map(torch.cat, zip(*batches, strict=True))
         mean = pixels.mean(dim=0) if mean is None else mean

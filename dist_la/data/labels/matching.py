@@ -62,10 +62,3 @@ def labels_like(data: Labelled, reference: Labelled) -> np.ndarray:
             f"The classes there are {some(reference.classes)}"
         )
     return np.array([*(position[name] for name in data.classes), UNLABELLED])[data.labels]
-
-
-def match_labels(train: Labelled, val: Labelled) -> np.ndarray:
-    """`labels_like`, for two sets that must both be fully labelled."""
-    require_labels(train)
-    require_labels(val)
-    return labels_like(val, train)

@@ -16,7 +16,7 @@ from dist_la.data.transport.streams import open_file
 from dist_la.errors import UsageError
 from dist_la.storage.tables import unescaped
 
-MAX_LINE, MAX_BYTES = 100_000, 4 << 30
+_MAX_LINE, _MAX_BYTES = 100_000, 4 << 30
 _SEPARATORS = "\t,;| "
 _SUFFIX = rf"(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))})(?:#\d+)?"  # an index numbers the repeats of a key
 _HOLDS_KEY = re.compile(rf'{_SUFFIX}(?![^\s",;|])', re.IGNORECASE)
@@ -58,8 +58,8 @@ def read_cells(location: str, *more_parquet: str) -> Cells:
         if suffix == "parquet":
             files = [file, *map(look_at, more_parquet)]
             return _from_records(file.name, [record for each in files for record in _parquet_records(each)])
-        if file.size > MAX_BYTES:
-            raise UsageError(f"{file.name} is over the limit of {MAX_BYTES:,} bytes for a list")
+        if file.size > _MAX_BYTES:
+            raise UsageError(f"{file.name} is over the limit of {_MAX_BYTES:,} bytes for a list")
         with open_file(file) as stream:
             text = io.TextIOWrapper(stream, encoding="utf-8-sig")
             if suffix == "json":
@@ -82,11 +82,11 @@ def read_cells(location: str, *more_parquet: str) -> Cells:
 
 def _lines(text: io.TextIOWrapper, name: str) -> Iterator[tuple[int, str]]:
     """The numbered lines, without blank ones and comments. `#1.jpg` and the header `#,path` are no comments."""
-    for number, line in enumerate(iter(lambda: text.readline(MAX_LINE + 1), ""), 1):
+    for number, line in enumerate(iter(lambda: text.readline(_MAX_LINE + 1), ""), 1):
         if "\0" in line:
             raise UnicodeError
-        if len(line) > MAX_LINE:
-            raise UsageError(f"{name}, line {number} is over the limit of {MAX_LINE:,} characters")
+        if len(line) > _MAX_LINE:
+            raise UsageError(f"{name}, line {number} is over the limit of {_MAX_LINE:,} characters")
         line = line.strip(" \n")
         if line.strip(_SEPARATORS + '"') and (line[0] != "#" or re.match("#[,;\t]", line) or _HOLDS_KEY.search(line)):
             yield number, line
