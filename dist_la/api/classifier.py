@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 from dist_la.api.reference import with_settings_of
@@ -17,9 +18,11 @@ from dist_la.jobs.calling import call, settings_tree
 if TYPE_CHECKING:
     from dist_la.api import keywords
     from dist_la.config import StrPath
-    from dist_la.jobs.classifier.pictures import Images
+    from dist_la.data.images.pictures import Picture
     from dist_la.jobs.classifier.predict import Predictions
     from dist_la.stored.classifier import StoredClassifier
+
+    Images = Picture | Iterable[Any]  # one path that is no image file's names a source
 
 Device = Literal["auto", "cpu", "cuda"]
 
@@ -29,8 +32,8 @@ class Classifier(os.PathLike[str]):
 
     Make one with `Classifier.fit`, or open one with `Classifier.load`. Every change is saved at once.
 
-    The methods take a source, as the commands' `data` does, or else `images`: Pillow images and paths of image files.
-    With those, `labels` has each image's class name, or None for an image to pass over.
+    The methods take a source, as the commands' `data` does, or else `images`: Pillow images, arrays, paths of image
+    files, or a DataFrame of them. `labels` has each one's class name, or None for an image to pass over.
     """
 
     def __init__(self, folder: StrPath, device: Device = "auto") -> None:
@@ -118,16 +121,18 @@ class Classifier(os.PathLike[str]):
         self, images: Images | None = None, **settings: Unpack[keywords.ClassifierPredict]
     ) -> Predictions:
         """The images' `keys`, likeliest `classes` with their `probabilities`, `distance` and `doubt`."""
-        from dist_la.jobs.classifier import pictures, predict
+        from dist_la.api import in_memory
+        from dist_la.jobs.classifier import predict
 
-        if images is None or (listed := pictures.listed(images)) is None:
-            with _source(images, None, settings) as given:
-                found: Predictions = self._call("predict", given)
+        images, reading = _images_and_reading(images, settings)
+        if not in_memory.are_loose(images):
+            found: Predictions = self._call("predict", {**settings, "data": {**reading, "source": images}})
             return found
         # Without a job, and with the network kept in memory, so that a single picture is answered at once.
-        given = {**_with_source(settings, "images"), "folder": self.folder}
+        pictures = in_memory.columns_of(images, key_column=reading.get("key_column"))["key"]
+        given = {**settings, "data": {**reading, "source": "images"}, "folder": self.folder}
         chosen = build(predict.PredictSettings, settings_tree(JOBS["classifier predict"], given))
-        return pictures.predict(self._stored(), listed, chosen)
+        return predict.predict_pictures(self._stored(), pictures, chosen)
 
     def _call(self, verb: str, settings: dict[str, Any]) -> Any:
         return call(f"classifier {verb}", **{"device": self.device, **settings}, folder=self.folder)
@@ -148,23 +153,26 @@ class Classifier(os.PathLike[str]):
 @contextmanager
 def _source(images: Images | None, labels: Iterable[object] | None, settings: Any) -> Iterator[dict[str, Any]]:
     """The `settings`, with a `data` that holds the `images` while the block runs."""
-    from dist_la.jobs.classifier import pictures
+    from dist_la.api import in_memory
 
-    listed = None if images is None else pictures.listed(images)
-    if listed is not None:
-        with pictures.as_source(listed, labels) as source:
-            yield _with_source(settings, source)
+    images, reading = _images_and_reading(images, settings)
+    if in_memory.are_loose(images):
+        columns = in_memory.columns_of(images, labels, reading.pop("key_column", None))
+        with TemporaryDirectory(prefix="dist_la-images-") as folder:
+            yield {**settings, "data": {**reading, "source": in_memory.write_source(columns, Path(folder))}}
     elif labels is not None:
         raise UsageError("`labels` goes with a list of images. A source has its own labels")
     else:
-        yield dict(settings) if images is None else _with_source(settings, images)
+        yield {**settings, "data": {**reading, "source": images}}
 
 
-def _with_source(settings: Any, source: object) -> dict[str, Any]:
-    reading = settings.get("data", {})
-    if not isinstance(reading, dict) or "source" in reading:
-        raise UsageError("give either images or `data`, not both")
-    return {**settings, "data": {**reading, "source": source}}
+def _images_and_reading(images: Images | None, settings: Any) -> tuple[Any, dict[str, Any]]:
+    """The images or their source, whether given as `images` or as `data`, and the other settings under `data`."""
+    data = settings.get("data", {})
+    reading = dict(data) if isinstance(data, Mapping) else {"source": data}
+    if (images is None) != ("source" in reading):
+        raise UsageError("give either images or `data`" + ("" if images is None else ", not both"))
+    return reading.pop("source", images), reading
 
 
 def _tell(text: str) -> None:

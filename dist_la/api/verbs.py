@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
@@ -10,6 +10,7 @@ from dist_la.api.reference import with_settings_of
 from dist_la.config.catalogue import EVALUATIONS
 from dist_la.errors import UsageError
 from dist_la.jobs.calling import call
+from dist_la.runtime.importing import importing
 
 if TYPE_CHECKING:
     from dist_la.api import keywords
@@ -20,9 +21,9 @@ _Rows = list[dict[str, Any]]
 
 
 @with_settings_of("pack")
-def pack(data: StrPath, out: StrPath, **settings: Unpack[keywords.Pack]) -> Path:
+def pack(data: StrPath | Iterable[Any], out: StrPath, **settings: Unpack[keywords.Pack]) -> Path:
     """Write the images of `data` as shuffled webdataset shards into the folder `out`, and return that folder."""
-    return call("pack", data=data, out=out, **settings)
+    return _call("pack", data=data, out=out, **settings)
 
 
 @with_settings_of("train")
@@ -31,7 +32,7 @@ def train(recipe: StrPath, **settings: Unpack[keywords.Train]) -> RunFolder:
 
     `recipe` is a name such as "adapt" or "auto", or a YAML file. Ctrl-C saves the run and raises `Stopped`.
     """
-    return call("train", recipe=recipe, **settings)
+    return _call("train", recipe=recipe, **settings)
 
 
 @with_settings_of(*(f"eval {kind}" for kind in EVALUATIONS))
@@ -39,37 +40,37 @@ def evaluate(kind: str, encoder: StrPath, **settings: Unpack[keywords.Eval]) -> 
     """Measure an encoder on labelled images by a protocol such as "knn", and return what its results.json holds."""
     if kind not in EVALUATIONS:
         raise UsageError(f"there is no evaluation {kind!r}. Try {', '.join(EVALUATIONS)}")
-    return call(f"eval {kind}", encoder=encoder, **settings)
+    return _call(f"eval {kind}", encoder=encoder, **settings)
 
 
 @with_settings_of("compare")
 def compare(*encoders: StrPath, **settings: Unpack[keywords.Compare]) -> _Rows:
     """Measure several encoders on the same labelled images. Returns a row for each, and the rows print as a table."""
-    return call("compare", encoder=encoders, **settings)
+    return _call("compare", encoder=encoders, **settings)
 
 
 @with_settings_of("embed")
 def embed(encoder: StrPath, **settings: Unpack[keywords.Embed]) -> Any:
     """Write each image's features to the folder `out`. The result has `vectors` and `keys`, and stands for `data`."""
-    return call("embed", encoder=encoder, **settings)
+    return _call("embed", encoder=encoder, **settings)
 
 
 @with_settings_of("export")
 def export(encoder: StrPath, **settings: Unpack[keywords.Export]) -> Path:
     """Write an encoder as one file, for this package or another library, and return the file's path."""
-    return call("export", encoder=encoder, **settings)
+    return _call("export", encoder=encoder, **settings)
 
 
 @with_settings_of("online")
 def online(recipe: StrPath, **settings: Unpack[keywords.Online]) -> RunFolder:
     """Learn classes from a stream that is seen once, and return the run. Its figures are in eval/online."""
-    return call("online", recipe=recipe, **settings)
+    return _call("online", recipe=recipe, **settings)
 
 
 @with_settings_of("report")
 def report(*runs: StrPath, **settings: Unpack[keywords.Report]) -> Path:
     """Draw what the runs have learned as one HTML page, and return the page's path."""
-    return call("report", run=runs, **settings)
+    return _call("report", run=runs, **settings)
 
 
 @with_settings_of("suggest")
@@ -78,22 +79,30 @@ def suggest(encoder: StrPath, **settings: Unpack[keywords.Suggest]) -> _Rows:
 
     `encoder` may be a classifier. Returns a row for each image: `key`, `reason`, `guess` and `probability`.
     """
-    return call("suggest", encoder=encoder, **settings)
+    return _call("suggest", encoder=encoder, **settings)
 
 
 @with_settings_of("neighbours")
 def neighbours(encoder: StrPath, *images: StrPath, **settings: Unpack[keywords.Neighbours]) -> _Rows:
     """Find the images of `data` that are most like each of the image files `images`. Returns a row for each match."""
-    return call("neighbours", encoder=encoder, query=images, **settings)
+    return _call("neighbours", encoder=encoder, query=images, **settings)
 
 
 @with_settings_of("clusters")
 def clusters(encoder: StrPath, **settings: Unpack[keywords.Clusters]) -> Sequence[dict[str, Any]]:
     """Group similar images, and write the groups to a CSV file. Returns that file's rows."""
-    return call("clusters", encoder=encoder, **settings)
+    return _call("clusters", encoder=encoder, **settings)
 
 
 @with_settings_of("duplicates")
 def duplicates(encoder: StrPath, **settings: Unpack[keywords.Duplicates]) -> _Rows:
     """Find copies within `data`, or of `data` in `against`. Returns a row of `key`, `match` and `cosine` for each."""
-    return call("duplicates", encoder=encoder, **settings)
+    return _call("duplicates", encoder=encoder, **settings)
+
+
+def _call(name: str, **given: Any) -> Any:
+    if not isinstance(given.get("data", ""), str):
+        with importing():
+            from dist_la.api.in_memory import with_sources
+        given["data"] = with_sources(given["data"])
+    return call(name, **given)

@@ -1,6 +1,6 @@
 """The four estimators. Each is a list of settings; `MeanClassifier` gives them scikit-learn's methods."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass, fields, replace
 from typing import Any, Literal, Self
@@ -260,6 +260,13 @@ class LMNN(MeanClassifier):
 
 
 METHODS: dict[Method, type[MeanClassifier]] = {"ncm": NCM, "ncmml": NCMML, "ncmc": NCMC, "lmnn": LMNN}
+
+
+def refuse_unused(settings: EstimatorSettings, methods: Sequence[Method]) -> None:
+    """Refuse a command's setting that none of its `methods` has."""
+    known = {field.name for method in methods for field in fields(METHODS[method])}
+    if unused := sorted(settings.model_dump(exclude_defaults=True).keys() - known):
+        raise UsageError(f"estimator.{unused[0]} has no effect on {' or '.join(methods)}. Leave it out")
 
 
 def build_estimator(settings: EstimatorSettings, method: Method, device: torch.device, seed: int) -> MeanClassifier:

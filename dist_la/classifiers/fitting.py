@@ -243,7 +243,8 @@ class _Fit:
 
     def _log_shares(self) -> Tensor | None:
         """The classes' shares among the examples, which calibration must allow for if predictions will have shares."""
-        return None if self.options.shares is None else self.model.tensor(self.model.counts).float().log()
+        counts = self.model.tensor(self.model.counts)
+        return None if self.options.shares is None else (counts / counts.max()).log()
 
     def _sample_to_leave_out(self, examples: Examples) -> Examples:
         usable = np.flatnonzero(self.model.counts[examples.codes] > 1)

@@ -56,16 +56,20 @@ class ClassModel:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_projected": {}}
 
-    def with_classes(self, classes: np.ndarray) -> "ClassModel":
-        """A new model of these sorted `classes`: known ones keep what they have, and new ones start empty."""
+    def with_classes(self, classes: np.ndarray, emptied: Any = ()) -> "ClassModel":
+        """A new model of these sorted `classes`: known ones keep what they have, and new ones start empty.
+
+        Those among `emptied` keep only their tilts, and must be given examples again.
+        """
         model = replace(self, classes=classes, examples=None, example_codes=None)
         source = np.searchsorted(self.classes, classes).clip(max=len(self.classes) - 1)
+        is_new, is_emptied = self.classes[source] != classes, np.isin(classes, emptied)
         for name in _PER_CLASS:
             if (values := getattr(self, name)) is not None:
                 setattr(model, name, values := values.take(source, axis=0))
-                values[self.classes[source] != classes] = 0
+                values[is_new if name in ("tilts", "biases") else is_new | is_emptied] = 0
         if self.gallery is not None and self.gallery_codes is not None:
-            kept = np.isin(self.classes, classes)[self.gallery_codes]
+            kept = np.isin(self.classes, classes[~is_emptied])[self.gallery_codes]
             model.gallery = self.gallery if kept.all() else self.gallery[kept]
             model.gallery_codes = np.searchsorted(classes, self.classes)[self.gallery_codes[kept]]
         return model
@@ -154,7 +158,7 @@ class ClassModel:
         shares[np.isnan(shares)] = np.nanmean(shares)
         if self.gallery is not None:  # votes favour a class as much as it has examples already
             shares /= self.counts.clip(min=self.options.n_neighbors)
-        log_shares = self.tensor(np.log(shares).astype(dtype))
+        log_shares = self.tensor(np.log(shares / shares.max()).astype(dtype))
         return lambda z: readout(z)(1.0) + log_shares
 
     def logits(self, x: LazyRows) -> Iterator[Tensor]:

@@ -16,7 +16,8 @@ from dist_la.classifiers.estimators import MeanClassifier
 from dist_la.classifiers.rows import LazyRows, rows_by_class
 from dist_la.classifiers.scores import score
 from dist_la.errors import UsageError
-from dist_la.runtime.progress import Progress
+from dist_la.runtime.progress import with_progress
+from dist_la.runtime.randomness import deal_folds
 
 
 def accuracy(estimator: MeanClassifier, x: Any, y: Any) -> dict[str, float]:
@@ -118,20 +119,18 @@ def cross_validate_per_class(
         raise UsageError(f"There are {len(y)} labels, but the groups have the shape {groups.shape}.")
     _, first, group_of = np.unique(groups, return_index=True, return_inverse=True)
     codes = np.unique(y[first], return_inverse=True)[1]
-    testable = (np.bincount(codes)[codes] > 1) | (extend and np.isin(y[first], estimator.classes_))
-    # Dealing class after class round the folds never puts a whole class into one fold.
-    rng = np.random.default_rng(seed)
-    dealt = np.concatenate([rng.permutation(members) for members in rows_by_class(codes)])
-    dealt = dealt[testable[dealt]]
+    testable = np.bincount(codes)[codes] > 1
+    if extend:
+        testable |= np.isin(y[first], estimator.classes_[estimator.counts_ > 0])
+    fold_of, num_folds = np.full(len(first), -1), min(folds, testable.sum())
+    fold_of[testable] = deal_folds(np.flatnonzero(testable), codes[testable], folds, seed)
     predicted, tested = y.astype(object), np.zeros(len(y), bool)
-    with Progress("cross-validating", min(folds, len(dealt)), unit="fold") as progress:
-        for fold in range(min(folds, len(dealt))):
-            train, test = ~np.isin(group_of, dealt[fold::folds]), np.sort(first[dealt[fold::folds]])
-            fitted = copy.copy(estimator) if extend else clone(estimator)
-            if train.any():
-                fitted.partial_fit(x[train], y[train])
-            predicted[test], tested[test] = fitted.predict(x[test]), True
-            progress.advance()
+    for fold in with_progress(range(num_folds), "cross-validating", "fold"):
+        train, test = fold_of[group_of] != fold, np.sort(first[fold_of == fold])
+        fitted = copy.copy(estimator) if extend else clone(estimator)
+        if train.any():
+            fitted.partial_fit(x[train], y[train])
+        predicted[test], tested[test] = fitted.predict(x[test]), True
     return score(y, predicted, tested) | {"copies": len(y) - len(first)}
 
 

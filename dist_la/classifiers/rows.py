@@ -56,6 +56,13 @@ class LazyRows:
     def __getitem__(self, index: np.ndarray | slice) -> "LazyRows":
         return LazyRows(self.array, self.rows[index])
 
+    def __array__(self, dtype: object = None, copy: object = None) -> np.ndarray:
+        return self.read()
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self), self.width
+
     @property
     def width(self) -> int:
         return self.array.shape[1]

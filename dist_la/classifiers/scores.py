@@ -59,13 +59,13 @@ def as_table(scores: Mapping[str, Any], title: str) -> str:
         rows = sorted(rows, key=lambda row: (not row["tested"], row["top1"] or 0))[:_SHOWN_CLASSES]
     width = max(5, *(len(str(row["label"])) for row in rows))
     lines = [f"{'class':{width}}  images  {title} (95% interval)"]
-    lines += [f"{row['label']!s:{width}}  {row['count']:6}  {in_words(row)}" for row in [*rows, total]]
+    lines += [f"{row['label']!s:{width}}  {row['count']:6}  {accuracy_in_words(row)}" for row in [*rows, total]]
     if mistakes := scores["confusions"][:_SHOWN_CONFUSIONS]:
         notes += ["Commonest mistakes:", *("  {count:5}  {label} taken for {predicted}".format(**m) for m in mistakes)]
     return "\n".join([*lines, *notes])
 
 
-def in_words(figures: Mapping[str, Any]) -> str:
+def accuracy_in_words(figures: Mapping[str, Any]) -> str:
     if figures["top1"] is None:
         return "needs two images"
     return "{:.1f}% ({:.1f} to {:.1f})".format(figures["top1"], *figures["interval"])

@@ -37,6 +37,8 @@ def locked(folder: Path) -> Iterator[None]:
         folder.mkdir(parents=True, exist_ok=True)
         claim.write_text(json.dumps({"machine": _machine(), "process": _process(os.getpid())}))
     except OSError as error:
+        with suppress(OSError):  # a full disk leaves an empty claim, which would seem alive
+            claim.unlink()
         raise UsageError(f"cannot write in {folder}: {error}") from None
     renewing.start()
     try:

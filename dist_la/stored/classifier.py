@@ -1,16 +1,17 @@
 """A classifier's folder: an encoder, an estimator of its features, and the examples that it was given.
 
-classifier.json           marks the folder, and has the latest cross-validation
+classifier.json           has the latest cross-validation. Renaming it into place commits a change.
 encoder.safetensors       an export
-classifier.safetensors    the estimator and the list of examples. Renaming it into place commits a change.
-examples-*.npy            the examples' features
+classifier.safetensors    the estimator and the list of examples
+examples-*.npy            the examples' features, with their sketches in sketches-*.npy
 evaluation.json           the latest result of `classifier eval`
-estimator.safetensors     in a folder of format 1, the estimator as it was stored. It is never changed.
+estimator.safetensors     if there is one, an estimator of examples that are not listed. It is never changed.
 """
 
+import logging
 import os
-from collections.abc import Mapping
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -20,26 +21,34 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dist_la.classifiers.preparation import Preparation, Prepared, wants_root
+from dist_la.classifiers.preparation import Preparation, PreparedRows, wants_root
 from dist_la.classifiers.rows import LazyRows
 from dist_la.config.classifier import MIN_PROBABILITY
 from dist_la.data.sources.scan import fingerprint_of
 from dist_la.encoders.encoder import Encoder
+from dist_la.encoders.extractor import Extractor
 from dist_la.encoders.loading import open_encoder
 from dist_la.encoders.saved import SavedEncoder
 from dist_la.errors import UsageError
+from dist_la.features.of_images import Features
 from dist_la.models.backbone import POOLED
 from dist_la.models.whitening import FeatureWhitening
 from dist_la.runtime.importing import importing
 from dist_la.runtime.world import World
-from dist_la.storage import files, outputs
-from dist_la.stored.examples import KnownExamples
+from dist_la.storage import changes, files
+from dist_la.storage.locks import locked
+from dist_la.stored.examples import KnownExamples, remove_other_parts
+from dist_la.stored.feature_folder import StoredFeatures
+from dist_la.stored.given_data import Data, features_of
 
 if TYPE_CHECKING:
     from dist_la.classifiers.estimators import MeanClassifier
 
+log = logging.getLogger(__name__)
+
 ABOUT, ENCODER, STATE = "classifier.json", "encoder.safetensors", "classifier.safetensors"
-EVALUATION, FORMAT_1_ESTIMATOR = "evaluation.json", "estimator.safetensors"
+EVALUATION, UNLISTED = "evaluation.json", "estimator.safetensors"
+_PLAIN_FIELDS = ("layer", "changes", "unlisted", "measures_range", "only_fitted")  # which JSON holds as they are
 
 
 class Judgement(NamedTuple):
@@ -49,24 +58,26 @@ class Judgement(NamedTuple):
     unfamiliar: np.ndarray  # [n] whether the distance is greater than that of about 99% of the classes' images
 
 
-class Preparing(NamedTuple):
+class PreparationSteps(NamedTuple):
     """How a layer's features become the estimator's. See `Preparation`."""
 
     root: bool
     head: bool
     embedding_width: int
+    unit_length: bool = True
 
     @classmethod
-    def suiting(
+    def chosen_for(
         cls, encoder: SavedEncoder, layer: str, vectors: np.ndarray, layer_was_named: bool = False
-    ) -> "Preparing":
-        """For that `layer`'s features `vectors` [N, D]. A layer that the user has named is taken alone."""
+    ) -> "PreparationSteps":
+        """The steps that suit the `layer`'s features `vectors` [N, D]. A named layer is taken alone."""
         with_embedding = layer == POOLED and encoder.model.head != "none" and not layer_was_named
         needs_head = with_embedding and encoder.model.features == "backbone"  # all other kinds begin with the embedding
         return cls(wants_root(vectors), needs_head, encoder.model.dim * with_embedding)
 
     def module(self, encoder: SavedEncoder) -> nn.Module:
-        return Preparation(self.root, _HeadOfPooled(encoder.network) if self.head else None, self.embedding_width)
+        head = _HeadOfPooled(encoder.network) if self.head else None
+        return Preparation(self.root, head, self.embedding_width, self.unit_length)
 
 
 @dataclass(frozen=True)
@@ -74,11 +85,14 @@ class StoredClassifier:
     folder: Path
     encoder: SavedEncoder
     layer: str
-    preparing: Preparing | None  # None in a folder that began in format 1, which takes the features as they are
+    preparing: PreparationSteps
     estimator: "MeanClassifier"
     examples: KnownExamples
     changes: int = 0  # examples added, corrected or removed since the last whole fit
-    inherited: tuple[str, ...] = ()  # classes that hold examples of format 1, which are not among `examples`
+    unlisted: Sequence[str] = ()  # classes that also have examples of which nothing is kept but their estimator
+    measures_range: bool = True  # whether files of over 8 bits get a measured range, or else that of their type
+    only_fitted: bool = False  # whether it is as `fit` made it, so that another `fit` may replace it
+    cross_validation: dict[str, Any] | None = None  # of the latest change, as `classifiers.scores.score` gives it
 
     @staticmethod
     def lies_in(folder: str | Path) -> bool:
@@ -92,48 +106,64 @@ class StoredClassifier:
     @classmethod
     def open(cls, folder: str | Path, device: torch.device | str = "cpu") -> "StoredClassifier":
         cls.require(folder := Path(folder).expanduser().absolute())
-        with importing():
-            from dist_la.classifiers import storage  # which loads scikit-learn
+        with importing():  # these load scikit-learn
+            from dist_la.classifiers import storage
+            from dist_la.stored.older.classifier import read_older_state
         about = files.read_json(folder / ABOUT)
-        encoder, _ = open_encoder(folder / ENCODER, {}, World(device=torch.device(device)))
-        if about["format"] == 1 and not (folder / STATE).exists():
-            estimator = storage.load_estimator(folder / FORMAT_1_ESTIMATOR, device)
-            classes = tuple(estimator.classes_.tolist())
-            return cls(folder, encoder, about["layer"], None, estimator, KnownExamples.none(folder), 0, classes)
-        tensors, state = files.read_tensors(folder / STATE)
-        estimator = storage.from_tensors(tensors, state, folder / STATE, device)
+        encoder_path, path = (changes.committed(folder, about, name) for name in (ENCODER, STATE))
+        encoder, _ = open_encoder(encoder_path, {}, World(device=torch.device(device)))
         try:
+            is_older = about["format"] < 3
+            tensors, state = (
+                read_older_state(path, about, encoder.fingerprint()) if is_older else files.read_tensors(path)
+            )
+            estimator = storage.from_tensors(tensors, state, path, device)
             if state["weights"] != encoder.fingerprint():
-                raise UsageError(f"{folder / ENCODER} is not the encoder that was fitted. Run `classifier fit` again")
-            preparing = Preparing(**state["preparing"]) if state["preparing"] else None
+                raise UsageError(
+                    f"{encoder_path} is not the encoder that was fitted. Put that one back, or fit into a new folder"
+                )
             examples = KnownExamples.from_tensors(folder, tensors, estimator.classes_, state["parts"])
-            inherited = tuple(state["inherited"])
-            return cls(folder, encoder, state["layer"], preparing, estimator, examples, state["changes"], inherited)
+            facts = {name: state[name] for name in _PLAIN_FIELDS}
+            facts["cross_validation"] = about.get("cross_validation")
+            preparing = PreparationSteps(**state["preparing"])
+            return cls(folder, encoder, preparing=preparing, estimator=estimator, examples=examples, **facts)
         except (KeyError, IndexError, TypeError, UnicodeDecodeError) as error:
-            raise UsageError(f"{folder / STATE} is damaged: {error!r}") from None
+            raise UsageError(f"{path} is damaged: {error!r}") from None
 
-    def save(self, cross_validation: Mapping[str, Any] | None, command: str | None = None) -> None:
-        """Write all but the encoder. With a `command`, that command alone may replace these files while unchanged."""
+    def save(self, with_encoder: bool = False) -> None:
+        """Commit this state of the folder, inside `changing`."""
         from dist_la.classifiers import storage
 
-        tensors, about = storage.as_tensors(self.estimator)
-        about |= {
-            "weights": self.encoder.fingerprint(),
-            "layer": self.layer,
-            "preparing": self.preparing._asdict() if self.preparing else None,
-            "parts": self.examples.parts,
-            "changes": self.changes,
-            "inherited": self.inherited,
-        }
-        state, summary = self.folder / STATE, self.folder / ABOUT
-        with outputs.writing(state, command) if command else nullcontext(state) as path:
-            files.write_tensors(path, tensors | self.examples.as_tensors(self.estimator.classes_), **about)
-        with outputs.writing(summary, command) if command else nullcontext(summary) as path:
-            files.write_json(path, {"layer": self.layer, "cross_validation": cross_validation})
+        tensors, state = storage.as_tensors(self.estimator)
+        tensors |= self.examples.as_tensors(self.estimator.classes_)
+        state |= {name: getattr(self, name) for name in _PLAIN_FIELDS}
+        state |= {"weights": self.encoder.fingerprint(), "preparing": self.preparing._asdict()}
+        about = {"layer": self.layer, "cross_validation": self.cross_validation}
+        with changes.staging(self.folder / ABOUT, about) as staged:
+            files.write_tensors(staged / STATE, tensors, parts=self.examples.parts, **state)
+            if with_encoder:
+                self.encoder.save(staged / ENCODER)
+
+    def unlisted_estimator(self) -> "MeanClassifier | None":
+        """The estimator of the `unlisted` examples alone, if there are any."""
+        from dist_la.classifiers import load_estimator
+
+        if not self.unlisted:
+            return None
+        estimator: MeanClassifier = load_estimator(self.folder / UNLISTED, self.device)
+        return estimator.remove_classes(set(estimator.classes_.tolist()) - set(self.unlisted))
+
+    def warn_of_unlisted(self) -> None:
+        if self.unlisted:
+            log.warning(
+                "%s has no list of its first examples, so it cannot recognise them or learn its metric again. "
+                "`classifier fit` on all the images gives a better one",
+                self.folder,
+            )
 
     @property
     def classes(self) -> list[str]:
-        names: list[str] = self.estimator.classes_.tolist()
+        names: list[str] = self.estimator.classes_.tolist() if hasattr(self.estimator, "classes_") else []
         return names
 
     @property
@@ -143,12 +173,8 @@ class StoredClassifier:
     @property
     def fingerprint(self) -> str:
         """Changes whenever the predictions may."""
-        return fingerprint_of([self.classes, self.layer], self.estimator.means_, self.estimator.components_)
-
-    @property
-    def cross_validation(self) -> dict[str, Any] | None:
-        """That of the latest `fit` or `add`, as `classifiers.scores.score` gives it. Format 1 has no intervals."""
-        return files.read_json(self.folder / ABOUT).get("cross_validation")
+        shares = sorted((self.estimator.shares or {}).items())
+        return fingerprint_of([self.classes, self.layer, *shares], self.estimator.means_, self.estimator.components_)
 
     @property
     def evaluation(self) -> dict[str, Any] | None:
@@ -158,11 +184,19 @@ class StoredClassifier:
 
     @cached_property
     def preparation(self) -> nn.Module:
-        return self.preparing.module(self.encoder) if self.preparing else nn.Identity()
+        return self.preparing.module(self.encoder)
+
+    def features_of(
+        self, extractor: Extractor, data: Data, labelled_only: bool = False, ids: np.ndarray | None = None
+    ) -> Features:
+        """As `given_data.features_of`, in this classifier's layer. `extractor` runs its encoder."""
+        if not isinstance(data, StoredFeatures):
+            extractor.settle_range(data, unmeasured=not self.measures_range)
+        return features_of(extractor, data, self.layer, labelled_only, ids)
 
     def prepared(self, vectors: np.ndarray) -> LazyRows:
         """What the estimator takes, from the `layer`'s features [N, D]. Rows are computed as they are read."""
-        return LazyRows.of(Prepared(vectors, self.preparation, self.device))
+        return LazyRows.of(PreparedRows(vectors, self.preparation, self.device))
 
     def judge(self, vectors: np.ndarray, min_probability: float = MIN_PROBABILITY) -> Judgement:
         """From the `layer`'s features [n, D]. Give many in pieces, since the result holds n × C numbers."""
@@ -175,6 +209,20 @@ class StoredClassifier:
     def as_module(self) -> nn.Module:
         """A torch module from the `layer`'s features [B, D] to the probabilities [B, C]."""
         return nn.Sequential(self.preparation, self.estimator.as_module()).eval()
+
+
+@contextmanager
+def changing(folder: Path) -> Iterator[None]:
+    """Be the only writer of a classifier's folder. However the block ends, just what was committed stays."""
+    with locked(folder):
+        changes.settle(folder / ABOUT)
+        try:
+            yield
+        finally:
+            with suppress(UsageError, KeyError):  # a damaged classifier keeps all that it has
+                changes.settle(folder / ABOUT)
+                parts = files.read_tensors(folder / STATE)[1]["parts"] if (folder / STATE).exists() else []
+                remove_other_parts(folder, parts)
 
 
 class _HeadOfPooled(nn.Module):

@@ -1,6 +1,7 @@
 """The labelled images that a classifier has been given, known by their content, with their features."""
 
 import re
+import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -9,43 +10,49 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-import xxhash
 from torch import Tensor
 
 from dist_la.classifiers.rows import LazyRows, Stacked
 from dist_la.errors import UsageError
-from dist_la.measures.copies import sketch
+from dist_la.measures.copies import Evidence
+from dist_la.measures.sketches import SKETCH_BYTES
+from dist_la.runtime.randomness import uniform
 from dist_la.storage import files
 
-_PART = re.compile(r"examples-[0-9a-f]{16}\.npy")
+MAX_PARTS = 100  # each is held open while the features are read
+_PART = re.compile(r"(examples|sketches)-[0-9a-f]{16}\.npy")
 
 
-class Batch(NamedTuple):
+class LabelledImages(NamedTuple):
     """Labelled images, no two with the same digest."""
 
     digests: np.ndarray  # [n] uint64
     keys: np.ndarray  # [n] str objects
     labels: np.ndarray  # [n] class names
+    groups: np.ndarray  # [n] int64, equal for images that may be copies of each other
+    sketches: np.ndarray  # [n, SKETCH_BYTES] by which a copy in another file is recognised
     x: LazyRows  # [n, D] prepared features
 
-    def select(self, rows: np.ndarray) -> "Batch":
-        return Batch(self.digests[rows], self.keys[rows], self.labels[rows], self.x[rows])
+    def select(self, rows: np.ndarray) -> "LabelledImages":
+        return LabelledImages._make(column[rows] for column in self)
 
 
 @dataclass(frozen=True)
 class KnownExamples:
-    """The features lie in the files `parts` of `folder`, which never change, so that adding a few costs little."""
+    """Features and sketches lie in the files `parts` of `folder`, which never change, so adding costs little."""
 
     folder: Path
     digests: np.ndarray  # [N] uint64, as `content_digests` gives them
     keys: np.ndarray  # [N] str objects: each image's name in the source that it first came from
     labels: np.ndarray  # [N] class names
+    groups: np.ndarray  # [N] as in `LabelledImages`, or 0 if not known
     rows: np.ndarray  # [N] where the features lie among the rows of all parts
     parts: tuple[str, ...] = ()
 
     @classmethod
     def none(cls, folder: Path) -> "KnownExamples":
-        return cls(folder, np.zeros(0, np.uint64), np.zeros(0, object), np.zeros(0, str), np.zeros(0, np.int64))
+        numbers = np.zeros(0, np.int64)
+        return cls(folder, np.zeros(0, np.uint64), np.zeros(0, object), np.zeros(0, str), numbers, numbers)
 
     def __len__(self) -> int:
         return len(self.digests)
@@ -53,22 +60,31 @@ class KnownExamples:
     @cached_property
     def x(self) -> LazyRows:
         """[N, D] the prepared features, which are read when they are used."""
-        try:
-            stacked = Stacked([np.load(self.folder / name, mmap_mode="r") for name in self.parts])
-        except (OSError, ValueError, EOFError) as error:
-            raise UsageError(f"cannot read the examples of {self.folder}: {error}") from None
-        return LazyRows(stacked, self.rows)
+        return LazyRows(Stacked([self._load(name) for name in self.parts]), self.rows)
 
-    def find(self, digests: np.ndarray) -> np.ndarray:
-        """The position [n] of each digest among the examples, or -1."""
-        if not len(self):
-            return np.full(len(digests), -1)
-        order = np.argsort(self.digests)
-        nearest = order[np.searchsorted(self.digests, digests, sorter=order).clip(max=len(self) - 1)]
-        return np.where(self.digests[nearest] == digests, nearest, -1)
+    def sketches(self) -> np.ndarray:
+        """[N, SKETCH_BYTES], with zeros for the examples of a part that has none."""
+        found = [np.zeros((0, SKETCH_BYTES), np.uint8)]
+        for part in self.parts:
+            exists = (self.folder / _sketches_of(part)).exists()
+            unknown = np.zeros((len(self._load(part)), SKETCH_BYTES), np.uint8)
+            found.append(self._load(_sketches_of(part)) if exists else unknown)
+        sketches: np.ndarray = np.concatenate(found)[self.rows]
+        return sketches
+
+    def evidence(self) -> Evidence:
+        """What tells the examples' copies, now that their files may be gone."""
+        return Evidence(self.digests, self.sketches(), self.x if self.parts else np.zeros((0, 0)))
+
+    def among(self, others: "KnownExamples") -> np.ndarray:
+        """A mask [N]: whether the `others` have the same image with the same label."""
+        _, ours, theirs = np.intersect1d(self.digests, others.digests, assume_unique=True, return_indices=True)
+        mask = np.zeros(len(self), bool)
+        mask[ours] = self.labels[ours] == others.labels[theirs]
+        return mask
 
     def select(self, rows: np.ndarray) -> "KnownExamples":
-        columns = {name: getattr(self, name)[rows] for name in ("digests", "keys", "labels", "rows")}
+        columns = {name: getattr(self, name)[rows] for name in ("digests", "keys", "labels", "groups", "rows")}
         return replace(self, **columns)
 
     def relabelled(self, positions: np.ndarray, labels: np.ndarray) -> "KnownExamples":
@@ -76,30 +92,33 @@ class KnownExamples:
         changed[positions] = labels
         return replace(self, labels=changed)
 
-    def extended(self, new: Batch) -> "KnownExamples":
+    def extended(self, new: LabelledImages) -> "KnownExamples":
         """These examples and then the `new` ones, whose features are written to a part of their own."""
         if not len(new.x):
             return self
+        if len(self.parts) >= MAX_PARTS:
+            return self.tidied().extended(new)
         start = self.x.array.shape[0] if self.parts else 0
         return KnownExamples(
             self.folder,
             np.concatenate([self.digests, new.digests]),
             np.concatenate([self.keys, new.keys]),
             np.concatenate([self.labels, new.labels]),
+            np.concatenate([self.groups, new.groups]),
             np.concatenate([self.rows, start + np.arange(len(new.x))]),
-            (*self.parts, _write_part(self.folder, new.x)),
+            (*self.parts, _write_part(self.folder, new)),
         )
 
-    def _order_by_features(self) -> np.ndarray:
-        """An order that depends neither on when the images came, nor on their names or file formats."""
-        return np.lexsort((self.digests, np.concatenate([sketch(values).sum(axis=1) for _, values in self.x.chunks()])))
-
     def tidied(self) -> "KnownExamples":
-        """The same examples in one part, in an order that does not depend on how they arrived."""
-        order = self._order_by_features()
+        """The same examples in one part, in an order that depends on neither their arrival, names nor file formats."""
+        if not len(self):
+            return self.none(self.folder)
+        direction = (uniform((0,), np.arange(self.x.width), 16) - 0.5).sum(axis=1)
+        order = np.lexsort((self.digests, np.concatenate([values @ direction for _, values in self.x.chunks()])))
         if len(self.parts) == 1 and np.array_equal(self.rows[order], np.arange(self.x.array.shape[0])):
             return self.select(order)
-        return self.none(self.folder).extended(Batch(self.digests, self.keys, self.labels, self.x).select(order))
+        images = LabelledImages(self.digests, self.keys, self.labels, self.groups, self.sketches(), self.x)
+        return self.none(self.folder).extended(images.select(order))
 
     def as_tensors(self, classes: np.ndarray) -> dict[str, Tensor]:
         """All but the `parts`. Labels become positions in the sorted `classes`."""
@@ -108,6 +127,7 @@ class KnownExamples:
             "example_digests": torch.tensor(self.digests.view(np.int64)),
             "example_keys": torch.tensor(np.frombuffer(keys, np.uint8)),
             "example_classes": torch.tensor(np.searchsorted(classes, self.labels)),
+            "example_groups": torch.tensor(self.groups),
             "example_rows": torch.tensor(self.rows),
         }
 
@@ -115,29 +135,40 @@ class KnownExamples:
     def from_tensors(
         cls, folder: Path, tensors: Mapping[str, Tensor], classes: np.ndarray, parts: Sequence[str]
     ) -> "KnownExamples":
-        digests, keys, codes, rows = (
-            tensors[f"example_{name}"].numpy() for name in ("digests", "keys", "classes", "rows")
+        digests, keys, codes, groups, rows = (
+            tensors[f"example_{name}"].numpy() for name in ("digests", "keys", "classes", "groups", "rows")
         )
         if not all(map(_PART.fullmatch, parts)):
             raise UsageError(f"{folder} is damaged: its examples are said to lie in {', '.join(parts)}")
         names = np.array(keys.tobytes().decode(errors="surrogatepass").split("\0")[: len(digests)], object)
-        return cls(folder, digests.view(np.uint64), names, classes[codes], rows, tuple(parts))
+        return cls(folder, digests.view(np.uint64), names, classes[codes], groups, rows, tuple(parts))
+
+    def _load(self, name: str) -> np.ndarray:
+        try:
+            values: np.ndarray = np.load(self.folder / name, mmap_mode="r")
+        except (OSError, ValueError, EOFError) as error:
+            raise UsageError(f"cannot read the examples of {self.folder}: {error}") from None
+        return values
 
 
 def remove_other_parts(folder: Path, parts: Sequence[str]) -> None:
-    """Delete the files of features that are not among `parts`. Only the holder of the folder's lock may call this."""
-    for path in folder.glob("examples-*.npy"):
-        if _PART.fullmatch(path.name) and path.name not in parts:
+    """Delete the features and sketches that are not of these `parts`. Only the folder's writer may call this."""
+    for path in folder.glob("*.npy"):
+        if _PART.fullmatch(path.name) and path.name not in [*parts, *map(_sketches_of, parts)]:
             files.remove(path)
 
 
-def _write_part(folder: Path, x: LazyRows) -> str:
-    """Write the features a few rows at a time, to a file that is named after its content."""
-    digest, unnamed = xxhash.xxh3_64(), folder / f"examples-{0:016x}.npy"
-    with files.written_aside(unnamed) as aside, aside.open("wb") as file:
-        header = {"descr": "<f4", "fortran_order": False, "shape": (len(x), x.width)}
-        np.lib.format.write_array_header_1_0(file, header)
-        for _, values in x.chunks():
-            file.write(content := values.astype("<f4").tobytes())
-            digest.update(content)
-    return unnamed.replace(folder / f"examples-{digest.hexdigest()}.npy").name
+def _sketches_of(part: str) -> str:
+    return part.replace("examples", "sketches")
+
+
+def _write_part(folder: Path, images: LabelledImages) -> str:
+    """Write the features, a few rows at a time, and the sketches. Returns the name of the features' file."""
+    name = f"examples-{secrets.token_hex(8)}.npy"
+    with files.written_aside(folder / name) as aside, aside.open("wb") as file:
+        np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": images.x.shape})
+        for _, values in images.x.chunks():
+            file.write(values.astype("<f4").tobytes())
+    with files.written_aside(folder / _sketches_of(name)) as aside, aside.open("wb") as file:
+        np.save(file, images.sketches)
+    return name

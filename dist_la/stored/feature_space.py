@@ -59,8 +59,8 @@ class FeatureSpace:
         return cls(encoder, extractor, layer, classifier)
 
     def features(self, data: Data, ids: np.ndarray | None = None) -> Features:
-        if self.classifier and self.classifier.preparing is None and not isinstance(data, StoredFeatures):
-            self.extractor.settle_range(data, unmeasured=True)  # as this classifier of format 1 was fitted
+        if self.classifier:
+            return self.classifier.features_of(self.extractor, data, ids=ids)
         return features_of(self.extractor, data, self.layer, ids=ids)
 
 

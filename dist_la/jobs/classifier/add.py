@@ -1,6 +1,5 @@
 """`dist-la classifier add`: give a classifier more examples or classes, or correct the labels of its examples."""
 
-import logging
 import unicodedata
 from dataclasses import replace
 
@@ -9,13 +8,11 @@ import numpy as np
 from dist_la.config.classifier import AddSettings
 from dist_la.data.labels.class_names import some
 from dist_la.data.labels.matching import require_labels, require_same_naming
-from dist_la.jobs.classifier.inputs import Distinct, embed, require_all_classes
-from dist_la.jobs.classifier.learning import Outcome, changing, counted, holdings, updated
+from dist_la.jobs.classifier.inputs import DistinctImages, extractor_for, sample_unlabelled
+from dist_la.jobs.classifier.learning import Change, counted, with_examples_replaced
 from dist_la.runtime.context import Context
-from dist_la.stored.classifier import ENCODER, StoredClassifier
+from dist_la.stored.classifier import StoredClassifier, changing
 from dist_la.stored.given_data import Data, open_data
-
-log = logging.getLogger(__name__)
 
 
 def check(settings: AddSettings, context: Context) -> Data:
@@ -26,7 +23,7 @@ def check(settings: AddSettings, context: Context) -> Data:
     return data
 
 
-def run(settings: AddSettings, context: Context) -> Outcome:
+def run(settings: AddSettings, context: Context) -> Change:
     data, folder = check(settings, context), settings.folder
     label = unicodedata.normalize("NFC", settings.label.strip()) if settings.label else None
     with changing(folder):
@@ -34,31 +31,25 @@ def run(settings: AddSettings, context: Context) -> Outcome:
         # A number that the user has typed is meant as a name.
         if not (settings.data.trust_labels or (label or "").isdecimal()):
             require_same_naming(replace(data, classes=[label]) if label else data, old.classes, str(folder))
-        if old.inherited:
-            log.warning(
-                "%s was made by an earlier version, so its metric stays as it is and its first examples cannot be "
-                "recognised. `classifier fit` on all the images gives a better one",
-                folder,
-            )
-        image = old.encoder.image
-        given = Distinct.of(embed(old, data, settings, context.world, labelled_only=not label), old, label)
-        batch = given.batch
+        old.warn_of_unlisted()
+        extractor, image = extractor_for(old, settings, context.world), old.encoder.image
+        given = DistinctImages.of(extractor, data, old.features_of(extractor, data, not label), old, label)
         if not label:
-            require_all_classes(data, batch)
+            given.require_all_classes(data)
 
-        positions = old.examples.find(batch.digests)
+        labels, positions = given.images.labels, given.positions
         known = np.flatnonzero(positions >= 0)
-        corrected = known[old.examples.labels[positions[known]] != batch.labels[known]]
+        corrected = known[old.examples.labels[positions[known]] != labels[known]]
         counts = len(positions) - len(known), len(corrected), len(known) - len(corrected)
-        new, checked = old, None
+        new = replace(old, cross_validation=None, only_fitted=False)
         if any(counts[:2]) or settings.refit:
-            examples = old.examples.relabelled(positions[corrected], batch.labels[corrected])
-            examples = examples.extended(batch.select(positions < 0))
-            new, checked = updated(old, examples, settings.refit, settings.folds, settings.seed)
-            if new.encoder.image != image:  # these are its first files of over 8 bits, and have set their range
-                new.encoder.save(folder / ENCODER)
-            new.save(checked)
-    return Outcome(folder, " ".join([*_remarks(old, new, *counts), *given.remarks(), holdings(new)]), checked)
+            examples = replace(old.examples, groups=given.example_groups)
+            examples = examples.relabelled(positions[corrected], labels[corrected])
+            examples = examples.extended(given.images.select(positions < 0))
+            unlabelled = sample_unlabelled(extractor, settings.data, old, examples.digests)
+            new = with_examples_replaced(new, examples, settings.refit, settings.folds, settings.seed, unlabelled)
+            new.save(with_encoder=new.encoder.image != image)  # its first files of over 8 bits set their range
+    return Change.to(new, [*_remarks(old, new, *counts), *given.remarks()])
 
 
 def _remarks(old: StoredClassifier, new: StoredClassifier, added: int, corrected: int, repeated: int) -> list[str]:

@@ -5,23 +5,22 @@ from typing import Any
 
 import numpy as np
 
-from dist_la.classifiers.scores import as_table, in_words, score, share
+from dist_la.classifiers.scores import accuracy_in_words, as_table, score, share
 from dist_la.config.classifier import TestSettings
 from dist_la.data.labels.class_names import some
 from dist_la.data.labels.matching import require_labels, require_same_naming
 from dist_la.errors import UsageError
-from dist_la.jobs.classifier.inputs import Distinct, embed
-from dist_la.jobs.classifier.learning import counted, look_alikes
+from dist_la.jobs.classifier.inputs import DistinctImages, extractor_for
+from dist_la.jobs.classifier.learning import counted
 from dist_la.jobs.classifier.predict import Predictions
 from dist_la.runtime.context import Context
 from dist_la.storage import files, outputs
 from dist_la.stored.classifier import EVALUATION, StoredClassifier
-from dist_la.stored.examples import Batch
 from dist_la.stored.given_data import Data, open_data
 
 log = logging.getLogger(__name__)
 
-COMMAND = "classifier eval"
+_COMMAND = "classifier eval"
 
 
 class Evaluation(dict[str, Any]):
@@ -36,8 +35,8 @@ class Evaluation(dict[str, Any]):
     def describe(self) -> str:
         lines = [as_table(self, "accuracy"), f"The likeliest class has {self['mean_probability']:.1f}% on average."]
         if (undoubted := self["undoubted"])["tested"]:
-            part = undoubted["tested"] / self["tested"]
-            lines.append(f"`predict` doubts {1 - part:.0%} of the images. On the rest it scores {in_words(undoubted)}.")
+            part, rest = 1 - undoubted["tested"] / self["tested"], accuracy_in_words(undoubted)
+            lines.append(f"`predict` doubts {part:.0%} of the images. On the rest it scores {rest}.")
         if self["unknown_classes"]:
             lines.append(f"The classifier lacks {some(self['unknown_classes'])}, whose images count as mistakes.")
         reasons = {
@@ -52,7 +51,7 @@ class Evaluation(dict[str, Any]):
 
 def check(settings: TestSettings, context: Context) -> Data:
     StoredClassifier.require(settings.folder)
-    outputs.check(settings.folder / EVALUATION, COMMAND)
+    outputs.check(settings.folder / EVALUATION, _COMMAND)
     data = open_data(settings.data.source, context.world, settings.data)
     if not data.classes:
         require_labels(data)
@@ -66,17 +65,18 @@ def run(settings: TestSettings, context: Context) -> Evaluation:
         require_same_naming(data, classifier.classes, str(folder))
     if set(data.classes).isdisjoint(classifier.classes):
         raise UsageError(f"{data.source} has the classes {some(data.classes)}, and {folder} {some(classifier.classes)}")
-    if classifier.inherited:
-        log.warning("%s was made by an earlier version, which kept no list of its examples to leave out", folder)
-    found = embed(classifier, data, settings, context.world, labelled_only=True)
-    given = Distinct.of(found, classifier)
-    known, repeated = _seen_before(given.batch, classifier)
+    classifier.warn_of_unlisted()
+    extractor = extractor_for(classifier, settings, context.world)
+    found = classifier.features_of(extractor, data, labelled_only=True)
+    given = DistinctImages.of(extractor, data, found, classifier)
+    known, repeated = np.isin(given.images.groups, given.example_groups), np.ones(len(given.positions), bool)
+    repeated[np.unique(given.images.groups, return_index=True)[1]] = False
     if known.all():
         raise UsageError(
             f"{folder} has learned from every labelled image of {data.source}, so they cannot test it. "
             "Use other images, or the cross-validated accuracy that `fit` and `add` print"
         )
-    test = given.batch.select(~known & ~repeated)
+    test = given.images.select(~known & ~repeated)
     vectors, ids = found.vectors[test.x.rows], np.arange(len(test.x))
     predictions = Predictions.of(classifier, test.keys.tolist(), vectors, ids, 1, settings.min_probability)
     predicted, undoubted = predictions.classes[:, 0].astype(str), predictions.doubt == ""
@@ -95,18 +95,8 @@ def run(settings: TestSettings, context: Context) -> Evaluation:
         classifier=classifier.fingerprint,
     )
     try:
-        with outputs.writing(folder / EVALUATION, COMMAND) as path:
+        with outputs.writing(folder / EVALUATION, _COMMAND) as path:
             files.write_json(path, result)
     except UsageError as error:  # the folder may be a colleague's, and the figures are still worth having
         log.warning("the result is not stored: %s", error)
     return result
-
-
-def _seen_before(batch: Batch, classifier: StoredClassifier) -> tuple[np.ndarray, np.ndarray]:
-    """Masks [n] of the images that are among the classifier's examples, and of those that repeat an earlier one."""
-    examples = classifier.examples
-    groups = look_alikes(batch.x, *([examples.x] if len(examples) else []))
-    own, theirs = groups[: len(batch.x)], groups[len(batch.x) :]
-    repeated = np.ones(len(own), bool)
-    repeated[np.unique(own, return_index=True)[1]] = False
-    return np.isin(own, [*theirs, *own[examples.find(batch.digests) >= 0]]), repeated

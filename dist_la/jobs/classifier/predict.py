@@ -1,5 +1,6 @@
 """`dist-la classifier predict`: each image's likeliest classes, and whether to doubt them."""
 
+import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -12,16 +13,20 @@ import torch
 from dist_la.classifiers.rows import LazyRows
 from dist_la.config.classifier import PredictSettings
 from dist_la.config.locations import split_list
-from dist_la.jobs.classifier.inputs import embed
+from dist_la.data.images.pictures import Picture
+from dist_la.jobs.classifier.inputs import extractor_for
 from dist_la.jobs.classifier.learning import counted
 from dist_la.runtime.context import Context
+from dist_la.runtime.hardware import plain_arithmetic
+from dist_la.runtime.watchdog import enter_phase
+from dist_la.runtime.world import World
 from dist_la.storage import outputs
 from dist_la.storage.tables import write_table
 from dist_la.stored.classifier import StoredClassifier
 from dist_la.stored.feature_folder import StoredFeatures
 from dist_la.stored.given_data import Data, open_data
 
-COMMAND = "classifier predict"
+_COMMAND = "classifier predict"
 UNSURE, UNFAMILIAR = "unsure", "unfamiliar"
 
 
@@ -69,7 +74,7 @@ class Predictions:
 
     def written(self, path: Path) -> "Predictions":
         columns = self.columns()
-        write_table(path, [*columns], zip(*columns.values(), strict=True), COMMAND)
+        write_table(path, [*columns], zip(*columns.values(), strict=True), _COMMAND)
         return replace(self, file=path)
 
     def describe(self) -> str:
@@ -85,19 +90,34 @@ class Predictions:
 def check(settings: PredictSettings, context: Context) -> Data:
     StoredClassifier.require(settings.folder)
     if settings.out:
-        outputs.check(settings.out, COMMAND, filter(None, split_list(settings.data.source)))
+        outputs.check(settings.out, _COMMAND, filter(None, split_list(settings.data.source)))
     return open_data(settings.data.source, context.world, settings.data)
 
 
 def run(settings: PredictSettings, context: Context) -> Predictions:
     data = check(settings, context)
     classifier = StoredClassifier.open(settings.folder, context.world.device)
-    found = embed(classifier, data, settings, context.world, labelled_only=False)
+    found = classifier.features_of(extractor_for(classifier, settings, context.world), data)
+    enter_phase("classifying", unbounded=True)
     if isinstance(data, StoredFeatures):
         keys, ids = [*found.keys, *found.unreadable], np.arange(len(found))
     else:
         keys, ids = [data.key(id) for id in range(len(data))], found.ids
     predictions = Predictions.of(classifier, keys, found.vectors, ids, settings.top, settings.min_probability)
+    return predictions.written(settings.out) if settings.out else predictions
+
+
+@plain_arithmetic()
+def predict_pictures(
+    classifier: StoredClassifier, pictures: Sequence[Picture], settings: PredictSettings
+) -> Predictions:
+    """What `run` gives for a source of these images. An image's key is its path, or else its position."""
+    keys = [os.fspath(each) if isinstance(each, str | os.PathLike) else str(at) for at, each in enumerate(pictures)]
+    if settings.out:
+        outputs.check(settings.out, _COMMAND)
+    extractor = extractor_for(classifier, settings, World(device=classifier.device))
+    vectors, ids = extractor.embed_pictures(pictures, classifier.layer), np.arange(len(pictures))
+    predictions = Predictions.of(classifier, keys, vectors, ids, settings.top, settings.min_probability)
     return predictions.written(settings.out) if settings.out else predictions
 
 

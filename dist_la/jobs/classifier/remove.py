@@ -8,26 +8,24 @@ import numpy as np
 from dist_la.config.classifier import RemoveSettings
 from dist_la.data.labels.class_names import some
 from dist_la.errors import UsageError
-from dist_la.jobs.classifier.learning import Outcome, changing, holdings, updated
+from dist_la.jobs.classifier.learning import Change, with_examples_replaced
 from dist_la.runtime.context import Context
-from dist_la.runtime.watchdog import enter_phase
-from dist_la.stored.classifier import StoredClassifier
+from dist_la.stored.classifier import StoredClassifier, changing
 
 
 def check(settings: RemoveSettings, context: Context) -> None:
     StoredClassifier.require(settings.folder)
 
 
-def run(settings: RemoveSettings, context: Context) -> Outcome:
+def run(settings: RemoveSettings, context: Context) -> Change:
     check(settings, context)
     with changing(settings.folder):
         old = StoredClassifier.open(settings.folder)
         names = _names(settings.classes, old)
-        enter_phase("fitting the classifier", unbounded=True)
-        old = replace(old, inherited=tuple(name for name in old.inherited if name not in names))
-        new, _ = updated(old, old.examples.select(~np.isin(old.examples.labels, names)), refit=None)
-        new.save(cross_validation=None)
-    return Outcome(settings.folder, f"Removed {some(names)}. {holdings(new)}")
+        old = replace(old, unlisted=[name for name in old.unlisted if name not in names], only_fitted=False)
+        new = with_examples_replaced(old, old.examples.select(~np.isin(old.examples.labels, names)))
+        new.save()
+    return Change.to(new, [f"Removed {some(names)}."])
 
 
 def _names(given: str | tuple[str, ...], classifier: StoredClassifier) -> list[str]:

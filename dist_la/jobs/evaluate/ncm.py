@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from dist_la.classifiers.estimators import build_estimator
+from dist_la.classifiers.estimators import build_estimator, refuse_unused
 from dist_la.classifiers.protocols import accuracy, new_class_protocol
 from dist_la.config.classifier import Method
 from dist_la.config.evaluate import NcmSettings
@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 
 def check(settings: NcmSettings, context: Context) -> Task:
+    refuse_unused(settings.estimator, settings.methods)
     return Task.open(settings, [settings.layer], context.world)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from dist_la.classifiers.preparation import Prepared
+from dist_la.classifiers.preparation import PreparedRows
 from dist_la.config import flatten
 from dist_la.config.data import ReadingSettings
 from dist_la.config.explore import SuggestSettings
@@ -31,7 +31,7 @@ from dist_la.runtime.randomness import sample
 from dist_la.runtime.watchdog import enter_phase
 from dist_la.storage import outputs
 from dist_la.storage.tables import write_table
-from dist_la.stored.classifier import Preparing, StoredClassifier
+from dist_la.stored.classifier import PreparationSteps, StoredClassifier
 from dist_la.stored.feature_folder import StoredFeatures
 from dist_la.stored.feature_space import FeatureSpace
 from dist_la.stored.given_data import Data, open_data
@@ -144,8 +144,10 @@ def _choose(
         preparation = classifier.preparation
     else:  # as the classifier will that is fitted to these labels
         encoder = space.encoder
-        preparation = Preparing.suiting(encoder, space.layer, features.vectors, bool(settings.layer)).module(encoder)
-    prepared = Prepared(features.vectors, preparation, space.extractor.world.device)
+        preparation = PreparationSteps.chosen_for(encoder, space.layer, features.vectors, bool(settings.layer)).module(
+            encoder
+        )
+    prepared = PreparedRows(features.vectors, preparation, space.extractor.world.device)
     covering = [prepared[sample(np.flatnonzero(is_seen), _MOST_COVERING)]]
     if classifier:
         if len(examples := classifier.examples):
@@ -179,7 +181,7 @@ def _candidates(features: Features, is_seen: np.ndarray, classifier: StoredClass
         is_seen = is_seen | np.array([key in known for key in features.keys])
     elif classifier:
         is_seen = is_seen | np.isin(contents, classifier.examples.digests)
-    if classifier and classifier.inherited:
+    if classifier and classifier.unlisted:
         log.warning("%s does not know its first examples. Name their list in `exclude`", classifier.folder)
     rows = np.flatnonzero(allowed & ~np.isin(contents, contents[is_seen]))
     return np.sort(rows[np.unique(contents[rows], return_index=True)[1]])

@@ -38,16 +38,6 @@ def listing(path, root, labels):
     return f"data={path}::{root}"
 
 
-@pytest.fixture(params=["refit", "update"])
-def either_way(request, monkeypatch):
-    """Small classifiers are fitted again at each change. This also sends them the way that large ones go."""
-    if request.param == "update":
-        monkeypatch.setattr(learning, "MAX_ALWAYS_REFITTED", 0)
-        monkeypatch.setattr(learning, "MAX_SHARE_CHANGED", 99)
-        monkeypatch.setattr(learning, "MAX_PARTS", 2)
-        monkeypatch.setattr("dist_la.classifiers.fitting.MAX_KEPT_EXAMPLES", 0)
-
-
 def test_fit_prints_accuracy_per_class_with_intervals(finished_run, tmp_path, capsys):
     few = write_tree(tmp_path / "few", {"red": 4, "blue": 1})
     classifier("fit", finished_run, f"data={few}", f"out={tmp_path}/c")
@@ -78,9 +68,11 @@ def test_rounds_of_partly_filled_lists_give_the_classifier_of_one_fit(data, fini
     both = listing(tmp_path / "all.csv", data / "train", second | first)
     classifier("fit", finished_run, both, f"out={tmp_path}/once")
     assert counts(tmp_path / "rounds") == {"blue": 2, "green": 1, "red": 2}
-    rounds, once = (classifier("predict", tmp_path / name, f"data={data / 'val'}") for name in ("rounds", "once"))
-    assert_array_equal(rounds.classes, once.classes)
-    assert_allclose(rounds.probabilities, once.probabilities, atol=1e-4)
+    rounds, once = (StoredClassifier.open(tmp_path / name).estimator for name in ("rounds", "once"))
+    assert rounds.shares == pytest.approx({name: once.shares[name] for name in ("blue", "red")}, rel=1e-3)
+    x = StoredClassifier.open(tmp_path / "once").examples.x
+    once.set_params(shares=rounds.shares)  # green was added from one example, and so has an average share
+    assert_allclose(rounds.predict_proba(x), once.predict_proba(x), atol=1e-4)
 
 
 def test_a_repeat_changes_nothing_under_any_name(birds, data, tmp_path):
@@ -93,25 +85,25 @@ def test_a_repeat_changes_nothing_under_any_name(birds, data, tmp_path):
     assert contents(birds) == before
 
 
-@pytest.mark.usefixtures("either_way")
+@pytest.mark.parametrize("refit", ["refit=true", "refit=false"])
 @pytest.mark.parametrize("method", ["ncmml", "ncmc", "lmnn"])
-def test_a_corrected_label_replaces_the_old_one_also_after_remove(method, data, finished_run, tmp_path):
+def test_a_corrected_label_replaces_the_old_one_also_after_remove(refit, method, data, finished_run, tmp_path):
     folder, val = tmp_path / "c", data / "val"
     classifier("fit", finished_run, f"data={val}", f"out={folder}", f"method={method}", "folds=0")
     means = StoredClassifier.open(folder).estimator.means_
 
-    outcome = classifier("add", folder, listing(tmp_path / "a.csv", val, {"red/000.jpg": "a longer name"}))
+    outcome = classifier("add", folder, listing(tmp_path / "a.csv", val, {"red/000.jpg": "a longer name"}), refit)
     assert "Corrected 1 label." in outcome.summary and len(outcome.cross_validation["interval"]) == 2
     assert counts(folder) == {"a longer name": 1, "blue": 7, "green": 7, "red": 8}
-    assert "no image left: a longer name" in classifier("add", folder, f"data={val}", "folds=0").summary
+    assert "no image left: a longer name" in classifier("add", folder, f"data={val}", "folds=0", refit).summary
 
     classifier("remove", folder, "classes=blue,green")
-    classifier("add", folder, f"data={val / 'blue'}", "label=navy", "folds=0")
+    classifier("add", folder, f"data={val / 'blue'}", "label=navy", "folds=0", refit)
     assert counts(folder) == {"navy": 7, "red": 9}
-    classifier("add", folder, f"data={val}", "folds=0")
+    classifier("add", folder, f"data={val}", "folds=0", refit)
     assert counts(folder) == {"blue": 7, "green": 7, "red": 9}
     assert_allclose(StoredClassifier.open(folder).estimator.means_, means, atol=1e-5)
-    assert {path.name for path in folder.glob("*.npy")} == set(StoredClassifier.open(folder).examples.parts)
+    assert {path.name for path in folder.glob("examples-*.npy")} == set(StoredClassifier.open(folder).examples.parts)
 
 
 def test_a_frozen_metric_stays_unless_a_refit_is_asked_for(data, finished_run, tmp_path):
@@ -138,9 +130,9 @@ def test_copies_do_not_raise_the_cross_validated_accuracy(finished_run, tmp_path
         classifier("fit", finished_run, f"data={tmp_path / name}", f"out={tmp_path / name}.out", "method=lmnn")
         for name in ("single", "copied")
     )
-    assert copied.cross_validation["tested"] == copied.cross_validation["copies"] == 24
+    assert copied.cross_validation["tested"] == 24
     assert max(single.cross_validation["top1"], copied.cross_validation["top1"]) < 60
-    assert "leaves out 24 of the images" in copied.summary and "a/both.png (a), b/both.png (b)" in caplog.text
+    assert "leaves out 48 of the images" in copied.summary and "a/both.png (a), b/both.png (b)" in caplog.text
 
 
 def test_eval_leaves_out_what_the_classifier_has_learned_from(birds, data, tmp_path):
@@ -231,6 +223,7 @@ def test_a_refused_or_failed_change_leaves_the_classifier_as_it_was(birds, data,
         (["remove", birds, "classes=red,purple"], "no class 'purple'"),
         (["remove", birds, "classes=red,green,blue"], "every class"),
         (["fit", finished_run, "data=missing", f"out={tmp_path}/c", "folds=1"], "folds: one fold"),
+        (["fit", finished_run, "data=missing", f"out={tmp_path}/c", "estimator.n_centroids=2"], "no effect on ncmml"),
         (["add", tmp_path / "typo", f"data={new}"], "not a classifier"),
     ]:
         with pytest.raises(UsageError, match=message):

@@ -1,6 +1,7 @@
 """`dist_la.Classifier`"""
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from numpy.testing import assert_allclose
@@ -66,7 +67,7 @@ def test_mistakes_are_named(fitted, data, tmp_path):
     for call, message in [
         (lambda: dist_la.Classifier.load(tmp_path), "is not a classifier"),
         (lambda: dist_la.embed(f"{sorter}", data=data, out=tmp_path / "a"), "own is .*encoder.safetensors"),
-        (lambda: sorter.predict([np.zeros((3, 3))]), "Pillow images or paths, not ndarray"),
+        (lambda: sorter.predict([7]), "an image must be a Pillow image, a path, or an array"),
         (lambda: sorter.predict([image, tmp_path / "text.jpg"]), "cannot read the image .*text.jpg"),
         (lambda: sorter.predict([image], data=data), "not both"),
         (lambda: sorter.predict([image], top=0), "top: "),
@@ -76,3 +77,26 @@ def test_mistakes_are_named(fitted, data, tmp_path):
     ]:
         with pytest.raises(UsageError, match=message):
             call()
+
+
+def test_arrays_and_dataframes_stand_for_their_images(finished_run, data, tmp_path):
+    paths = sorted(data.glob("val/*/00[0-2].jpg"))
+    names, arrays = (
+        [path.parent.name for path in paths],
+        np.stack([Image.open(path).resize((32, 32)) for path in paths]),
+    )
+    table = pd.DataFrame({"note": "x", "file": map(str, paths), "kind": pd.array([*names[:-1], None], "string")})
+    reading = {"label_column": "kind", "workers": 0}
+    sorter = dist_la.Classifier.fit(finished_run, table, data=reading, out=tmp_path / "a", folds=0)
+    assert sorter.predict(table) == sorter.predict(data=paths) == sorter.predict(arrays) == names
+    assert sorter.predict(arrays[0]) == ["blue"]
+    assert sorter.add(arrays[-1:], np.array(["pink"]), folds=0).classes == ["blue", "green", "pink", "red"]
+    with pytest.raises(UsageError, match=r"one column must hold images.*among note, kind"):
+        sorter.predict(table.drop(columns="file"))
+
+    listed = dist_la.embed(finished_run, data=paths, out=tmp_path / "listed")
+    opened = dist_la.embed(finished_run, data=[np.array(Image.open(path)) for path in paths], out=tmp_path / "opened")
+    assert listed.keys == [*map(str, paths)]
+    assert_allclose(listed.vectors, opened.vectors, atol=1e-4)
+    sets = {"train": table.iloc[::2], "val": table.iloc[1::2], **reading}
+    assert dist_la.evaluate("knn", finished_run, data=sets, k=1, out=tmp_path / "knn")["top1"] == 100

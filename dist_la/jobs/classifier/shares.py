@@ -1,0 +1,48 @@
+"""How common each class is. Class means give only likelihoods, and a probability needs the classes' shares too.
+
+A share is kept as a number of images: a class's examples, and as many unlabelled ones as it is estimated to have.
+A class without one, such as one that was added by itself or from a few examples, counts as an average class.
+"""
+
+import copy
+from collections import Counter
+
+import numpy as np
+
+from dist_la.classifiers.estimators import MeanClassifier
+from dist_la.jobs.classifier.inputs import UnlabelledSample
+from dist_la.stored.classifier import StoredClassifier
+
+FEW_EXAMPLES = 10
+EM_STEPS = 50
+
+
+def shares_from_labels(old: StoredClassifier, labels: np.ndarray) -> dict[str, float]:
+    """The shares once the examples of the `old` classifier have been replaced by some with these `labels` [N]."""
+    before, after = Counter(old.examples.labels.tolist()), Counter(labels.tolist())
+    if not old.classes:
+        return dict(after)
+    known = old.estimator.shares or {}
+    shares = {name: max(known[name] + after[name] - before[name], 1) for name in known if after[name]}
+    grown = set(after - before)
+    if len(grown) > 1 and grown.intersection(old.classes):  # a mixed sample, which shows how common its classes are
+        images_per_example = sum(shares.values()) / sum(after[name] for name in shares) if shares else 1
+        for name in sorted(grown - set(shares)):
+            if after[name] > FEW_EXAMPLES:
+                shares[name] = after[name] * images_per_example
+    return shares
+
+
+def shares_from_unlabelled(estimator: MeanClassifier, sample: UnlabelledSample) -> dict[str, float]:
+    """The fitted `estimator`'s shares, estimated anew by expectation-maximisation (Saerens et al., 2002).
+
+    Each step divides the unlabelled images among the classes by their probabilities under the shares so far.
+    """
+    classes, counts = estimator.classes_.tolist(), estimator.counts_
+    likelihoods = copy.copy(estimator).set_params(shares=dict.fromkeys(classes, 1)).predict_proba(sample.x)
+    likelihoods = likelihoods[estimator.nearest_mean_distance(sample.x) <= estimator.reach_]  # of no unknown class
+    shares = counts.astype(float)
+    for _ in range(EM_STEPS):
+        shares = counts + sample.weight * shares * (likelihoods.T @ (1 / (likelihoods @ shares)))
+    estimated = dict(zip(classes, shares.tolist(), strict=True))
+    return {name: estimated[name] for name in estimator.shares or {}}

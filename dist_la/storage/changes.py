@@ -1,0 +1,43 @@
+"""Replace several files of a folder at once, so that a kill or a full disk leaves all the old ones or all the new.
+
+The new files are written to a hidden folder. Renaming a JSON record that names this folder into place commits them,
+and they are then moved up. Until they have been, readers find them through the record.
+"""
+
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from dist_la.errors import UsageError
+from dist_la.storage import files
+
+
+@contextmanager
+def staging(record: Path, content: Mapping[str, Any]) -> Iterator[Path]:
+    """Yield a folder to write the new files in, then commit them with `content` as the `record`. Follow by `settle`."""
+    name = f".change-{uuid.uuid4().hex}"
+    yield record.with_name(name)
+    files.write_json(record, {**content, "change": name})
+
+
+def committed(folder: Path, record_content: Mapping[str, Any], name: str) -> Path:
+    """Where the file of that `name` lies that belongs with this content of the folder's record."""
+    staged = (each / name for each in folder.glob(".change-*") if each.name == record_content.get("change"))
+    return next(filter(Path.exists, staged), folder / name)
+
+
+def settle(record: Path) -> None:
+    """Move committed files into place, and delete all others. Only the holder of the folder's lock may call this."""
+    change = files.read_json(record).get("change") if record.exists() else None
+    try:
+        for staged in record.parent.glob(".change-*"):
+            if staged.name == change:
+                for path in staged.iterdir():
+                    path.replace(record.with_name(path.name))
+                files.flush(record.parent)
+            files.remove(staged)
+    except OSError as error:
+        raise UsageError(f"cannot write in {record.parent}: {error}") from None
+    files.remove_partial_files(record.parent)
