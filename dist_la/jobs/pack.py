@@ -2,10 +2,9 @@
 
 import json
 import logging
-import multiprocessing
-from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -22,12 +21,13 @@ from dist_la.data.sources.tar import Tar
 from dist_la.data.stream.loader import check_unreadable
 from dist_la.data.stream.plan import EpochSegment, Plan, Route
 from dist_la.data.stream.reader import read
+from dist_la.data.stream.workers import filled
 from dist_la.data.transport.file import File
 from dist_la.errors import UsageError
 from dist_la.runtime.context import Context
 from dist_la.runtime.hardware import cores_per_rank
 from dist_la.runtime.progress import Progress
-from dist_la.runtime.stop import die_with_parent, hold_stop_signals
+from dist_la.runtime.world import World
 from dist_la.storage import files
 from dist_la.storage.locks import locked
 
@@ -150,20 +150,12 @@ class _Packer:
         return {suffix: stored, "json": json.dumps(note).encode(), **label}
 
 
-_packer: _Packer  # forked workers inherit it, instead of receiving the index with each task
-
-
-def _write(number: int) -> Samples:
-    return _packer.write(number)
-
-
 def _write_all(packer: _Packer, num_shards: int, workers: int) -> Iterator[Samples]:
-    global _packer
-    _packer = packer
-    pool = ProcessPoolExecutor(min(workers, num_shards), multiprocessing.get_context("fork"), die_with_parent)
-    try:
-        with hold_stop_signals():
-            written = pool.map(_write, range(num_shards))
-        yield from written
-    finally:
-        pool.shutdown(cancel_futures=True)
+    """The job's workers write the shards in turn. They send back no pixels, so their arrays stay unused."""
+
+    def write(first: int, arrays: Iterator[np.ndarray]) -> Generator[Samples, None, None]:
+        yield from (packer.write(number) for number, _ in zip(range(first, num_shards, workers), arrays, strict=False))
+
+    teams = [[partial(write, first)] for first in range(min(workers, num_shards))]
+    with filled(teams, (1,), num_shards, World().device, in_workers=True) as written:
+        yield from (samples for _, [samples] in written)

@@ -87,12 +87,6 @@ def current_pool() -> Iterator[Pool]:
         yield _job_pool.get(own)
 
 
-def has_launcher() -> bool:
-    """Whether workers would start at once, rather than after the second or two that importing torch takes."""
-    launcher = _launchers.get(os.getpid())
-    return launcher is not None and not wait([launcher], 0)  # it never writes here, so only its death is heard
-
-
 def send_message(channel: socket.socket, message: Any, files: Sequence[int] = ()) -> None:
     """Send a value and open files. If the other side is gone, the next `receive_message` says so."""
     content = pickle.dumps(message)
@@ -134,7 +128,8 @@ def _open_channel(to: socket.socket, message: Any, *files: int) -> socket.socket
 
 def _ask_launcher(request: Any) -> socket.socket:
     with _launcher_lock:
-        if not has_launcher():
+        launcher = _launchers.get(os.getpid())
+        if not launcher or wait([launcher], 0):  # it never writes here, so only its death is heard
             _start_launcher(by_fork=False)
         return _open_channel(_launchers[os.getpid()], request)
 

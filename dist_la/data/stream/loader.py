@@ -29,7 +29,6 @@ log = logging.getLogger(__name__)
 _T = TypeVar("_T")
 CROP_STREAM, COLOUR_STREAM = 101, 102
 _LARGE_FILE = 32_000  # bytes, from which decoding leaves Python's lock free for long enough that threads pay
-_FEW_IMAGES = 256
 
 
 def num_workers(settings: LoaderSettings, device: torch.device) -> int:
@@ -39,8 +38,9 @@ def num_workers(settings: LoaderSettings, device: torch.device) -> int:
 
 
 def workers_for_pass(settings: LoaderSettings, device: torch.device, num_images: int) -> int:
-    """How many workers should load a rank's `num_images` once. By default, a few images do not get any."""
-    return 0 if settings.workers is None and num_images < _FEW_IMAGES else num_workers(settings, device)
+    """How many workers should load a rank's `num_images` once. By default, too few to repay their start get none."""
+    are_few = num_images < (16 if device.type == "cuda" else 256)
+    return 0 if are_few and settings.workers is None else num_workers(settings, device)
 
 
 def check_unreadable(settings: LoaderSettings, count: int, index: Index) -> None:

@@ -54,7 +54,10 @@ def _read_blocks(index: Index, ids: np.ndarray, blocks: np.ndarray) -> Generator
 
 
 class _Reads:
-    """A read is a block's images in one shard. They are numbered in the order in which they are first needed."""
+    """Groups the ids that share a block and a shard into one read, so that one request fetches them.
+
+    The reads are numbered in the order in which they are first needed.
+    """
 
     def __init__(self, index: Index, ids: np.ndarray, blocks: np.ndarray) -> None:
         self._index, self._ids = index, ids

@@ -84,7 +84,7 @@ def filled(
                 except EOFError as error:
                     raise UsageError(
                         f"a process that loads images ended with status {pool.end(*error.args)}. "
-                        "If memory ran out (status -9), lower data.workers"
+                        "If memory ran out (status -9), set fewer workers"
                     ) from None
                 coming += [receiver.submit(receive, item)] if item < num_items else []
                 yield result
