@@ -161,7 +161,7 @@ def _write_sheet(path: Path, summary: str, pairs: list[Pair], first: _Images, se
     copies = first.thumbnails({row for match in shown for row in groups[match][:_SHOWN_COPIES]})
     blocks = []
     for match in shown:
-        rows, kept = groups[match], replace(matches[match], mark="stays" if is_advice else "match")
+        rows, kept = groups[match], matches[match]._replace(mark="stays" if is_advice else "match")
         title = f"{len(rows) + 1:,} images" + f", of which {_SHOWN_COPIES + 1} are shown" * (len(rows) > _SHOWN_COPIES)
         blocks.append(Group(title, [kept, *(copies[row] for row in rows[:_SHOWN_COPIES])]))
     page = Page("Duplicates")
