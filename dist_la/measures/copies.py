@@ -20,12 +20,13 @@ from dist_la.data.pictures import Pictures
 from dist_la.features.cache import digests_of
 from dist_la.features.nearest import UnitRows, nearest_of_all
 from dist_la.measures.pixels import Decoded, same_picture
-from dist_la.measures.sketches import alike_pairs, fields_of, sketch_all, sketches_agree
+from dist_la.measures.sketches import alike_pairs, fields_of, mismatch, sketch_all
 from dist_la.runtime.progress import Progress
 from dist_la.runtime.randomness import uniform
 from dist_la.runtime.watchdog import enter_phase
 from dist_la.runtime.world import World
 
+_MOST_COMPARED = 3  # pairs for each image, which bounds the work on a set of forms or of shots from one camera
 _BYTES_AT_ONCE = 1 << 28  # of the files whose pixels are being compared
 _PROJECTED_WIDTH, _ROUNDING = 128, 1e-6  # features whose cosine is within this of 1 are equal
 _MOST_COPIES, _STANDING_OUT = 4, 0.3  # by features, copies lie at most this share as far as the next image
@@ -98,7 +99,7 @@ def originals(*sets: Evidence, is_link: np.ndarray | None = None, must_stay: np.
     chain = _components(pairs, len(pool.files))
     best = pool.order[np.unique(chain[pool.order], return_index=True)[1]][chain]
     further = np.stack([best[members := np.unique(pairs)], members], axis=1)
-    pairs = np.unique(np.concatenate([pairs, further[sketches_agree(pool.sketches, further)]]), axis=0)
+    pairs = np.unique(np.concatenate([pairs, further[np.isfinite(mismatch(pool.sketches, further))]]), axis=0)
     can_go = np.arange(len(chain)) >= pool.starts[-2]
     pairs = pairs[(pairs[:, 0] != pairs[:, 1]) & can_go[pairs[:, 1]]]
     pairs = pairs[~can_go[pairs[:, 0]] | _no_smaller(*fields_of(pool.sketches)["size"][pairs.T].astype(np.int64))]
@@ -131,12 +132,15 @@ class _Pool:
         self._distinct = self.order[np.sort(first)]
 
     def proposed(self) -> np.ndarray:
+        """Each image with the few better ones whose sketches are most like its own."""
         rows = self._distinct[self._bytes[self._distinct] > 0]
-        return self._better_first(alike_pairs(self.sketches, rows) if len(rows) else np.zeros((0, 2), np.int64))
+        pairs = self._better_first(alike_pairs(self.sketches, rows) if len(rows) else np.zeros((0, 2), np.int64))
+        pairs = pairs[np.argsort(pairs[:, 1], kind="stable")]
+        return pairs[np.arange(len(pairs)) - np.searchsorted(pairs[:, 1], pairs[:, 1]) < _MOST_COMPARED]
 
     def confirmed(self, pairs: np.ndarray, strict: bool) -> np.ndarray:
         """The `pairs` whose pixels agree. If a file is gone the sketches decide, with less leeway if `strict`."""
-        agree = sketches_agree(self.sketches, pairs, leeway=0.5) if strict else np.ones(len(pairs), bool)
+        agree = np.isfinite(mismatch(self.sketches, pairs, leeway=0.5 if strict else 1))
         batch_of = self._bytes[pairs].sum(axis=1).cumsum() // _BYTES_AT_ONCE
         with Progress("comparing pixels", len(pairs), unit="pair") as progress:
             for places in np.split(np.arange(len(pairs)), np.flatnonzero(np.diff(batch_of)) + 1):

@@ -21,7 +21,7 @@ from dist_la.data.images.decode import BOX, REMARKS, Unreadable, decode, open_im
 _MOST_PIXELS = 1024**2  # larger pictures are compared at this size, where ten-point type on A4 is still legible
 _FLOOR, _SHARE_OF_CONTRAST = 10, 0.12  # by how many grey levels a spot may differ
 _COLOUR_CELL = 8  # pixels, since JPEG keeps colour only coarsely
-_MOST_SHIFT = 0.3  # pixels, between two pictures of one size
+_MOST_SHIFT = 0.3  # pixels
 
 
 class Decoded(NamedTuple):
@@ -44,15 +44,19 @@ class Decoded(NamedTuple):
 
 
 def same_picture(kept: Decoded, other: Decoded, strict: bool) -> bool:
-    """With `strict`, `other` must also hold nothing that `kept` lacks, and be no later frame of a moving camera."""
+    """For two files whose sketches agree.
+
+    With `strict`, `other` must hold nothing that `kept` lacks. Without it, the next frame of a slow pan is a copy too.
+    """
     size = np.minimum(kept.picture.size, other.picture.size)
     size = np.ceil(size * min(1, (_MOST_PIXELS / size.prod()) ** 0.5)).astype(int).tolist()
     first, second = (_resized(each.picture, size) for each in (kept, other))
     planes = [(first[:, :1], second[:, :1], 3), (first[:, 1:], second[:, 1:], _COLOUR_CELL)]
+    is_moved = _shift(first[0, 0], second[0, 0]) > _MOST_SHIFT
+    if is_moved and not strict:
+        return True
     if strict:
-        if other.unseen not in (0, kept.unseen):
-            return False
-        if kept.picture.size == other.picture.size and _shift(first[0, 0], second[0, 0]) > _MOST_SHIFT:
+        if other.unseen not in (0, kept.unseen) or (is_moved and kept.picture.size == other.picture.size):
             return False
         if max(*kept.alpha.size, *other.alpha.size) > 1:
             planes.append((_resized(kept.alpha, size), _resized(other.alpha, size), 3))

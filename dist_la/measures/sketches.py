@@ -21,8 +21,16 @@ from dist_la.runtime.watchdog import enter_phase
 from dist_la.runtime.world import World
 
 _SIDE = 32
-# `size` is the picture's width and height, `grey` is it in 32 × 32 pixels, and `colour` its mean red, green and blue.
-_SKETCH = np.dtype([("size", "<u4", 2), ("file_bytes", "<u4"), ("colour", "<f4", 3), ("grey", "u1", (_SIDE, _SIDE))])
+_SKETCH = np.dtype(
+    [
+        ("size", "<u4", 2),  # the picture's width and height
+        ("file_bytes", "<u4"),
+        ("colour", "<f4", 3),  # its mean red, green and blue
+        ("darkest", "<f4"),
+        ("step", "<f4"),  # the grey levels that one of `levels` is worth, so that a faint picture keeps its details
+        ("levels", "u1", (_SIDE, _SIDE)),
+    ]
+)
 SKETCH_BYTES = _SKETCH.itemsize
 _AT_ONCE = 2048
 _NEIGHBOURS, _FREQUENCIES, _REACH = 8, 5, 160  # the reach is five grey levels in each pixel
@@ -33,14 +41,24 @@ _SMALL_SIDE = 128  # below it, compression changes even what a sketch shows
 def sketch_of(content: bytes, settings: ImageSettings) -> np.ndarray:
     """uint8 [SKETCH_BYTES] of an image file. Raises `Unreadable`."""
     picture = picture_of(content, 3 * _SIDE, settings)
-    small = picture.resize((_SIDE, _SIDE), Image.Resampling.BICUBIC, picture.info.get(BOX), reducing_gap=4)
-    colour = np.frombuffer(small.tobytes(), np.uint8).reshape(-1, 3).T @ np.full(_SIDE**2, _SIDE**-2.0)
-    grey = np.frombuffer(small.convert("L").tobytes(), np.uint8).reshape(_SIDE, _SIDE)
-    return np.array([(picture.info.get(FULL_SIZE, picture.size), len(content), colour, grey)], _SKETCH).view(np.uint8)
+    small = picture.convert("F").resize((_SIDE, _SIDE), Image.Resampling.BICUBIC, picture.info.get(BOX), reducing_gap=4)
+    grey = np.frombuffer(small.tobytes(), np.float32).reshape(_SIDE, _SIDE)
+    darkest = grey.min()
+    step = max((grey.max() - darkest) / 255, 1e-3)
+    colour = np.reshape(picture.histogram(), (3, 256)) @ np.arange(256) / (picture.width * picture.height)
+    fields = (
+        picture.info.get(FULL_SIZE, picture.size),
+        len(content),
+        colour,
+        darkest,
+        step,
+        (grey - darkest) / step + 0.5,
+    )
+    return np.array([fields], _SKETCH).view(np.uint8)
 
 
 def fields_of(sketches: np.ndarray) -> np.ndarray:
-    """[N] records with `size`, `file_bytes`, `colour` and `grey`. All are 0 where the picture is not known."""
+    """[N] records with the picture's `size` and `file_bytes`, among others. All are 0 where the picture is not known."""
     return np.ascontiguousarray(sketches).view(_SKETCH)[:, 0]
 
 
@@ -49,7 +67,7 @@ def sketch_all(pictures: Pictures, digests: np.ndarray, world: World) -> np.ndar
     wanted, first, place = np.unique(digests, return_index=True, return_inverse=True)
     sketches = np.zeros((len(wanted) * world.is_main, SKETCH_BYTES), np.uint8)
     cache, is_open = (
-        FeatureCache(["sketch", pictures.settings.bands, pictures.settings.value_range]),
+        FeatureCache([_SKETCH.names, pictures.settings.bands, pictures.settings.value_range]),
         wanted != NO_DIGEST,
     )
     for stored, block in cache.blocks_with(wanted) if world.is_main and is_open.any() else ():
@@ -70,13 +88,16 @@ def sketch_all(pictures: Pictures, digests: np.ndarray, world: World) -> np.ndar
 
 
 def alike_pairs(sketches: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """[P, 2] the pairs among `rows` whose sketches agree. Each row is tried with its nearest few, by coarse waves."""
+    """[P, 2] the pairs among `rows` whose sketches agree, the most alike first.
+
+    Each row is tried with its nearest few by the sketches' lowest frequencies, which a tree finds in about N log N.
+    """
     from scipy.spatial import KDTree  # slow to load
 
     waves = np.cos(np.outer(np.arange(_FREQUENCIES), np.arange(_SIDE) + 0.5) * np.pi / _SIDE).astype(np.float32)
     waves /= np.linalg.norm(waves, axis=1, keepdims=True)
     records, parts = fields_of(sketches), np.array_split(rows, 1 + len(rows) // _AT_ONCE)
-    points = np.concatenate([waves @ records["grey"][part] @ waves.T for part in parts]).reshape(-1, _FREQUENCIES**2)
+    points = np.concatenate([waves @ _grey(records[part]) @ waves.T for part in parts]).reshape(-1, _FREQUENCIES**2)
     # Equal points would crowd each other's neighbours out, so the first of them stands for all.
     _, first, place = np.unique(points.view(f"V{points[0].nbytes}").ravel(), return_index=True, return_inverse=True)
     tree, found = KDTree(points[first]), [np.stack([rows[first[place]], rows], axis=1)]
@@ -88,23 +109,29 @@ def alike_pairs(sketches: np.ndarray, rows: np.ndarray) -> np.ndarray:
         found.append(rows[np.stack([first[near[own, rank]], part[own]], axis=1)])
     pairs = np.unique(np.sort(np.concatenate(found), axis=1), axis=0)
     pairs = pairs[pairs[:, 0] != pairs[:, 1]]
-    return pairs[sketches_agree(sketches, pairs)]
+    shares = mismatch(sketches, pairs)
+    return pairs[np.argsort(shares, kind="stable")[: np.isfinite(shares).sum()]]
 
 
-def sketches_agree(sketches: np.ndarray, pairs: np.ndarray, leeway: float = 1) -> np.ndarray:
-    """A mask over `pairs` [P, 2]: whether the two share their edges and their colour, and differ much in no spot."""
-    agree = np.zeros(len(pairs), bool)
+def mismatch(sketches: np.ndarray, pairs: np.ndarray, leeway: float = 1) -> np.ndarray:
+    """[P] the share of their edges in which `pairs` [P, 2] differ, or infinity if their sketches are no copies'."""
+    shares = np.empty(len(pairs))
     for start in range(0, len(pairs), _AT_ONCE):
         enter_phase("looking for copies")
         both = fields_of(sketches)[pairs[start : start + _AT_ONCE]]
-        grey, side = torch.from_numpy(both["grey"].astype(np.float32)), both["size"].min(axis=(1, 2))
+        grey, side = torch.from_numpy(_grey(both)), both["size"].min(axis=(1, 2))
         halved = F.interpolate(grey, _SIDE // 2, mode="bicubic", antialias=True)
         apart, total = np.where(side < _SMALL_SIDE, _edge_energies(halved), _edge_energies(grey))
         apart += _COLOUR_WEIGHT * np.square(both["colour"][:, 0] - both["colour"][:, 1]).sum(axis=1)
         blur = torch.from_numpy(_SIDE / side).float()[:, None, None, None]  # a pixel of the file, in the sketch
         locally = agree_everywhere(grey[:, :1], grey[:, 1:], leeway * (3 + 20 * blur), leeway * (0.04 + blur / 2))
-        agree[start : start + _AT_ONCE] = (apart <= (1 - _SHARED_EDGES) * total) & locally.numpy()
-    return agree
+        agree = (apart <= (1 - _SHARED_EDGES) * total) & locally.numpy()
+        shares[start : start + _AT_ONCE] = np.where(agree, apart / (total + 1), np.inf)
+    return shares
+
+
+def _grey(records: np.ndarray) -> np.ndarray:
+    return records["darkest"][..., None, None] + records["step"][..., None, None] * records["levels"]
 
 
 def _edge_energies(grey: torch.Tensor) -> np.ndarray:

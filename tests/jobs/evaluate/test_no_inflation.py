@@ -137,6 +137,15 @@ def test_a_resized_copy_of_each_image_counts_once(finished_run, sets, tmp_path, 
     assert found["queries"] == found["copies"]["within_val"] == 36 and found["top1"] < 60
 
 
+def test_the_frames_of_a_slow_pan_are_one_image(finished_run, tmp_path):
+    for number in range(6):
+        (folder := tmp_path / "frames" / "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
+        scene = picture(number, size=(8, 6), noise=50).resize((170, 128), Image.Resampling.NEAREST)
+        for left in range(5):
+            scene.crop((left, 0, left + 160, 128)).save(folder / f"{number}-{left}.png")
+    assert dist_la.evaluate("knn", finished_run, data=tmp_path / "frames", out=tmp_path)["queries"] == 6
+
+
 def test_the_monitor_and_the_report_leave_resized_copies_out(finished_run, sets, tmp_path):
     data = [f"data.gallery={sets / 'resized'}", f"data.val={sets / 'plain'}"]
     run(*train_words(sets / "plain", tmp_path, f"init_from={finished_run}", "max_steps=1", *data))
