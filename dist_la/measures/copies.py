@@ -99,10 +99,10 @@ def originals(*sets: Evidence, is_link: np.ndarray | None = None, must_stay: np.
     chain = _components(pairs, len(pool.files))
     best = pool.order[np.unique(chain[pool.order], return_index=True)[1]][chain]
     further = np.stack([best[members := np.unique(pairs)], members], axis=1)
-    pairs = np.unique(np.concatenate([pairs, further[np.isfinite(mismatch(pool.sketches, further))]]), axis=0)
+    pairs = np.unique(np.concatenate([pairs, further[np.isfinite(mismatch(pool.records, further))]]), axis=0)
     can_go = np.arange(len(chain)) >= pool.starts[-2]
     pairs = pairs[(pairs[:, 0] != pairs[:, 1]) & can_go[pairs[:, 1]]]
-    pairs = pairs[~can_go[pairs[:, 0]] | _no_smaller(*fields_of(pool.sketches)["size"][pairs.T].astype(np.int64))]
+    pairs = pairs[~can_go[pairs[:, 0]] | _no_smaller(*pool.sizes[pairs.T])]
     pairs = np.concatenate([pool.confirmed(pairs, strict=True), pool.by_features(strict=True)])
     can_go &= True if must_stay is None else ~must_stay
     kept = np.arange(len(chain))
@@ -121,9 +121,12 @@ class _Pool:
         self._sets, self.starts = sets, np.cumsum([0, *(len(each.digests) for each in sets)])
         digests, positions = np.concatenate([each.digests for each in sets]), np.arange(self.starts[-1])
         self.files = np.where(digests == NO_DIGEST, -1 - positions, digests.view(np.int64))
-        self.sketches = np.concatenate([each.sketches for each in sets])
-        records, self._set_of = fields_of(self.sketches), np.searchsorted(self.starts, positions, "right") - 1
-        pixels, self._bytes = records["size"].prod(axis=1, dtype=np.int64), records["file_bytes"].astype(np.int64)
+        self._set_of = np.searchsorted(self.starts, positions, "right") - 1
+        self.sizes, self._bytes = (
+            np.concatenate([fields_of(each.sketches)[name] for each in sets], dtype=np.int64)
+            for name in ("size", "file_bytes")
+        )
+        pixels = self.sizes.prod(axis=1)
         links, staying = (np.zeros(len(pixels), bool) if mask is None else mask for mask in (is_link, must_stay))
         self.order = np.lexsort((~staying, -self._bytes, -pixels, links, self._set_of))  # the best first
         self.rank = np.argsort(self.order)
@@ -131,16 +134,24 @@ class _Pool:
         self.first = self.order[first][place][self.rank]  # for each image, the best one with the same bytes
         self._distinct = self.order[np.sort(first)]
 
+    def records(self, rows: np.ndarray) -> np.ndarray:
+        """The sketches of these rows. They stay in their sets, since a million of them take a gigabyte."""
+        found = np.empty(rows.shape, fields_of(self._sets[0].sketches).dtype)
+        for number, each in enumerate(self._sets):
+            own = self._set_of[rows] == number
+            found[own] = fields_of(each.sketches)[rows[own] - self.starts[number]]
+        return found
+
     def proposed(self) -> np.ndarray:
         """Each image with the few better ones whose sketches are most like its own."""
         rows = self._distinct[self._bytes[self._distinct] > 0]
-        pairs = self._better_first(alike_pairs(self.sketches, rows) if len(rows) else np.zeros((0, 2), np.int64))
+        pairs = self._better_first(alike_pairs(self.records, rows) if len(rows) else np.zeros((0, 2), np.int64))
         pairs = pairs[np.argsort(pairs[:, 1], kind="stable")]
         return pairs[np.arange(len(pairs)) - np.searchsorted(pairs[:, 1], pairs[:, 1]) < _MOST_COMPARED]
 
     def confirmed(self, pairs: np.ndarray, strict: bool) -> np.ndarray:
         """The `pairs` whose pixels agree. If a file is gone the sketches decide, with less leeway if `strict`."""
-        agree = np.isfinite(mismatch(self.sketches, pairs, leeway=0.5 if strict else 1))
+        agree = np.isfinite(mismatch(self.records, pairs, leeway=0.5 if strict else 1))
         batch_of = self._bytes[pairs].sum(axis=1).cumsum() // _BYTES_AT_ONCE
         with Progress("comparing pixels", len(pairs), unit="pair") as progress:
             for places in np.split(np.arange(len(pairs)), np.flatnonzero(np.diff(batch_of)) + 1):
@@ -194,28 +205,3 @@ def _no_smaller(kept: np.ndarray, other: np.ndarray) -> np.ndarray:
     """[P] for widths and heights [P, 2]: whether `kept` is at least as large as `other`, and of the same shape."""
     skew = np.abs(kept[:, 0] * other[:, 1] - kept[:, 1] * other[:, 0])
     return (kept >= other).all(axis=1) & (skew <= kept.sum(axis=1))  # a side may be rounded by a pixel
-
-
-_SKETCH_WIDTH, _SHARE_OF_SPREAD, _SHARE_OF_LENGTH = 16, 3e-4, 1e-5
-
-
-def sketch(vectors: np.ndarray) -> np.ndarray:
-    """[N, 16 or fewer] a fixed random projection of `vectors` [N, D], in which `same_features` finds the same."""
-    if vectors.shape[1] <= _SKETCH_WIDTH:
-        return np.asarray(vectors, np.float32)
-    directions = uniform((0,), np.arange(vectors.shape[1]), _SKETCH_WIDTH) - 0.5
-    return vectors @ directions.astype(np.float32)
-
-
-def same_features(vectors: np.ndarray) -> np.ndarray:
-    """int64 [N]: equal for the `vectors` [N, D] that differ by rounding alone. For images whose files are not known."""
-    from scipy.spatial import KDTree
-
-    points, point_of = np.unique(sketch(vectors), axis=0, return_inverse=True)
-    spread, length = (np.sqrt(np.square(each).sum(axis=1).mean()) for each in (points - points.mean(axis=0), points))
-    reach = max(_SHARE_OF_SPREAD * spread, _SHARE_OF_LENGTH * length)
-    # A few links from each point suffice to join a group, and bound the work however many points coincide.
-    distances, neighbours = KDTree(points).query(points, k=8, distance_upper_bound=reach)
-    point, place = np.isfinite(distances).nonzero()
-    links = coo_array((np.ones(len(point), bool), (point, neighbours[point, place])), shape=(len(points),) * 2)
-    return csgraph.connected_components(links, directed=False)[1][point_of.ravel()].astype(np.int64)

@@ -26,7 +26,7 @@ class Points:
     vectors: Tensor  # [n, D]
     labels: Tensor  # [n] negative where there is none
     ids: Tensor  # [n]
-    contents: Tensor | None = None  # [n] equal for copies of an image; see `copies.contents_of`
+    contents: Tensor | None = None  # [n] equal for copies of an image; see `copies.chains`
 
     @classmethod
     def of(cls, vectors: Tensor, ids: Tensor, labels: np.ndarray, contents: np.ndarray | None = None) -> "Points":

@@ -4,6 +4,8 @@ Sketches propose the pairs that may be copies. An encoder's features would do th
 reach a cosine of 0.999, while a small image and its recompressed copy may have 0.7.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -32,6 +34,7 @@ _SKETCH = np.dtype(
     ]
 )
 SKETCH_BYTES = _SKETCH.itemsize
+SketchLookup = Callable[[np.ndarray], np.ndarray]  # from rows of any shape to their sketches, as `fields_of` gives them
 _AT_ONCE = 2048
 _NEIGHBOURS, _FREQUENCIES, _REACH = 8, 5, 160  # the reach is five grey levels in each pixel
 _SHARED_EDGES, _COLOUR_WEIGHT = 0.95, 8
@@ -58,14 +61,14 @@ def sketch_of(content: bytes, settings: ImageSettings) -> np.ndarray:
 
 
 def fields_of(sketches: np.ndarray) -> np.ndarray:
-    """[N] records with the picture's `size` and `file_bytes`, among others. All are 0 where the picture is not known."""
+    """[N] records with the picture's `size` and `file_bytes`, among others. All are 0 if it is not known."""
     return np.ascontiguousarray(sketches).view(_SKETCH)[:, 0]
 
 
 def sketch_all(pictures: Pictures, digests: np.ndarray, world: World) -> np.ndarray:
     """[N, SKETCH_BYTES] on the main rank, cached by the files' `digests` [N]. Every rank calls this."""
     wanted, first, place = np.unique(digests, return_index=True, return_inverse=True)
-    sketches = np.zeros((len(wanted) * world.is_main, SKETCH_BYTES), np.uint8)
+    sketches = np.zeros((len(digests) * world.is_main, SKETCH_BYTES), np.uint8)
     cache, is_open = (
         FeatureCache([_SKETCH.names, pictures.settings.bands, pictures.settings.value_range]),
         wanted != NO_DIGEST,
@@ -73,21 +76,23 @@ def sketch_all(pictures: Pictures, digests: np.ndarray, world: World) -> np.ndar
     for stored, block in cache.blocks_with(wanted) if world.is_main and is_open.any() else ():
         places = np.searchsorted(wanted, stored).clip(max=len(wanted) - 1)
         hits = wanted[places] == stored
-        sketches[places[hits]], is_open[places[hits]] = block[hits], False
+        sketches[first[places[hits]]], is_open[places[hits]] = block[hits], False
     rows = world.broadcast_object(np.sort(first[is_open]))
     with Progress("looking for copies", len(rows), unit="image") as progress:
         for start in range(0, len(rows), step := _AT_ONCE * world.size):
             mine = np.array_split(part := rows[start : start + step], world.size)[world.rank]
             own = pictures.convert(mine.tolist(), lambda content: sketch_of(content, pictures.settings))
             if made := {row: each for of_rank in world.gather_to_main(own) for row, each in of_rank.items()}:
-                sketches[place[list(made)]] = block = np.stack(list(made.values()))
+                sketches[list(made)] = block = np.stack(list(made.values()))
                 if len(rows) * SKETCH_BYTES <= cache.limit:
                     cache.add(digests[list(made)], block)
             progress.advance(len(part))
-    return sketches[place] if world.is_main else sketches
+    repeats = np.flatnonzero(first[place] != np.arange(len(digests)))[: len(sketches)]
+    sketches[repeats] = sketches[first[place[repeats]]]
+    return sketches
 
 
-def alike_pairs(sketches: np.ndarray, rows: np.ndarray) -> np.ndarray:
+def alike_pairs(records_of: SketchLookup, rows: np.ndarray) -> np.ndarray:
     """[P, 2] the pairs among `rows` whose sketches agree, the most alike first.
 
     Each row is tried with its nearest few by the sketches' lowest frequencies, which a tree finds in about N log N.
@@ -96,8 +101,8 @@ def alike_pairs(sketches: np.ndarray, rows: np.ndarray) -> np.ndarray:
 
     waves = np.cos(np.outer(np.arange(_FREQUENCIES), np.arange(_SIDE) + 0.5) * np.pi / _SIDE).astype(np.float32)
     waves /= np.linalg.norm(waves, axis=1, keepdims=True)
-    records, parts = fields_of(sketches), np.array_split(rows, 1 + len(rows) // _AT_ONCE)
-    points = np.concatenate([waves @ _grey(records[part]) @ waves.T for part in parts]).reshape(-1, _FREQUENCIES**2)
+    parts = np.array_split(rows, 1 + len(rows) // _AT_ONCE)
+    points = np.concatenate([waves @ _grey(records_of(part)) @ waves.T for part in parts]).reshape(-1, _FREQUENCIES**2)
     # Equal points would crowd each other's neighbours out, so the first of them stands for all.
     _, first, place = np.unique(points.view(f"V{points[0].nbytes}").ravel(), return_index=True, return_inverse=True)
     tree, found = KDTree(points[first]), [np.stack([rows[first[place]], rows], axis=1)]
@@ -109,16 +114,16 @@ def alike_pairs(sketches: np.ndarray, rows: np.ndarray) -> np.ndarray:
         found.append(rows[np.stack([first[near[own, rank]], part[own]], axis=1)])
     pairs = np.unique(np.sort(np.concatenate(found), axis=1), axis=0)
     pairs = pairs[pairs[:, 0] != pairs[:, 1]]
-    shares = mismatch(sketches, pairs)
+    shares = mismatch(records_of, pairs)
     return pairs[np.argsort(shares, kind="stable")[: np.isfinite(shares).sum()]]
 
 
-def mismatch(sketches: np.ndarray, pairs: np.ndarray, leeway: float = 1) -> np.ndarray:
+def mismatch(records_of: SketchLookup, pairs: np.ndarray, leeway: float = 1) -> np.ndarray:
     """[P] the share of their edges in which `pairs` [P, 2] differ, or infinity if their sketches are no copies'."""
     shares = np.empty(len(pairs))
     for start in range(0, len(pairs), _AT_ONCE):
         enter_phase("looking for copies")
-        both = fields_of(sketches)[pairs[start : start + _AT_ONCE]]
+        both = records_of(pairs[start : start + _AT_ONCE])
         grey, side = torch.from_numpy(_grey(both)), both["size"].min(axis=(1, 2))
         halved = F.interpolate(grey, _SIDE // 2, mode="bicubic", antialias=True)
         apart, total = np.where(side < _SMALL_SIDE, _edge_energies(halved), _edge_energies(grey))

@@ -211,3 +211,6 @@ def test_a_resized_copy_of_a_labelled_or_picked_image_is_not_suggested(finished_
     fill(first, lambda key: "ab"[int(key.split("-")[0]) % 2])
     second = dist_la.suggest(finished_run, data=images, exclude=tmp_path / "1", out=tmp_path / "2")
     assert sorted(int(row["key"].split("-")[0]) for row in [*first, *second]) == list(range(12))
+    run("classifier", "fit", finished_run, f"data={first.labels}::{images}", f"out={tmp_path / 'sorter'}", "folds=0")
+    third = dist_la.suggest(tmp_path / "sorter", data=images, out=tmp_path / "3")
+    assert sorted(int(row["key"].split("-")[0]) for row in [*first, *third]) == list(range(12))

@@ -141,17 +141,17 @@ def _choose(
     candidates = _candidates(features, is_seen, classifier)
     known = [evidence(sample(np.flatnonzero(is_seen), _MOST_COVERING))]
     if classifier:
+        classifier.warn_of_unlisted()
         preparation = classifier.preparation
     else:  # as the classifier will that is fitted to these labels
-        encoder = space.encoder
-        preparation = PreparationSteps.chosen_for(encoder, space.layer, features.vectors, bool(settings.layer)).module(
-            encoder
-        )
+        steps = PreparationSteps.chosen_for(space.encoder, space.layer, features.vectors, bool(settings.layer))
+        preparation = steps.module(space.encoder)
     prepared = PreparedRows(features.vectors, preparation, space.extractor.world.device)
     covering = [prepared[sample(np.flatnonzero(is_seen), _MOST_COVERING)]]
     if classifier:
         if len(examples := classifier.examples):
             covering.append(examples.x[sample(np.arange(len(examples)), _MOST_COVERING)].read())
+            known.append(examples.evidence())
         if len(candidates):
             parts = np.array_split(candidates, 1 + len(candidates) // _JUDGED_AT_ONCE)
             columns = zip(*(_doubts(classifier, features.vectors[rows]) for rows in parts), strict=True)
@@ -181,8 +181,6 @@ def _candidates(features: Features, is_seen: np.ndarray, classifier: StoredClass
         is_seen = is_seen | np.array([key in known for key in features.keys])
     elif classifier:
         is_seen = is_seen | np.isin(contents, classifier.examples.digests)
-    if classifier and classifier.unlisted:
-        log.warning("%s does not know its first examples. Name their list in `exclude`", classifier.folder)
     rows = np.flatnonzero(allowed & ~np.isin(contents, contents[is_seen]))
     return np.sort(rows[np.unique(contents[rows], return_index=True)[1]])
 
