@@ -140,9 +140,9 @@ class Classifier(os.PathLike[str]):
     def _stored(self) -> StoredClassifier:
         """The folder's contents, read again whenever anyone has changed them."""
         from dist_la.runtime.hardware import choose_device, plain_arithmetic
-        from dist_la.stored.classifier import ABOUT, STATE, StoredClassifier
+        from dist_la.stored.classifier import FITTED, SUMMARY, StoredClassifier
 
-        found = [path.stat() for path in (self.folder / ABOUT, self.folder / STATE) if path.exists()]
+        found = [path.stat() for path in (self.folder / SUMMARY, self.folder / FITTED) if path.exists()]
         stamp = [(status.st_ino, status.st_mtime_ns) for status in found]
         if self._loaded is None or self._loaded[0] != stamp:
             with plain_arithmetic():

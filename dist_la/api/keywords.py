@@ -332,8 +332,6 @@ class _GivenOrTrainingData(TypedDict, total=False):
     workers: int | None
     max_unreadable: float
     train: StrPath | None
-    val: StrPath | None
-    gallery: StrPath | None
     source: StrPath | None
 
 

@@ -3,7 +3,7 @@
 from pydantic import Field, PositiveInt
 
 from dist_la.config import Location, Many
-from dist_la.config.data import LoaderSettings, MovedData, SourceSettings
+from dist_la.config.data import LoaderSettings, SourceSettings
 from dist_la.config.images import EncoderJobSettings
 from dist_la.config.locations import Source
 
@@ -16,7 +16,9 @@ class FeatureSpaceSettings(EncoderJobSettings):
     `embedding` when `data` is left out, and otherwise `pooled`."""
 
 
-class GivenOrTrainingData(MovedData, LoaderSettings):
+class GivenOrTrainingData(LoaderSettings):
+    train: Source | None = None
+    """The run's training images, if they have moved or their source holds a secret."""
     source: Source | None = None
     """The images, or the folder in which `embed` has stored their features; by default the run's training images.
     `data=` is short for this setting."""

@@ -46,7 +46,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-ABOUT, ENCODER, STATE = "classifier.json", "encoder.safetensors", "classifier.safetensors"
+SUMMARY, ENCODER, FITTED = "classifier.json", "encoder.safetensors", "classifier.safetensors"
 EVALUATION, UNLISTED = "evaluation.json", "estimator.safetensors"
 _PLAIN_FIELDS = ("layer", "changes", "unlisted", "measures_range", "only_fitted")  # which JSON holds as they are
 
@@ -96,7 +96,7 @@ class StoredClassifier:
 
     @staticmethod
     def lies_in(folder: str | Path) -> bool:
-        return os.path.isfile(Path(folder).expanduser() / ABOUT)  # noqa: PTH113 (pathlib raises on a long URL)
+        return os.path.isfile(Path(folder).expanduser() / SUMMARY)  # noqa: PTH113 (pathlib raises on a long URL)
 
     @classmethod
     def require(cls, folder: Path) -> None:
@@ -109,8 +109,8 @@ class StoredClassifier:
         with importing():  # these load scikit-learn
             from dist_la.classifiers import storage
             from dist_la.stored.older.classifier import read_older_state
-        about = files.read_json(folder / ABOUT)
-        encoder_path, path = (changes.committed(folder, about, name) for name in (ENCODER, STATE))
+        about = files.read_json(folder / SUMMARY)
+        encoder_path, path = (changes.committed(folder, about, name) for name in (ENCODER, FITTED))
         encoder, _ = open_encoder(encoder_path, {}, World(device=torch.device(device)))
         try:
             is_older = about["format"] < 3
@@ -139,8 +139,8 @@ class StoredClassifier:
         state |= {name: getattr(self, name) for name in _PLAIN_FIELDS}
         state |= {"weights": self.encoder.fingerprint(), "preparing": self.preparing._asdict()}
         about = {"layer": self.layer, "cross_validation": self.cross_validation}
-        with changes.staging(self.folder / ABOUT, about) as staged:
-            files.write_tensors(staged / STATE, tensors, parts=self.examples.parts, **state)
+        with changes.staging(self.folder / SUMMARY, about) as staged:
+            files.write_tensors(staged / FITTED, tensors, parts=self.examples.parts, **state)
             if with_encoder:
                 self.encoder.save(staged / ENCODER)
 
@@ -215,13 +215,13 @@ class StoredClassifier:
 def changing(folder: Path) -> Iterator[None]:
     """Be the only writer of a classifier's folder. However the block ends, just what was committed stays."""
     with locked(folder):
-        changes.settle(folder / ABOUT)
+        changes.settle(folder / SUMMARY)
         try:
             yield
         finally:
             with suppress(UsageError, KeyError):  # a damaged classifier keeps all that it has
-                changes.settle(folder / ABOUT)
-                parts = files.read_tensors(folder / STATE)[1]["parts"] if (folder / STATE).exists() else []
+                changes.settle(folder / SUMMARY)
+                parts = files.read_tensors(folder / FITTED)[1]["parts"] if (folder / FITTED).exists() else []
                 remove_other_parts(folder, parts)
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from dist_la.config.data import LoaderSettings
+from dist_la.config.data import LoaderSettings, MovedData
 from dist_la.config.explore import FeatureSpaceSettings, GivenOrTrainingData
 from dist_la.config.model import EMBEDDING
 from dist_la.encoders.extractor import Extractor
@@ -69,11 +69,13 @@ def open_given_or_training(
 ) -> tuple[FeatureSpace, Data, StoredRun | None]:
     """The given images, or else the run's training images. The run is returned if its bank can stand for them."""
     origin = Origin(None) if _open_classifier(settings.encoder, world) else locate(settings.encoder)
-    own, run = RunData(origin), StoredRun(origin.checkpoint, given, world) if origin.checkpoint else None
+    own = RunData(origin)
     if given.source:
         reading = own.reading(given, own.is_own(given.source))
         data = open_data(given.source, world, reading)
         return FeatureSpace.open(settings, reading, [data], world), data, None
+    moved = MovedData(**given.model_dump(exclude_unset=True, exclude={"source"}))
+    run = StoredRun(origin.checkpoint, moved, world) if origin.checkpoint else None
     if run and run.has_bank:
         data = run.train
     elif source := own.stored and (given.train or own.source("train")):

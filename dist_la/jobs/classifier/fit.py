@@ -15,7 +15,7 @@ from dist_la.jobs.classifier.learning import Change, with_examples_replaced
 from dist_la.models.backbone import POOLED
 from dist_la.runtime.context import Context
 from dist_la.storage import outputs
-from dist_la.stored.classifier import ENCODER, STATE, PreparationSteps, StoredClassifier, changing
+from dist_la.stored.classifier import ENCODER, FITTED, PreparationSteps, StoredClassifier, changing
 from dist_la.stored.examples import KnownExamples
 from dist_la.stored.feature_folder import StoredFeatures
 from dist_la.stored.given_data import Data, encoder_for, features_of, open_data
@@ -57,7 +57,7 @@ def run(settings: FitSettings, context: Context) -> Change:
 def _examples_to_replace(out: Path) -> KnownExamples:
     """Those of an earlier fit in the folder `out`, if any. Refuses a folder whose files a fit may not replace."""
     if not StoredClassifier.lies_in(out):
-        outputs.require_free(out, [STATE, ENCODER], "classifier fit")
+        outputs.require_free(out, [FITTED, ENCODER], "classifier fit")
         return KnownExamples.none(out)
     if not (earlier := StoredClassifier.open(out)).only_fitted:
         raise _refusal(out, "which may know more than a new fit would")
