@@ -1,1 +1,1 @@
-"""Load a network, run it over a source, and read stored features and runs."""
+"""Networks with their preprocessing: load them, run them over images, and export them."""

@@ -235,6 +235,13 @@ class Encoder(nn.Module):
             self.head.load_state_dict(old.head.state_dict())
         return fits
 
+    def untrained(self) -> "Encoder":
+        """The same architecture with random weights, on the same device: the baseline for training from nothing."""
+        fresh = Encoder(self.model, self.image).place(self.mean.device)
+        if fresh.backbone.starts_from_data:  # then the first stage is computed from the images, and not learned
+            fresh.backbone.stages()[0].load_state_dict(self.backbone.stages()[0].state_dict())
+        return fresh
+
     def fingerprint(self) -> str:
         """A short digest of all the weights."""
         return digest_of_weights(self.state_dict(), self.model)

@@ -3,13 +3,14 @@
 import json
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, no_type_check
 
 import onnx
 import onnx.compose
-import onnx.parser
 import onnxscript.optimizer
 import torch
+from onnxscript import FLOAT, UINT8, script
+from onnxscript import opset18 as op
 from PIL import Image
 from torch import Tensor, nn
 
@@ -18,29 +19,8 @@ from dist_la.encoders.encoder import Encoder
 from dist_la.encoders.extractor import pooled
 from dist_la.errors import UsageError
 
-_OPSET = 18  # the first whose Resize can filter as Pillow does
+_INT64, _FLOAT, _DOUBLE = onnx.TensorProto.INT64, onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE
 _MOST_BYTES = 2_000_000_000  # of an ONNX file that holds its own weights
-# For each framing, as `CentreCrop` and `WholeImage.sides` have them: the sides that the `picture` is resized to, those
-# of the `canvas` that it is padded to, and those that are `shown` of the canvas's middle.
-_GEOMETRY = {
-    "crop": """
-        stretched = Mul (sides, resized)  exact = Div (stretched, shorter)  picture = Floor (exact)
-        canvas = Identity (picture)  shown = Identity (size)""",
-    "squash": "picture = Identity (resized)  canvas = Identity (resized)  shown = Identity (size)",
-    "border": """
-        stretched = Mul (sides, resized)  exact = Div (stretched, longer)  rounded = Round (exact)
-        picture = Max (rounded, one)  canvas = Identity (resized)  shown = Identity (size)""",
-    "whole": """
-        ratio = Div (longer, shorter)  root = Sqrt (ratio)  exact = Div (steps, root)  wanted = Round (exact)
-        across = Max (wanted, fewest)  short = Mul (across, step)
-        exact_along = Mul (across, ratio)  wanted_along = Round (exact_along)
-        area = Mul (steps, steps)  exact_most = Div (area, across)  most = Floor (exact_most)
-        along = Min (wanted_along, most)  long = Mul (along, step)
-        exact_thin = Div (long, ratio)  rounded_thin = Round (exact_thin)  thin = Max (rounded_thin, one)
-        fitting = Min (short, thin)  fits = Equal (across, wanted)  filled = Where (fits, short, fitting)
-        is_long = Equal (sides, longer)
-        picture = Where (is_long, long, filled)  canvas = Where (is_long, long, short)  shown = Identity (canvas)""",
-}
 
 
 class _Network(nn.Module):
@@ -70,7 +50,7 @@ def to_onnx(encoder: Encoder, layer: str, classifier: nn.Module | None = None, c
                 input_names=["crops"],
                 output_names=["features", "probabilities"][: 1 if classifier is None else 2],
                 dynamic_shapes=[{0: "batch", **free_sides}],
-                opset_version=_OPSET,
+                opset_version=op.version,  # the first whose Resize can filter as Pillow does
                 dynamo=True,
                 verbose=False,
             )
@@ -81,71 +61,60 @@ def to_onnx(encoder: Encoder, layer: str, classifier: nn.Module | None = None, c
     for node in core.graph.node:
         del node.metadata_props[:]  # stack traces, with this machine's paths
     del core.graph.metadata_props[:]
-    cropping = view_model(view, core.ir_version)
-    model = onnx.compose.merge_models(cropping, core, [("crop_result", "crops")], producer_name="dist_la")
+    front = view_model(view, core.ir_version)
+    model = onnx.compose.merge_models(front, core, [(front.graph.output[0].name, "crops")], producer_name="dist_la")
     about = {"backbone": encoder.model.backbone, "layer": layer, "image": json.dumps(encoder.image.identity())}
     onnx.helper.set_model_props(model, about | ({"classes": json.dumps(list(classes))} if classes else {}))
     return bytes(model.SerializeToString())
 
 
 def view_model(view: CentreCrop | WholeImage, ir_version: int) -> onnx.ModelProto:
-    """`view` as a graph. Like Pillow, it resizes across and then down, and rounds after each."""
-    image = view.image
+    """What `view` does, as a graph. Like Pillow, it resizes across and then down, and rounds after each."""
+    image, mode = view.image, {"bilinear": "linear", "bicubic": "cubic"}[view.image.interpolation]
+    size, side, fill = image.size, image.resized_side, [float(level) for level in image.mean_colour]
     step, fewest = (view.step, view.fewest_steps) if isinstance(view, WholeImage) else (1, 1)
-    mode = {"bilinear": "linear", "bicubic": "cubic"}[image.interpolation]
+    steps, is_whole, is_crop, is_border = size // step, *(image.framing == each for each in ("whole", "crop", "border"))
 
-    def resize(old: str, new: str) -> str:
-        return f"""
-            {new}_exact = Resize <mode = "{mode}", antialias = 1, cubic_coeff_a = -0.5, exclude_outside = 1>
-                ({old}, , , {new}_shape)
-            {new}_raised = Add ({new}_exact, half)
-            {new}_rounded = Floor ({new}_raised)
-            {new} = Clip ({new}_rounded, black, white)"""
+    @script()
+    @no_type_check
+    def resized(values, sides):
+        shape = op.Concat(op.Shape(values, end=2), op.Cast(sides, to=_INT64), axis=0)
+        exact = op.Resize(values, None, None, shape, mode=mode, antialias=1, cubic_coeff_a=-0.5, exclude_outside=1)
+        return op.Clip(op.Floor(exact + 0.5), 0.0, 255.0)
 
-    numbers = {"resized": image.resized_side, "size": image.size, "step": step, "steps": image.size // step}
-    numbers |= {"fewest": fewest, "one": 1, "two": 2}
-    text = f"""
-        <ir_version: {ir_version}, opset_import: ["" : {_OPSET}]>
-        view (uint8[batch, height, width, 3] images) => (float[batch, 3, view_height, view_width] result)
-        <int64[2] axes = {{2, 3}}, float half = {{0.5}}, float black = {{0}}, float white = {{255}},
-         float[3, 1, 1] fill = {{{", ".join(map(str, image.mean_colour))}}}>
-        {{
-            {" ".join(f"{name} = Constant <value = double[2] {{{n}, {n}}}> ()" for name, n in numbers.items())}
-            planes = Transpose <perm = [0, 3, 1, 2]> (images)
-            values = Cast <to = 1> (planes)
-            given_sides = Shape <start = 2> (planes)
-            sides = Cast <to = 11> (given_sides)
-            shorter = ReduceMin (sides)
-            longer = ReduceMax (sides)
-            {_GEOMETRY[image.framing]}
-            new_sides = Cast <to = 7> (picture)
-            new_height, new_width = Split <num_outputs = 2> (new_sides)
+    @script()
+    @no_type_check
+    def cut(images: UINT8["batch", "height", "width", 3]) -> FLOAT["batch", 3, None, None]:  # noqa: F821
+        planes = op.Cast(op.Transpose(images, perm=[0, 3, 1, 2]), to=_FLOAT)
+        sides = op.Cast(op.Shape(planes, start=2), to=_DOUBLE)
+        shorter = op.ReduceMin(sides)
+        longer = op.ReduceMax(sides)
+        ones = sides / sides
+        # The picture is resized to `picture` and padded to `canvas`, whose middle is `shown`.
+        picture = ones * side
+        canvas = picture
+        shown = ones * size
+        if is_crop:
+            picture = op.Floor(sides * side / shorter)
+            canvas = picture
+        if is_border:
+            picture = op.Max(op.Round(sides * side / longer), ones)
+        if is_whole:
+            ratio = longer / shorter
+            wanted = op.Round(steps / op.Sqrt(ratio))
+            across = op.Max(wanted, ones * fewest)
+            long = op.Min(op.Round(across * ratio), op.Floor(ones * steps * steps / across)) * step
+            filled = op.Where(across == wanted, across * step, op.Min(across * step, op.Round(long / ratio)))
+            picture = op.Where(sides == longer, long, op.Max(filled, ones))
+            canvas = op.Where(sides == longer, long, across * step)
+            shown = canvas
+        small = resized(resized(planes, op.Concat(sides[:1], picture[1:], axis=0)), picture)
+        before = op.Floor((canvas - picture) / 2)
+        pads = op.Cast(op.Concat(before, canvas - picture - before, axis=0), to=_INT64)
+        colour = op.Reshape(op.Constant(value_floats=fill), [3, 1, 1])
+        padded = op.Pad(small - colour, pads, None, [2, 3]) + colour
+        first = op.Round((canvas - shown) / 2)
+        return op.Slice(padded, op.Cast(first, to=_INT64), op.Cast(first + shown, to=_INT64), [2, 3])
 
-            kept = Shape <end = 3> (planes)
-            narrow_shape = Concat <axis = 0> (kept, new_width)
-            {resize("values", "narrow")}
-
-            batch_and_bands = Shape <end = 2> (planes)
-            small_shape = Concat <axis = 0> (batch_and_bands, new_sides)
-            {resize("narrow", "small")}
-
-            room = Sub (canvas, picture)
-            half_room = Div (room, two)
-            before = Floor (half_room)
-            after = Sub (room, before)
-            around = Concat <axis = 0> (before, after)
-            pads = Cast <to = 7> (around)
-            centred = Sub (small, fill)
-            padded = Pad (centred, pads, , axes)
-            framed = Add (padded, fill)
-
-            margins = Sub (canvas, shown)
-            half_margins = Div (margins, two)
-            first = Round (half_margins)
-            last = Add (first, shown)
-            starts = Cast <to = 7> (first)
-            ends = Cast <to = 7> (last)
-            result = Slice (framed, starts, ends, axes)
-        }}"""
-    model = onnxscript.optimizer.optimize(onnx.parser.parse_model(text))  # which drops what this framing does not use
-    return onnx.compose.add_prefix(model, "crop_", rename_inputs=False)
+    model = onnxscript.optimizer.optimize(cut.to_model_proto(ir_version=ir_version))
+    return onnx.compose.add_prefix(model, "view_", rename_inputs=False)

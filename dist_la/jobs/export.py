@@ -12,6 +12,7 @@ from dist_la.models.backbone import POOLED
 from dist_la.models.convert import creation_options, export_weights, foreign_name
 from dist_la.models.from_timm import variant_options
 from dist_la.runtime.context import Context
+from dist_la.runtime.watchdog import enter_phase
 from dist_la.storage import files, outputs
 from dist_la.stored.classifier import StoredClassifier
 
@@ -43,6 +44,7 @@ def check(settings: ExportSettings, context: Context) -> Encoder | StoredClassif
 
 def run(settings: ExportSettings, context: Context) -> Path:
     subject = check(settings, context)
+    enter_phase("exporting", unbounded=True)
     with outputs.writing(settings.out, "export") as aside:
         if isinstance(subject, StoredClassifier) or settings.format == "onnx":
             about = _write_onnx(subject, aside)

@@ -1,10 +1,21 @@
 """What every backbone offers: a pooled feature vector, and the feature maps on the way to it."""
 
 from collections.abc import Callable, Collection
+from typing import Any
 
 from torch import Tensor, nn
 
+from dist_la.errors import UsageError
+
 POOLED = "pooled"
+
+
+def resnet_stages(net: Any) -> list[nn.Module]:
+    """The stem and the four groups of blocks of a ResNet with torchvision's or timm's names."""
+    if not all(hasattr(net, part) for part in ("conv1", "bn1", "maxpool", "layer4")):
+        raise UsageError("of timm's and torchvision's networks, only the ResNets can be cut into stages for this job")
+    stem = nn.Sequential(net.conv1, net.bn1, net.act1 if hasattr(net, "act1") else net.relu, net.maxpool)
+    return [stem, net.layer1, net.layer2, net.layer3, net.layer4]
 
 
 class Backbone(nn.Module):

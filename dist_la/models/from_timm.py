@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from dist_la.config.model import TIMM, ModelSettings
 from dist_la.errors import UsageError
-from dist_la.models.backbone import POOLED, Backbone
+from dist_la.models.backbone import POOLED, Backbone, resnet_stages
 from dist_la.runtime.importing import importing
 
 _RESIZABLE_FAMILIES = ("vision_transformer", "deit", "eva")  # timm's modules that offer `dynamic_img_size`
@@ -86,16 +86,7 @@ class TimmBackbone(Backbone):
             self.register_load_state_dict_pre_hook(_resample_positions)
 
     def stages(self) -> list[nn.Module]:
-        net = self.net
-        if not all(hasattr(net, part) for part in ("conv1", "bn1", "act1", "maxpool", "layer4")):
-            raise UsageError("of timm's networks, only its ResNets can be cut into stages for this job")
-        return [
-            nn.Sequential(net.conv1, net.bn1, net.act1, net.maxpool),
-            net.layer1,
-            net.layer2,
-            net.layer3,
-            net.layer4,
-        ]
+        return resnet_stages(self.net)
 
     def synchronise_batchnorm(self) -> None:
         from timm.layers import convert_sync_batchnorm  # torch's would drop the activations inside timm's layers

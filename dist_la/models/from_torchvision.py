@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from dist_la.config.model import TORCHVISION
 from dist_la.errors import UsageError
-from dist_la.models.backbone import POOLED, Backbone
+from dist_la.models.backbone import POOLED, Backbone, resnet_stages
 from dist_la.runtime.importing import importing
 
 _UNSUPPORTED = ("googlenet", "inception", "squeezenet")  # their input or output depends on how they were trained
@@ -55,16 +55,7 @@ class TorchvisionBackbone(Backbone):
         self.num_features = last.in_features
 
     def stages(self) -> list[nn.Module]:
-        net = self.net
-        if not isinstance(net, models().ResNet):
-            raise UsageError("of torchvision's networks, only its ResNets can be cut into stages for this job")
-        return [
-            nn.Sequential(net.conv1, net.bn1, net.relu, net.maxpool),
-            net.layer1,
-            net.layer2,
-            net.layer3,
-            net.layer4,
-        ]
+        return resnet_stages(self.net)
 
     def map_names(self) -> list[str]:
         return super().map_names() if isinstance(self.net, models().ResNet) else []

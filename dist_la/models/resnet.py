@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dist_la.models import from_torchvision
-from dist_la.models.backbone import Backbone
+from dist_la.models.backbone import Backbone, resnet_stages
 
 
 class ResNet(Backbone):
@@ -23,8 +23,7 @@ class ResNet(Backbone):
         self.num_features = net.fc.in_features
 
     def stages(self) -> list[nn.Module]:
-        stem = nn.Sequential(self.conv1, self.bn1, self.relu, self.maxpool)
-        return [stem, self.layer1, self.layer2, self.layer3, self.layer4]
+        return resnet_stages(self)
 
 
 class _Halving(nn.Conv2d):

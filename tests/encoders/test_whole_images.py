@@ -7,9 +7,9 @@ import torch
 from PIL import Image
 
 import dist_la
-from dist_la.config.images import ImageSettings
+from dist_la.config.images import AugmentSettings, ImageSettings
 from dist_la.config.model import ModelSettings
-from dist_la.data.images.views import WholeImage
+from dist_la.data.images.views import BOX_DRAWS, RandomCrops, WholeImage
 from dist_la.data.index import open_index
 from dist_la.encoders.encoder import Encoder
 from dist_la.encoders.extractor import Extractor
@@ -44,6 +44,16 @@ def test_a_view_keeps_the_shape_and_costs_about_as_much_as_the_crop():
         assert [width, height] == canvas and width % 14 == height % 14 == 0
         assert 0.8 < width / height / ratio < 1.05 and 0.75 < width * height / 224**2 <= 1
     assert WholeImage(whole(224), 14, 4).sides(10, 1000) == ([9, 896], [56, 896])
+
+
+def test_random_views_of_a_long_image_reach_both_its_ends():
+    ramp = Image.linear_gradient("L").resize((32, 256)).convert("RGB")
+    draws = np.random.default_rng(0).random((50, BOX_DRAWS)).tolist()
+    own_shape, squares = WholeImage(whole(32), 2, 4, AugmentSettings()), RandomCrops(AugmentSettings(), whole(32))
+    for cut, shape in ((own_shape, (84, 12, 3)), (squares, (32, 32, 3))):
+        views = np.array(cut(ramp, draws))
+        assert views.shape[1:] == shape and views.min() < 10 and views.max() > 245
+        assert views.mean(axis=(1, 2, 3)).std() > 10
 
 
 @pytest.mark.parametrize("backbone", ["small", "timm:test_vit"])

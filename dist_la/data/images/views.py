@@ -131,8 +131,7 @@ class CentreCrop:
 
     def of_file(self, content: bytes) -> np.ndarray:
         """[size, size, 3] the centre crop of an image file, as the loader cuts it. Raises `Unreadable`."""
-        self.cut(content, [], out := np.empty((self.count, self.size, self.size, 3), np.uint8))
-        return out[0]
+        return self(picture_of(content, self.min_side, self.image), [])[0].copy()
 
     def __call__(self, image: Image.Image, draws: list[list[float]]) -> list[np.ndarray]:
         """`count` views [size, size, 3] of an RGB image. Nothing is random, so `draws` may be empty."""

@@ -11,7 +11,6 @@ from dist_la.data.labels.matching import labels_like
 from dist_la.encoders.calibration import fit_whitening
 from dist_la.encoders.encoder import Encoder
 from dist_la.encoders.loading import load_encoder
-from dist_la.encoders.untrained import untrained_like
 from dist_la.errors import UsageError
 from dist_la.jobs.report.records import LABEL_FREE, Records
 from dist_la.jobs.report.samples import unit_points, with_contents
@@ -122,7 +121,7 @@ def _start(run: Records, stored: StoredRun, most_images: int) -> tuple[Encoder, 
     """The encoder that the run began with, seeing the images as the run does, and its name in words."""
     start, encoder = run.facts.get("start", {}), stored.encoder
     if not (name := start.get("encoder") or stored.state["settings"].get("init_from")):
-        fresh = untrained_like(encoder).eval()
+        fresh = encoder.untrained().eval()
         fit_whitening(stored.extractor(fresh), stored.train, most_images)  # which is no merit of training
         return fresh, "an untrained network of the same architecture"
     image = {**start.get("image", {}), **encoder.image.model_dump(exclude={"mean", "std"})}

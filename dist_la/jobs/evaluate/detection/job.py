@@ -22,7 +22,6 @@ from dist_la.data.index import open_index
 from dist_la.data.labels.class_names import some
 from dist_la.data.sources.scan import fingerprint_of
 from dist_la.encoders.encoder import Encoder
-from dist_la.encoders.untrained import untrained_like
 from dist_la.errors import UsageError
 from dist_la.jobs.evaluate.detection.model import Detector
 from dist_la.jobs.evaluate.detection.precision import Detection, average_precision
@@ -95,7 +94,7 @@ def _build_detector(encoder: Encoder, num_classes: int, settings: DetectionSetti
     if not settings.random_start:
         return Detector(encoder, num_classes, settings.detector, settings.precision)
     return Detector(
-        untrained_like(encoder),
+        encoder.untrained(),
         num_classes,
         DetectorSettings(**{**dict(settings.detector), "frozen_stages": 0, "batchnorm": "train"}),
         settings.precision,
