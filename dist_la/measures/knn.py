@@ -119,7 +119,7 @@ def percentages(hits: Tensor, count: int) -> dict[str, float]:
     return {"top1": top1, "top5": top5}
 
 
-def accuracy(
+def top_accuracy(
     gallery: Points,
     queries: Points,
     num_classes: int,

@@ -46,7 +46,7 @@ def points(x, y, first_content=0):
 
 def our_knn(x, y, x_val, y_val):
     gallery, queries = points(F.normalize(torch.as_tensor(x)), y), points(x_val, y_val, len(y))
-    return knn.accuracy(gallery, queries, int(y.max()) + 1, World())[K]["top1"]
+    return knn.top_accuracy(gallery, queries, int(y.max()) + 1, World())[K]["top1"]
 
 
 def sklearn_knn(x, y, x_val, y_val):
@@ -198,7 +198,7 @@ def on_large_gallery(size, dim=128, num_queries=2000):
     for part, chunk in zip(labels.split(1 << 16), vectors.split(1 << 16), strict=True):
         F.normalize(centres[part] + 2 * torch.randn_like(chunk), out=chunk)
     gallery, queries = points(vectors[:size], labels[:size]), points(vectors[size:], labels[size:], size)
-    memory = working_memory(lambda: knn.accuracy(gallery, queries, 1000, World()), CPU)
+    memory = working_memory(lambda: knn.top_accuracy(gallery, queries, 1000, World()), CPU)
     print(f"{num_queries:,} queries in {size:,} × {dim}; ours needs {memory / 1e6:.0f} MB beside the gallery")
     race([our_knn, faiss_knn], [each.numpy() for part in (gallery, queries) for each in (part.vectors, part.labels)])
 

@@ -28,7 +28,7 @@ def main():
         return knn.Points(vectors, torch.arange(len(vectors)) % 100, torch.arange(len(vectors)))
 
     contenders = {
-        "dist_la, with the vote": lambda _: knn.accuracy(points(gallery), points(queries), 100, World()),
+        "dist_la, with the vote": lambda _: knn.top_accuracy(points(gallery), points(queries), 100, World()),
         "faiss IndexFlatIP": lambda _: found.update(ids=index.search(queries.numpy(), DEFAULT_K)[1]),
     }
     race(contenders, args.rounds, torch.device("cpu"), warm_up=0)

@@ -52,7 +52,7 @@ def spread_labels(gallery, queries, neighbours=10, alpha=0.9, draws=20):
 
 
 def score(gallery, queries):
-    top1 = knn.accuracy(gallery, queries, int(gallery.labels.max()) + 1, World())[knn.DEFAULT_K]["top1"]
+    top1 = knn.top_accuracy(gallery, queries, int(gallery.labels.max()) + 1, World())[knn.DEFAULT_K]["top1"]
     return f"{top1:.1f} / {few_shot_accuracy(gallery, queries, SHOTS, World()).top1:.1f}"
 
 

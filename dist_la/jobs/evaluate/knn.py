@@ -39,7 +39,7 @@ def _measure(task: Task, settings: KnnSettings) -> Findings:
         gallery = task.train_points()[settings.layer]
         F.normalize(gallery.vectors, out=gallery.vectors)
     queries = task.val_points()[settings.layer]
-    scores = knn.accuracy(gallery, queries, task.num_classes, world, settings.k, settings.temperature)
+    scores = knn.top_accuracy(gallery, queries, task.num_classes, world, settings.k, settings.temperature)
     return Findings.of_accuracies(
         scores[settings.k[0]],
         queries.count(world),

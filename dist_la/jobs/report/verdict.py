@@ -153,7 +153,7 @@ class _Sets:
         gallery, queries = with_contents(run, (self._gallery, gallery), (self._queries, queries))
         few, groups = few_shot_accuracy(gallery, queries, _SHOTS, world), clustering_accuracy(queries, world)
         self._num_short = len(few.fewer_shots)
-        top1 = knn.accuracy(gallery, queries, len(self._gallery.classes), world, [_VOTERS])[_VOTERS]["top1"]
+        top1 = knn.top_accuracy(gallery, queries, len(self._gallery.classes), world, [_VOTERS])[_VOTERS]["top1"]
         count, by_vote = len(queries.ids), f"kNN accuracy, by {_VOTERS} of {len(gallery.ids):,} images (%)"
         return {
             f"{_SHOTS}-shot accuracy (%)": _Score(few.top1, few.interval, few.num_tested),

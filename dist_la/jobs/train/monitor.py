@@ -112,5 +112,5 @@ class Monitor:
             gallery = knn.Points.of_bank(bank, labels, self._contents[0]).only(gallery_ids)
         elif self._gallery is not self._queries:
             gallery = embed(self._gallery, gallery_ids, labels, self._contents[0])
-        scores = knn.accuracy(gallery, queries, len(self._gallery.classes), bank.world)
+        scores = knn.top_accuracy(gallery, queries, len(self._gallery.classes), bank.world)
         return {f"knn/{name}": value for name, value in scores[knn.DEFAULT_K].items()}
