@@ -50,10 +50,6 @@ class Evidence:
             digests[present], stored[present] = digests_of(pictures.index, world, pictures.ids[present])
         return cls(digests, sketch_all(pictures, stored, world), None, pictures)
 
-    def take(self, rows: np.ndarray) -> "Evidence":
-        vectors = None if self.vectors is None else self.vectors[rows]
-        return Evidence(self.digests[rows], self.sketches[rows], vectors, self.pictures and self.pictures.take(rows))
-
 
 def chains(*sets: Evidence) -> list[np.ndarray]:
     """For each set int64 [N]: a number that an image shares with its copies in all sets, and with theirs in turn.
