@@ -133,7 +133,9 @@ def small_table(train: Data, test: Data, draws: int) -> None:
         for seed in range(draws):
             is_small = np.random.default_rng(seed).permutation(len(classes)) < len(classes) / 5
             rows, small = some_of_each(y, np.where(is_small, count, 200), seed), np.isin(y_test, classes[is_small])
-            hits = [NCMML(shrink_means=on).fit(x[rows], y[rows]).predict(x_test) == y_test for on in (True, False)]
+            # As after `classifier add`, the small classes have an average share.
+            models = [NCMML(shrink_means=on, shares=dict.fromkeys(classes[~is_small], 200)) for on in (True, False)]
+            hits = [model.fit(x[rows], y[rows]).predict(x_test) == y_test for model in models]
             found.append([100 * each[part].mean() for each in hits for part in (small, ~small)])
         print_row(count, found)
 

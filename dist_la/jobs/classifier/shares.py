@@ -15,6 +15,7 @@ from dist_la.stored.classifier import StoredClassifier
 
 FEW_EXAMPLES = 10
 EM_STEPS = 50
+HALF_TRUSTED = 6  # with this many examples a class, the estimate and the labels count alike
 
 
 def shares_from_labels(old: StoredClassifier, labels: np.ndarray) -> dict[str, float]:
@@ -44,5 +45,8 @@ def shares_from_unlabelled(estimator: MeanClassifier, sample: UnlabelledSample) 
     shares = counts.astype(float)
     for _ in range(EM_STEPS):
         shares = counts + sample.weight * shares * (likelihoods.T @ (1 / (likelihoods @ shares)))
-    estimated = dict(zip(classes, shares.tolist(), strict=True))
+    # Means of a few examples give poor probabilities, on which EM starves whole classes. So stay near the labels then.
+    trust = counts.mean() ** 2 / (counts.mean() ** 2 + HALF_TRUSTED**2)
+    blend = counts * (shares / counts) ** trust
+    estimated = dict(zip(classes, (blend * shares.sum() / blend.sum()).tolist(), strict=True))
     return {name: estimated[name] for name in estimator.shares or {}}

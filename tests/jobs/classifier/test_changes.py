@@ -92,15 +92,15 @@ def test_a_large_classifier_is_fitted_again_when_a_tenth_has_changed():
 
 
 def test_shares_come_from_the_unlabelled_images_or_the_labels_and_an_added_class_is_average(finished_run, tmp_path):
-    images, folder = write_tree(tmp_path / "all", {"blue": 36, "red": 8}), tmp_path / "c"
-    rows = [f"{name}/00{number}.jpg,{name}" for name in ("blue", "red") for number in range(6)]
+    images, folder = write_tree(tmp_path / "all", {"blue": 70, "red": 20}), tmp_path / "c"
+    rows = [f"{name}/{number:03}.jpg,{name}" for name in ("blue", "red") for number in range(16)]
     (tmp_path / "l.csv").write_text("\n".join(["key,label", *rows]))
     run("classifier", "fit", finished_run, f"data={images}", f"out={tmp_path}/labels", "folds=0")
-    assert StoredClassifier.open(tmp_path / "labels").estimator.shares == {"blue": 36, "red": 8}
+    assert StoredClassifier.open(tmp_path / "labels").estimator.shares == {"blue": 70, "red": 20}
 
     run("classifier", "fit", finished_run, f"data={tmp_path / 'l.csv'}::{images}", f"out={folder}", "folds=0")
     shares = StoredClassifier.open(folder).estimator.shares
-    assert shares["red"] / sum(shares.values()) == pytest.approx(8 / 44, abs=0.04)
+    assert shares["red"] / sum(shares.values()) == pytest.approx(2 / 9, abs=0.05)
     run("classifier", "add", folder, f"data={write_tree(tmp_path / 'new', {'yellow': 2})}", "folds=0")
     assert StoredClassifier.open(folder).estimator.shares == shares
     assert run("classifier", "eval", folder, f"data={write_tree(tmp_path / 'test', {'yellow': 4}, 3)}")["top1"] == 100
