@@ -24,7 +24,7 @@ def shares_from_labels(old: StoredClassifier, labels: np.ndarray) -> dict[str, f
     if not old.classes:
         return dict(after)
     known = old.estimator.shares or {}
-    shares = {name: max(known[name] + after[name] - before[name], 1) for name in known if after[name]}
+    shares = {name: max(known[name] + (after[name] - before[name]), 1) for name in known if after[name]}
     grown = set(after - before)
     if len(grown) > 1 and grown.intersection(old.classes):  # a mixed sample, which shows how common its classes are
         images_per_example = sum(shares.values()) / sum(after[name] for name in shares) if shares else 1
