@@ -40,6 +40,7 @@ class Evidence:
     sketches: np.ndarray  # [N, SKETCH_BYTES] uint8, all 0 where the picture is not known
     vectors: Any = None  # [N, D] features, which are read only if some sketch is not known
     pictures: Pictures | None = None
+    is_compared: bool = False  # whether the copies within this set are known already, and need not be looked for
 
     @classmethod
     def of(cls, pictures: Pictures, world: World | None = None) -> "Evidence":
@@ -129,6 +130,7 @@ class _Pool:
         _, first, place = np.unique(self.files[self.order], return_index=True, return_inverse=True)
         self.first = self.order[first][place][self.rank]  # for each image, the best one with the same bytes
         self._distinct = self.order[np.sort(first)]
+        self._is_query = ~np.array([each.is_compared for each in sets])[self._set_of]
 
     def records(self, rows: np.ndarray) -> np.ndarray:
         """The sketches of these rows. They stay in their sets, since a million of them take a gigabyte."""
@@ -141,7 +143,9 @@ class _Pool:
     def proposed(self) -> np.ndarray:
         """Each image with the few better ones whose sketches are most like its own."""
         rows = self._distinct[self._bytes[self._distinct] > 0]
-        pairs = self._better_first(alike_pairs(self.records, rows) if len(rows) else np.zeros((0, 2), np.int64))
+        if not self._is_query[rows].any():
+            return np.zeros((0, 2), np.int64)
+        pairs = self._better_first(alike_pairs(self.records, rows, self._is_query[rows]))
         pairs = pairs[np.argsort(pairs[:, 1], kind="stable")]
         return pairs[np.arange(len(pairs)) - np.searchsorted(pairs[:, 1], pairs[:, 1]) < _MOST_COMPARED]
 
@@ -163,20 +167,22 @@ class _Pool:
     def by_features(self, strict: bool) -> np.ndarray:
         """Pairs that lack a sketch, and whose features are equal or, unless `strict`, far closer than any others."""
         rows = np.sort(self._distinct)
-        if self._bytes[rows].all() or any(each.vectors is None for each in self._sets):
+        queries = np.flatnonzero(self._is_query[rows])
+        if self._bytes[rows].all() or not len(queries) or any(each.vectors is None for each in self._sets):
             return np.zeros((0, 2), np.int64)
         sets = [each.vectors for each in self._sets if len(each.digests)]
         directions = (uniform((0,), np.arange(sets[0].shape[1]), _PROJECTED_WIDTH) - 0.5).astype(np.float32)
         parts = (each[part] for each in sets for part in np.array_split(np.arange(len(each)), 1 + len(each) // 4096))
         points = np.concatenate([np.asarray(part, np.float32) @ directions for part in parts])[rows]
-        source = UnitRows(points - points.mean(axis=0))
-        cosines, near = nearest_of_all(source, source, _MOST_COPIES + 2)  # itself, its copies, and one other
+        points -= points.mean(axis=0)
+        # Each image finds itself, its copies, and one other.
+        cosines, near = nearest_of_all(UnitRows(points[queries]), UnitRows(points), _MOST_COPIES + 2)
         distances = (1 - cosines).clip(min=0)
         is_copy = distances <= _ROUNDING
         if not strict and len(rows) > 4 * _MOST_COPIES:
             jumps = distances[:, :-1] <= _STANDING_OUT * distances[:, 1:]
             is_copy[:, :-1] |= np.logical_or.accumulate(jumps[:, ::-1], axis=1)[:, ::-1]
-        pairs = rows[np.stack([is_copy.nonzero()[0], near[is_copy]], axis=1)]
+        pairs = rows[np.stack([queries[is_copy.nonzero()[0]], near[is_copy]], axis=1)]
         return self._better_first(pairs[(pairs[:, 0] != pairs[:, 1]) & ~self._bytes[pairs].all(axis=1)])
 
     def _better_first(self, pairs: np.ndarray) -> np.ndarray:

@@ -92,10 +92,11 @@ def sketch_all(pictures: Pictures, digests: np.ndarray, world: World) -> np.ndar
     return sketches
 
 
-def alike_pairs(records_of: SketchLookup, rows: np.ndarray) -> np.ndarray:
+def alike_pairs(records_of: SketchLookup, rows: np.ndarray, is_query: np.ndarray) -> np.ndarray:
     """[P, 2] the pairs among `rows` whose sketches agree, the most alike first.
 
-    Each row is tried with its nearest few by the sketches' lowest frequencies, which a tree finds in about N log N.
+    Each row that `is_query` marks is tried with its nearest few by the sketches' lowest frequencies, which a tree
+    finds in about N log N.
     """
     from scipy.spatial import KDTree  # slow to load
 
@@ -106,7 +107,7 @@ def alike_pairs(records_of: SketchLookup, rows: np.ndarray) -> np.ndarray:
     # Equal points would crowd each other's neighbours out, so the first of them stands for all.
     _, first, place = np.unique(points.view(f"V{points[0].nbytes}").ravel(), return_index=True, return_inverse=True)
     tree, found = KDTree(points[first]), [np.stack([rows[first[place]], rows], axis=1)]
-    for part in np.array_split(first, len(parts)):
+    for part in np.array_split(first[np.unique(place[is_query])], len(parts)):
         enter_phase("looking for copies")
         distances, near = tree.query(points[part], _NEIGHBOURS + 1, eps=1, distance_upper_bound=_REACH)
         # A copy lies far closer than its own contrast, which spares most pairs of plain pictures the comparison.

@@ -66,15 +66,15 @@ class KnownExamples:
         """[N, SKETCH_BYTES], with zeros for the examples of a part that has none."""
         found = [np.zeros((0, SKETCH_BYTES), np.uint8)]
         for part in self.parts:
-            exists = (self.folder / _sketches_of(part)).exists()
-            unknown = np.zeros((len(self._load(part)), SKETCH_BYTES), np.uint8)
-            found.append(self._load(_sketches_of(part)) if exists else unknown)
+            name, shape = _sketches_of(part), (len(self._load(part)), SKETCH_BYTES)
+            found.append(self._load(name) if (self.folder / name).exists() else np.zeros(shape, np.uint8))
         sketches: np.ndarray = np.concatenate(found)[self.rows]
         return sketches
 
     def evidence(self) -> Evidence:
         """What tells the examples' copies, now that their files may be gone."""
-        return Evidence(self.digests, self.sketches(), self.x if self.parts else np.zeros((0, 0)))
+        vectors = self.x if self.parts else np.zeros((0, 0))
+        return Evidence(self.digests, self.sketches(), vectors, is_compared=bool(self.groups.all()))
 
     def among(self, others: "KnownExamples") -> np.ndarray:
         """A mask [N]: whether the `others` have the same image with the same label."""

@@ -1,5 +1,6 @@
 """A classifier's folder of format 1 or 2, read as one of today's."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -30,17 +31,8 @@ def read_older_state(path: Path, about: dict[str, Any], weights: str) -> tuple[d
     state["settings"]["shares"] = {}
     tensors = {name: tensor for name, tensor in tensors.items() if name not in ("examples_", "example_codes_")}
     tensors["example_groups"] = 0 * tensors["example_rows"]
-    return tensors, state | {
-        "preparing": state["preparing"] or _UNPREPARED,
-        "measures_range": state["preparing"] is not None,
-        "unlisted": state["inherited"],
-        "only_fitted": path.exists() and _is_as_fitted(path),
-    }
-
-
-def _is_as_fitted(path: Path) -> bool:
-    try:
+    state |= {"measures_range": bool(state["preparing"]), "unlisted": state["inherited"], "only_fitted": False}
+    with suppress(UsageError):  # a receipt told whether it was still as `fit` wrote it
         outputs.check(path, "classifier fit")
-    except UsageError:
-        return False
-    return True
+        state["only_fitted"] = path.exists()
+    return tensors, state | {"preparing": state["preparing"] or _UNPREPARED}
