@@ -169,6 +169,16 @@ def test_parquet_that_has_only_paths_is_a_list(tmp_path):
     assert items(f"{tmp_path}/ids.parquet::{tmp_path}/images") == [("a.jpg", "3"), ("b.jpg", None)]
 
 
+def test_parquet_whose_first_row_group_lacks_its_bytes_is_no_list(tmp_path):
+    write_parquet(tmp_path, [(None, "a.jpg", "cat"), (JPEG, "b.jpg", "dog")], 2, 1)
+    assert contents(tmp_path) == {"b.jpg": JPEG}
+
+
+def test_bytes_deep_inside_another_column_are_no_images(tmp_path):
+    pq.write_table(pa.table({"notes": [{"voice": {"bytes": b"1"}}], "scan": [{"bytes": JPEG}]}), tmp_path / "0.parquet")
+    assert contents(tmp_path) == {"0/0": JPEG}
+
+
 def test_a_large_row_group_is_not_held_whole(tmp_path):
     rows = [np.random.default_rng(seed).bytes(1 << 16) for seed in range(600)]
     pq.write_table(pa.table({"image": rows}), tmp_path / "0.parquet", write_batch_size=8, compression="none")

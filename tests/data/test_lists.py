@@ -9,6 +9,7 @@ from dist_la.data.labels.matching import require_labels
 from dist_la.errors import UsageError
 from dist_la.storage.tables import write_table
 from tests.data.support import JPEG, items, opened, write_files
+from tests.support import write_tar
 
 LISTS = {
     "spaces": "a/1 x.jpg big cat\nb/2.JPG dog\n",
@@ -22,6 +23,7 @@ LISTS = {
     "names alone": "1 x.jpg,big cat\n2.JPG,dog",
     "another machine's paths": "C:\\me\\a\\1 x.jpg,big cat\nD:\\you\\b\\2.JPG,dog",
     "one-hot": "image,dog,big cat,cow\na/1 x.jpg,0.0,1.0,0.0\nb/2.JPG,1.0,0.0,0.0",
+    "one-hot, with a further column": "image,dog,big cat,id\na/1 x.jpg,0,1,7\nb/2.JPG,1,0,8",
     "R": '"file.name","animal"\n"1","a/1 x.jpg","big cat"\n"2","b/2.JPG","dog"',
     "numbered lines": "1 a/1 x.jpg big cat\n2 b/2.JPG dog",
     "numbered rows": "0\tbig cat\ta/1 x.jpg\n1\tdog\tb/2.JPG",
@@ -56,6 +58,7 @@ def test_lists_as_people_save_them(listed, style):
         ("a/1 x.jpg,cat,train\nb/2.JPG,dog,val", [("a/1 x.jpg", "cat"), ("b/2.JPG", "dog")]),
         ("a/1 x.jpg freight train\nb/2.JPG dog", [("a/1 x.jpg", "freight train"), ("b/2.JPG", "dog")]),
         ("a/1 x.jpg,\nb/2.JPG,3.0", [("a/1 x.jpg", None), ("b/2.JPG", "3")]),
+        ("image,class_1,class_2\na/1 x.jpg,1,0\nb/2.JPG,0,1", [("a/1 x.jpg", "class_1"), ("b/2.JPG", "class_2")]),
         ("a/1 x.jpg,-1\nb/2.JPG,3", [("a/1 x.jpg", None), ("b/2.JPG", "3")]),
         ("id,kind\n7,cow\n2,dog\n1 x,cat", [("7", "cow"), ("b/2.JPG", "dog"), ("a/1 x.jpg", "cat")]),
         (
@@ -86,6 +89,7 @@ def test_leading_rows_that_name_other_files_are_counted(listed, caplog):
      ("b/2.JPG big cat 1\na/1 x.jpg dog 2", "several columns"), ("b/2.JPG,0.93\na/1 x.jpg,0.4", "measurements"),
      ("b/2.JPG,A dog on grass\na/1 x.jpg,Two cats asleep", "captions"),
      ("image,dog,cat\nb/2.JPG,1,1\na/1 x.jpg,0,1", "several columns"),
+     ("image,label1,label2\nb/2.JPG,dog,brown", "several columns"),
      ("b/2.JPG,dog\na/1 x.jpg,NA", "Leave the label empty")],
 )  # fmt: skip
 def test_a_list_with_doubtful_labels_is_fit_for_training_only(listed, text, words):
@@ -116,6 +120,7 @@ def test_a_list_whose_images_are_unclear_is_refused(listed, text, words):
      ("lesion,image_id,dx,age\nL1,2,mole,40", {"label_column": "dx"}, "mole"),
      ("before,after,kind\na/1 x.jpg,b/2.JPG,dog", {"key_column": "after"}, "dog"),
      ("mask,image,kind\na/1 x.jpg,b/2.JPG,dog", {}, "dog"),
+     ("image,dog,cat\nb/2.JPG,1,0", {"label_column": "dog"}, "1"),
      ("image,dog,cat,age\nb/2.JPG,1,0,7", {"label_column": "dog+cat"}, "dog")],
 )  # fmt: skip
 def test_settings_pick_the_columns(listed, text, settings, label):
@@ -134,12 +139,19 @@ def test_a_column_that_does_not_exist_is_named(listed, text):
 @pytest.mark.parametrize(
     ("text", "words"),
     [("1.jpg,x", "names several images"), ("/p/3.jpg,x\n/q/3.jpg,y", "line 2.* as '/p/3.jpg' does"),
+     ("image1,image2\ncat/1.jpg,dog/1.jpg", "Choose one with key_column"),
      ("before,after\ncat/1.jpg,dog/1.jpg", "Choose one with key_column"), ("4.jpg,x", r"such as cat/1.jpg.*'x'\)$")],
 )  # fmt: skip
 def test_no_image_is_guessed(tmp_path, text, words):
     write_files(tmp_path, dict.fromkeys(["set/cat/1.jpg", "set/dog/1.jpg", "set/dog/3.jpg"], JPEG) | {"a.csv": text})
     with pytest.raises(UsageError, match=words):
         opened(f"{tmp_path}/a.csv::{tmp_path}/set")
+
+
+def test_rows_of_another_folder_do_not_label_images_of_the_same_names(tmp_path):
+    write_tar(tmp_path / "a.tar", {f"cat/{number}.jpg": JPEG for number in range(3)})
+    (tmp_path / "a.csv").write_text("cat/0.jpg,cat\ndog/1.jpg,dog\ndog/2.jpg,dog")
+    assert items(f"{tmp_path}/a.csv::{tmp_path}/a.tar")[1:] == [("dog/1.jpg", "dog"), ("dog/2.jpg", "dog")]
 
 
 def task(image, *choices):

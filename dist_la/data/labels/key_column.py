@@ -61,7 +61,10 @@ def find_key_column(table: Cells, keys: Sequence[str], wanted: str | None, sourc
         if max(counts, default=0) > most:
             most = max(counts)
             best = [each for each, count in zip(found, counts, strict=True) if count > 0.9 * most]
-        if best and 2 * most >= len(best[0][1]):
+        ids = best[0][1] if best else []
+        # If some paths name images with their folders, the folders of the others must count too.
+        has_folders = not (ignored_parts or by_ending) and any(id >= 0 and "/" in keys[id] for id in ids)
+        if best and (2 * most >= len(ids) or has_folders):
             break
     if not best:
         raise NoKeyColumn(
@@ -72,9 +75,10 @@ def find_key_column(table: Cells, keys: Sequence[str], wanted: str | None, sourc
     rivals = [first, *(each for each, ids in others if each.table is first.table and ids != its_ids)]
     if len(rivals) == 1:
         return first
-    for heading, each, row in product((*PATH_COLUMNS, "id"), rivals, top):
-        if column_name(cell_at(row, each.column)) == heading:
-            return each
+    for heading in (*PATH_COLUMNS, "id"):
+        headed = [each for each in rivals if any(column_name(cell_at(row, each.column)) == heading for row in top)]
+        if len(headed) == 1:  # `image1` beside `image2` decides nothing
+            return headed[0]
     columns = describe_columns(table.header or top[1], top[-1], [each.column for each in rivals])
     raise UsageError(f"several columns of {table.name} name images: {columns}. Choose one with key_column")
 

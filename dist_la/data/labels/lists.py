@@ -36,13 +36,13 @@ class LabelList:
 
 @dataclass(frozen=True)
 class ListFile:
-    """A list that has been read, but not yet held against its source."""
+    """A list that has been read, but whose cells have not yet been matched to a source's images."""
 
     table: Cells
     reading: ReadingSettings
 
     def find_in(self, keys: Sequence[str], source: str) -> tuple[LabelList, np.ndarray]:
-        """The list with the `keys` of `source` for its cells, and each one's position among those, or ABSENT."""
+        """Match the rows to the `keys` of `source`. Returns their labels, and their positions in `keys` or ABSENT."""
         key_column = find_key_column(self.table, keys, self.reading.key_column, source)
         table = _below_header(key_column, self.reading)
         names, problem = _labels(table, key_column.column, self.reading)
@@ -114,12 +114,13 @@ def _labels(table: Cells, key_column: int, reading: ReadingSettings) -> tuple[li
     others = [at for at, cells in enumerate(columns) if at != key_column and not _is_no_label(cells, at, header[at])]
     bits = [at for at in others if table.header and all(cell.lower() in _BITS for cell in columns[at] if cell)]
     if len(bits) > 1 and (names := _one_hot([header[at] for at in bits], [columns[at] for at in bits])):
-        header[bits[0]], columns[bits[0]] = "+".join(header[at] for at in bits), names
-        others = [at for at in others if at not in bits[1:]]
+        others = [*(at for at in others if at not in bits), len(columns)]
+        header, columns = [*header, "+".join(header[at] for at in bits)], [*columns, names]
     # `3 train` is a class and its split, but `freight train` may not be.
     if len(others) > 1 and (not are_words or all(map(_NUMBER.fullmatch, filter(None, columns[others[0]])))):
         others = [at for at in others if not {cell.lower() for cell in set(columns[at])} <= SPLITS | {""}]
-    named = [at for usual in _LABEL_HEADINGS for at, heading in enumerate(header) if column_name(heading) == usual]
+    headed = ([at for at, heading in enumerate(header) if column_name(heading) == usual] for usual in _LABEL_HEADINGS)
+    named = next((found for found in headed if len(found) == 1), [])  # `class_1` beside `class_2` is not the label
     none, shown = [""] * len(rows), describe_columns(header, [cells[0] for cells in columns])
     if wanted and (column := column_named(wanted, [header])) is not None:
         return _as_names(columns[column], reading), None

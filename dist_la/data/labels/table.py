@@ -123,17 +123,18 @@ def _is_rows(text: str, separator: str) -> bool:
     return bool(_HOLDS_KEY.search(text)) or (separator in text and text.endswith("\n"))
 
 
+def holds_bytes(column: Any) -> bool:
+    """Whether a column, as Parquet stores it, has raw bytes rather than text or numbers."""
+    return bool(column.physical_type.endswith("BYTE_ARRAY") and column.logical_type.type == "NONE")
+
+
 def _parquet_records(file: File) -> list[dict[str, Any]]:
     """The rows without their bytes, and with names in place of the numbers of declared classes."""
     from pyarrow import parquet
 
     with open_file(file) as stream:
         stored = parquet.ParquetFile(stream)
-        plain = [
-            each.path
-            for each in stored.schema
-            if each.physical_type != "BYTE_ARRAY" or each.logical_type.type != "NONE"
-        ]
+        plain = [column.path for column in stored.schema if not holds_bytes(column)]
         records: list[dict[str, Any]] = stored.read(plain, use_threads=False).to_pylist()
     for column, classes in declared_classes(stored.schema_arrow).items():
         names = dict(enumerate(classes))

@@ -23,12 +23,9 @@ _THREADS = 16  # they hide the latency of network storage
 class Folder(Shard):
     """`file` stands for the folder itself. An image's checksum is its modification time, or a hash of its version."""
 
+    block = 1
     keys: Sequence[str] = ()  # the paths to list, from the folder unless they are absolute
     listing: Mapping[str, tuple[int, str]] = field(default_factory=dict)  # of a remote folder: sizes and versions
-
-    @property
-    def block(self) -> int:
-        return 1
 
     def scan(self, reading: ReadingSettings) -> Samples:
         places = np.zeros(len(self.keys), PLACE)
@@ -48,18 +45,15 @@ class Folder(Shard):
         return [zlib.crc32(each) for each in self.read(places[::step], self.keys[::step]) if isinstance(each, bytes)]
 
     def _measure(self, places: np.ndarray, start: int, stop: int) -> None:
-        statuses = self._statuses(self.keys[start:stop])  # a missing file is named when it is read
+        statuses = list(map(self._status, self.keys[start:stop]))  # a missing file is named when it is read
         places["size"][start:stop] = [status.st_size if status else 0 for status in statuses]
         places["checksum"][start:stop] = [abs(status.st_mtime_ns) % 2**64 if status else 0 for status in statuses]
 
-    def _statuses(self, keys: Iterable[str]) -> list[os.stat_result | None]:
-        statuses: list[os.stat_result | None] = []
-        for key in keys:
-            try:
-                statuses.append(os.stat(self._path(key)))  # noqa: PTH116 (pathlib is several times slower)
-            except OSError:
-                statuses.append(None)
-        return statuses
+    def _status(self, key: str) -> os.stat_result | None:
+        try:
+            return os.stat(self._path(key))  # noqa: PTH116 (pathlib is several times slower)
+        except OSError:
+            return None
 
     def read(self, places: np.ndarray, keys: Iterable[str]) -> Iterator[Content]:
         if not self.file.is_remote:
@@ -79,9 +73,8 @@ class Folder(Shard):
         url = join(self.file.location, key)
         if not size and not is_http(url):
             return Unreadable("it is empty or does not exist")
-        file = File(
-            url, self.describe(key), size, identity=f"{url} {version}" if version else "", cache=self.file.cache
-        )
+        identity = f"{url} {version}" if version else ""
+        file = File(url, self.describe(key), size, identity=identity, cache=self.file.cache)
         try:
             content = fetch_small(file, MAX_IMAGE_BYTES)
         except Refused as error:
@@ -98,7 +91,7 @@ class Folder(Shard):
             pairs = zip(keys, places["checksum"].tolist(), strict=True)
             identities = [f"{self.file.location} {key} {version}" if version else "" for key, version in pairs]
         else:
-            statuses = self._statuses(keys)  # now, since the files may have changed since they were listed
+            statuses = list(map(self._status, keys))  # now, since the files may have changed since they were listed
             wait_for_next_tick(max((status.st_ctime_ns for status in statuses if status), default=0))
             identities = [local_identity(key, each) if each else "" for key, each in zip(keys, statuses, strict=True)]
         return np.array([digest_of(os.fsencode(each)) if each else 0 for each in identities], np.uint64)

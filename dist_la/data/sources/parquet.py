@@ -1,7 +1,6 @@
 """Parquet files with an image's bytes in each row, as Hugging Face's `datasets` writes them."""
 
 import io
-import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,6 +14,7 @@ import numpy as np
 from dist_la.config.data import ReadingSettings
 from dist_la.data.images.decode import Unreadable
 from dist_la.data.labels.class_names import PATH_COLUMNS, column_name, declared_classes
+from dist_la.data.labels.table import holds_bytes
 from dist_la.data.sources.shard import PLACE, WHOLE_GROUPS, Content, Samples, Shard
 from dist_la.data.transport.streams import open_file, require_unchanged
 from dist_la.errors import UsageError
@@ -33,10 +33,7 @@ class Parquet(Shard):
 
     SUFFIXES = (".parquet",)
     KNOWS_SIZES = False
-
-    @property
-    def block(self) -> int:
-        return WHOLE_GROUPS
+    block = WHOLE_GROUPS
 
     def scan(self, reading: ReadingSettings) -> Samples:
         footer = self._read_footer()
@@ -79,11 +76,12 @@ class Parquet(Shard):
             metadata = _parse_footer(self._read_footer())
             if not (images := _image_columns(metadata)) or not metadata.num_rows:
                 return not images
-            chunks = {
-                chunk.path_in_schema: chunk for chunk in map(metadata.row_group(0).column, range(metadata.num_columns))
-            }
-            stored = [chunks.get(f"{name}.bytes") for name in images]
-            return all(chunk and chunk.statistics and not chunk.statistics.num_values for chunk in stored)
+            groups = map(metadata.row_group, range(metadata.num_row_groups))
+            return all(
+                chunk.path_in_schema.endswith(".bytes") and chunk.statistics and not chunk.statistics.num_values
+                for group in groups
+                for chunk in map(group.column, images.values())
+            )
 
     def stamps(self, places: np.ndarray, keys: Iterable[str]) -> np.ndarray:
         """Each column of a row is another image."""
@@ -91,8 +89,7 @@ class Parquet(Shard):
         return np.where(stamps, stamps + ((places["column"].astype(np.uint64) + 1) << 40), 0)
 
     def _read_footer(self) -> bytes:
-        if not self.file.has_ranges:
-            raise UsageError(f"{self.file.name} needs a server that answers range requests. Download it first")
+        self.file.require_ranges()
         with open_file(replace(self.file, cache=None), ahead=8) as stream:
             stream.seek(max(0, self.file.size - 8))
             end = stream.read(8)
@@ -163,30 +160,28 @@ def _open(stream: Any, footer: bytes) -> Any:
 
 @dataclass(frozen=True)
 class _Columns:
-    """The columns that are used."""
+    """The columns of a Parquet file that hold its images, their paths and their labels."""
 
     image: int  # the position of the images' bytes among the columns as they are stored
     path: str | None
     label: str | None
     classes: list[str]  # the names that the labels count through, if the file has them
     problem: str | None  # why there is no label
-    unused: Counter[str]
+    unused: Counter[str]  # how many images each other column of images holds
 
     @classmethod
     def choose(cls, metadata: Any, reading: ReadingSettings, shard: str) -> "_Columns":
         schema = metadata.schema.to_arrow_schema()
-        stored = [metadata.schema.column(number).path for number in range(metadata.num_columns)]
+        stored = [column.path for column in metadata.schema]
         images = _image_columns(metadata)
         usual = [name for name in images if len(images) == 1 or name in _USUAL_IMAGE_COLUMNS]
         image = reading.image_column or (usual[0] if len(usual) == 1 else None)
         if not images:
-            raise UsageError(
-                f"{shard} has no column of image bytes. If it lists paths, name it as FILE.parquet::FOLDER"
-            )
+            raise UsageError(f"{shard} has no column of image bytes. Name a list of paths as FILE.parquet::FOLDER")
         if image not in images:
             raise UsageError(f"{shard} has images in {', '.join(images)}. Choose one of these with image_column")
-        unused = Counter({f"in the column {name} (choose with `image_column`)": metadata.num_rows for name in images})
-        del unused[f"in the column {image} (choose with `image_column`)"]
+        others = [f"in the column {name} (choose with `image_column`)" for name in images if name != image]
+        unused = Counter(dict.fromkeys(others, metadata.num_rows))
         paths = [f"{image}.path", *(name for name in schema.names if column_name(name) in PATH_COLUMNS)]
         path = next((name for name in paths if name in stored and name not in images), None)
 
@@ -199,14 +194,14 @@ class _Columns:
             problem = f"the column {label} of {shard} holds several values, and an image can have only one label"
         elif len(labels) > 1 and label != "label" and not reading.label_column:
             problem = f"{shard} has labels in {', '.join(labels)}. Choose one of these with label_column"
-        position = stored.index(image if image in stored else f"{image}.bytes")
-        return cls(position, path, None if problem else label, classes.get(label or "", []), problem, unused)
+        return cls(images[image], path, None if problem else label, classes.get(label or "", []), problem, unused)
 
 
-def _image_columns(metadata: Any) -> list[str]:
-    """The columns of bytes, and those in which `datasets` keeps an image's `bytes` and `path`."""
-    types = {each.name: str(each.type) for each in metadata.schema.to_arrow_schema()}
-    return [name for name, kind in types.items() if re.fullmatch(r"\w*binary.*|struct<.*\bbytes: \w*binary.*", kind)]
+def _image_columns(metadata: Any) -> dict[str, int]:
+    """Where each column of images has its bytes among the stored columns. `datasets` keeps them in a field, `bytes`."""
+    stored = {column.path: number for number, column in enumerate(metadata.schema) if holds_bytes(column)}
+    names = metadata.schema.to_arrow_schema().names
+    return {name: stored[path] for name in names for path in (name, f"{name}.bytes") if path in stored}
 
 
 def _class_names(labels: Sequence[Any], classes: Sequence[str], shard: str) -> tuple[list[str | None], str | None]:

@@ -2,12 +2,12 @@
 
 import os
 import re
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import compress
+from itertools import compress, count
 from pathlib import Path
 
 from dist_la.config import absolute_path
@@ -175,7 +175,7 @@ def _resolve_images(location: str) -> Resolved:
     if is_remote(location) and not _is_folder(location):
         urls = expand_braces(location)
         if kind := _kind_named_by(urls[0]):  # then nothing need be listed
-            return _with_counts(Resolved(_look_at_all(kind, urls)), None)
+            return _with_counts(Resolved(_look_at_all(kind, urls)), whole_folder=None)
     elif is_http(location) and len(splits := read_manifest(location)) == 1:  # then no index page is needed
         (counts,) = splits.values()
         return Resolved(_look_at_all(Tar, list(counts)), counts=counts)
@@ -210,7 +210,7 @@ def _choose_files(listing: Listing, source: str) -> Resolved:
             raise UsageError(f"{source} holds features from `embed`, but this command needs the images themselves")
         for path in others[:1000]:
             _refuse_other_formats(path, f"{source} holds no images. Its {path}")
-        found = ", ".join(f"{count} {suffix}" for suffix, count in count_suffixes(others).most_common(8)) or "nothing"
+        found = ", ".join(f"{number} {suffix}" for suffix, number in count_suffixes(others).most_common(8)) or "nothing"
         raise Refused(f"{source} holds no images, and no tar, zip or Parquet files. It has {found}")
     rest = [path for path in others if _kind_of(path) is not kind and not path.endswith((MANIFEST, PACK_INDEX))]
     if is_remote(root) and not by_http(root):
@@ -221,11 +221,8 @@ def _choose_files(listing: Listing, source: str) -> Resolved:
 
 
 def _look_at_all(kind: type[Shard], locations: list[str]) -> list[Shard]:
-    pool = ThreadPoolExecutor(_THREADS)
-    try:
-        return [kind(file) for file in pool.map(look_at, locations, range(len(locations)))]
-    finally:
-        pool.shutdown(cancel_futures=True)
+    with ThreadPoolExecutor(_THREADS) as pool:  # at the first failure, `map` cancels the rest
+        return list(pool.map(lambda location, number: kind(look_at(location, number)), locations, count()))
 
 
 def _refuse_unfinished(folder: str) -> None:
@@ -233,7 +230,7 @@ def _refuse_unfinished(folder: str) -> None:
 
 
 def _with_counts(found: Resolved, whole_folder: list[str] | None) -> Resolved:
-    """Add the manifests' counts. If the shards are all of a folder, with these paths, none may be missing."""
+    """Add the manifests' counts. With the paths of a `whole_folder`, also find missing shards and mixed splits."""
     locations = {shard.file.location for shard in found.shards}
     folders = {folder for folder, name in map(split, locations) if name.lower().endswith(Tar.SUFFIXES)}
     for folder in folders:
@@ -251,4 +248,4 @@ def _with_counts(found: Resolved, whole_folder: list[str] | None) -> Resolved:
         found = replace(found, mixed_splits=next((sorted(each) for each in (splits, named) if len(each) > 1), ()))
         if missing := sorted({location for counts in splits.values() for location in counts} - locations):
             raise UsageError(f"{MANIFEST} lists {len(missing)} shards that are missing, such as {redact(missing[0])}")
-    return replace(found, counts={location: count for counts in splits.values() for location, count in counts.items()})
+    return replace(found, counts=dict(ChainMap(*splits.values())))

@@ -60,6 +60,7 @@ class Shard(ABC):
 
     SUFFIXES: ClassVar[tuple[str, ...]] = ()
     KNOWS_SIZES: ClassVar[bool] = True  # or else an image's size is a mean, which changes with its neighbours
+    block: ClassVar[int | None] = None  # how many neighbouring images must be read together, if not any number
     file: File
     header: bytes = b""  # as `scan` found it
 
@@ -70,11 +71,6 @@ class Shard(ABC):
     @abstractmethod
     def read(self, places: np.ndarray, keys: Iterable[str]) -> Iterator[Content]:
         """The bytes of these images, whose offsets rise. A shard that has changed since `scan` ends the job."""
-
-    @property
-    def block(self) -> int | None:
-        """How many neighbouring images must be read together, or None if any number may be."""
-        return None
 
     @property
     def is_stream(self) -> bool:

@@ -50,17 +50,15 @@ class Zip(Shard):
         return Samples(keys, [None] * len(keys), table, "shard", passed_over=count_suffixes(others), checksum=checksum)
 
     def _directory(self) -> list[zipfile.ZipInfo]:
-        if not self.file.has_ranges:
-            raise UsageError(f"{self.file.name} needs a server that answers range requests. Download it first")
+        self.file.require_ranges()
         try:
             with open_file(self.file, ahead=1 << 16) as stream:
                 try:  # macOS and Linux write names in UTF-8 without saying so
-                    members = zipfile.ZipFile(stream, metadata_encoding="utf-8").infolist()
+                    return zipfile.ZipFile(stream, metadata_encoding="utf-8").infolist()
                 except UnicodeDecodeError:
-                    members = zipfile.ZipFile(stream).infolist()
+                    return zipfile.ZipFile(stream).infolist()
         except (zipfile.BadZipFile, UnicodeDecodeError, NotImplementedError) as error:
             raise UsageError(f"{self.file.name} is cut short, corrupt or not a zip file ({error})") from None
-        return members
 
     def read(self, places: np.ndarray, keys: Iterable[str]) -> Iterator[Content]:
         spans = read_spans(self.file, places["offset"].tolist(), places["stop"].tolist())

@@ -1,9 +1,10 @@
 """Follow a route: the bytes of each image, in the order that the plan hands them on."""
 
+from collections import deque
 from collections.abc import Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
-from itertools import chain
+from itertools import chain, islice, pairwise
 
 import numpy as np
 
@@ -14,11 +15,12 @@ from dist_la.data.sources.shard import Content
 from dist_la.data.stream.plan import Route
 
 Item = tuple[int, Content]
+Items = Generator[Item, None, None]
 _FILES_AT_ONCE = 64
 _AHEAD_BYTES, _AHEAD_READS = 128 << 20, 16  # how far remote reads run ahead of their use
 
 
-def read(index: Index, route: Route) -> Generator[Item, None, None]:
+def read(index: Index, route: Route) -> Items:
     """Yield ids and contents. A missing file is one unreadable image; a shard that fails ends the job."""
     ids, blocks = route.ids, route.blocks
     if index.block == 1:  # any order of reading is as good as another, so nothing need wait in memory
@@ -32,80 +34,62 @@ def read(index: Index, route: Route) -> Generator[Item, None, None]:
             yield int(ids[position]), waiting.pop(position)
 
 
-def _read_blocks(index: Index, ids: np.ndarray, blocks: np.ndarray) -> Generator[Item, None, None]:
-    """Positions in `ids`, with their contents. Each block advances by one image whenever its turn comes."""
+def _read_blocks(index: Index, ids: np.ndarray, blocks: np.ndarray) -> Items:
+    """Positions in `ids`, with their contents. Each block advances by one image whenever its turn comes.
+
+    The ids that share a block and a shard make one read, so that one request fetches them.
+    """
     if not len(ids):
         return
-    reads = _Reads(index, ids, blocks)
-    opened: dict[int, Iterator[Item]] = {}
-    left = np.diff(reads.bounds).tolist()
+    names = blocks * (len(index.shards) + 1) + index.places["shard"][ids] + 1
+    _, first, inverse = np.unique(names, return_index=True, return_inverse=True)
+    read_of = np.argsort(np.argsort(first))[inverse]  # the reads are numbered as they are first needed
+    positions, left = np.lexsort((index.places["offset"][ids], read_of)), np.bincount(read_of).tolist()
+    reads = (_read_together(index, ids, positions[start:stop]) for start, stop in pairwise(np.cumsum([0, *left])))
+    if index.shards[0].file.is_remote and not index.is_stream:
+        most_ahead = 2 if index.block == 1 else _AHEAD_READS  # a folder has threads of its own
+        reads = _started_ahead(reads, np.bincount(read_of, index.places["size"][ids]), most_ahead)
+    opened: dict[int, Items] = {}
     try:
-        for number in _each(reads.of_position):
+        for number in _each(read_of):
             if number not in opened:
-                opened[number] = reads.open(number)
+                opened[number] = next(reads)
             item = next(opened[number])
             left[number] -= 1
             if not left[number]:
-                del opened[number]
-                reads.finish(number)
+                opened.pop(number).close()
             yield item
     finally:
-        reads.close()
+        for each in (reads, *opened.values()):
+            each.close()
 
 
-class _Reads:
-    """Groups the ids that share a block and a shard into one read, so that one request fetches them.
+def _read_together(index: Index, ids: np.ndarray, positions: np.ndarray) -> Items:
+    """These `positions` in `ids`, which lie in one shard, with their contents."""
+    places = index.places[ids[positions]]
+    if (shard := places["shard"][0]) == ABSENT:
+        yield from ((position, Unreadable("it is missing, or has changed")) for position in positions.tolist())
+    else:
+        contents = index.shards[shard].read(places, map(index.key, ids[positions].tolist()))
+        yield from zip(positions.tolist(), contents, strict=False)
 
-    The reads are numbered in the order in which they are first needed.
-    """
 
-    def __init__(self, index: Index, ids: np.ndarray, blocks: np.ndarray) -> None:
-        self._index, self._ids = index, ids
-        names = blocks * (len(index.shards) + 1) + index.places["shard"][ids] + 1
-        _, first, inverse = np.unique(names, return_index=True, return_inverse=True)
-        self.of_position = np.argsort(np.argsort(first))[inverse]
-        self._positions = np.lexsort((index.places["offset"][ids], self.of_position))
-        self.bounds = np.concatenate([[0], np.cumsum(np.bincount(self.of_position))])
-        self._bytes_before = np.concatenate([[0], np.cumsum(np.bincount(self.of_position, index.places["size"][ids]))])
-        self._running: dict[int, Generator[Item, None, None]] = {}
-        self._first_items: dict[int, Future[Item]] = {}
-        self._started = 0
-        runs_ahead = index.shards[0].file.is_remote and not index.is_stream
-        self._most_ahead = 2 if index.block == 1 else _AHEAD_READS  # a folder has threads of its own
-        self._pool = ThreadPoolExecutor(self._most_ahead) if runs_ahead else None
+def _started_ahead(reads: Iterator[Items], sizes: np.ndarray, most_ahead: int) -> Generator[Items, None, None]:
+    """The same reads, while threads ask the coming ones for their first image, which makes them fetch their bytes."""
+    pool, ends, coming = ThreadPoolExecutor(most_ahead), np.cumsum(sizes), deque[tuple[Future[Item], Items]]()
+    try:
+        for number, end in enumerate(ends):
+            within_budget = int(np.searchsorted(ends, end + _AHEAD_BYTES, "right")) - number
+            num_started = min(max(2, within_budget), 1 + most_ahead)
+            coming += [(pool.submit(next, each), each) for each in islice(reads, num_started - len(coming))]
+            yield _continued(*coming.popleft())
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
 
-    def open(self, number: int) -> Iterator[Item]:
-        if not self._pool:
-            return self._running.setdefault(number, self._items(number))
-        # Asking for a read's first image makes it fetch its bytes, which other threads do for the coming reads.
-        within_budget = np.searchsorted(self._bytes_before, self._bytes_before[number + 1] + _AHEAD_BYTES, "right") - 1
-        stop = min(max(number + 2, within_budget), number + 1 + self._most_ahead, len(self.bounds) - 1)
-        for coming in range(self._started, stop):
-            self._running[coming] = self._items(coming)
-            self._first_items[coming] = self._pool.submit(next, self._running[coming])
-            self._started += 1
-        first = self._first_items[number].result()
-        del self._first_items[number]
-        return chain([first], self._running[number])
 
-    def finish(self, number: int) -> None:
-        self._running.pop(number).close()
-
-    def close(self) -> None:
-        if self._pool:
-            self._pool.shutdown(wait=False, cancel_futures=True)
-        for number in self._running.keys() - self._first_items.keys():  # another thread may be inside the others
-            self.finish(number)
-
-    def _items(self, number: int) -> Generator[Item, None, None]:
-        positions = self._positions[self.bounds[number] : self.bounds[number + 1]]
-        ids = self._ids[positions]
-        places = self._index.places[ids]
-        if (shard := places["shard"][0]) == ABSENT:
-            yield from ((position, Unreadable("it is missing, or has changed")) for position in positions.tolist())
-        else:
-            contents = self._index.shards[shard].read(places, map(self._index.key, ids.tolist()))
-            yield from zip(positions.tolist(), contents, strict=False)
+def _continued(first: Future[Item], rest: Items) -> Items:
+    yield first.result()
+    yield from rest
 
 
 def _each(array: np.ndarray) -> Iterator[int]:

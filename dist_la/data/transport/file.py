@@ -32,6 +32,10 @@ class File:
     def is_remote(self) -> bool:
         return is_remote(self.location)
 
+    def require_ranges(self) -> None:
+        if not self.has_ranges:
+            raise UsageError(f"{self.name} needs a server that answers range requests. Download it first")
+
     def changed(self) -> UsageError:
         """The error for a file that no longer matches its index."""
         if self.cache:
@@ -47,16 +51,17 @@ class File:
 
 
 def by_http(location: str) -> bool:
+    """Whether its bytes are fetched by plain HTTP requests, and not by a store's driver."""
     return is_http(location) or location.startswith("hf://")
 
 
-def look_at(location: str, number: int = 0) -> File:
+def look_at(location: str, number: int = 0, redirect: str = "") -> File:
     """Find a file's size and version. `number` tells the commands of a `pipe:` apart in messages."""
     name = redact(location)
     if location.startswith("pipe:"):
         return File(location, f"shard {number} of {name}", has_ranges=False)
     if by_http(location):
-        return retrying(name, lambda: _ask_server(location, name))
+        return retrying(name, lambda: _ask_server(location, name, redirect))
     if is_remote(location):
         return listed_file(location, *retrying(name, lambda: stores.look_up(location)))
     try:
@@ -72,11 +77,11 @@ def listed_file(url: str, size: int, version: str) -> File:
     return File(url, redact(url), size, version, version and f"{url} {size} {version}")
 
 
-def _ask_server(url: str, name: str) -> File:
+def _ask_server(url: str, name: str, redirect: str) -> File:
     from dist_la.data.transport import http  # aiohttp takes a while to import
 
     head: list[bytes] = []
-    with closing(http.Response(url, 0, _HEAD_BYTES)) as response:
+    with closing(http.Response(url, 0, _HEAD_BYTES, redirect)) as response:
         response.read_into(head, _HEAD_BYTES)
     # The path may hold a token, so the first bytes stand in for it. Some servers give one ETag to several files.
     identity = response.version and f"{name} {response.size} {response.version} {zlib.crc32(b''.join(head))}"

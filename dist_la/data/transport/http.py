@@ -32,7 +32,7 @@ _SESSION: dict[str, Any] = {
 }
 _SETTLED_SECONDS = 60  # a date can stand for a version only when it is too old to be given to the next one
 _MAX_DEPTH = 32  # of folders, which a server's links can nest for ever
-_redirects: dict[str, str] = {}  # where a URL led when it was last asked for a range; empty if that has expired
+_renewed: dict[str, str] = {}  # for a redirect that may have expired, where its URL led last
 
 
 class Response:
@@ -44,10 +44,12 @@ class Response:
     def __init__(self, url: str, start: int = 0, stop: int | None = None, redirect: str = "") -> None:
         self._loop, self._session = once_per_process("http", _start_session)
         ranged = {"Range": f"bytes={start}-{stop - 1}"} if stop else {}
-        self._answer = self._ask(url, _redirects.get(url, redirect), {"Accept-Encoding": "identity", **ranged})
-        if ranged and self._answer.history:
-            _redirects[url] = str(self._answer.url)
-        self.redirect = _redirects.get(url, "")
+        self.redirect = _renewed.get(redirect, redirect)
+        self._answer = self._ask(url, {"Accept-Encoding": "identity", **ranged})
+        if self._answer.history:
+            self.redirect = str(self._answer.url)
+        if redirect:
+            _renewed[redirect] = self.redirect
         headers = self._answer.headers
         self.is_partial = self._answer.status == 206
         self.is_page = self._answer.content_type == "text/html"
@@ -55,15 +57,15 @@ class Response:
         self.size = int(total) if total.isdecimal() else 0
         self.version = headers.get("ETag") or _settled_date(headers.get("Last-Modified", ""))
 
-    def _ask(self, url: str, redirect: str, headers: dict[str, str]) -> Any:
+    def _ask(self, url: str, headers: dict[str, str]) -> Any:
         with safe_errors():
             address, login = _address(url)
-        if redirect:
-            same_host = urlsplit(redirect)[:2] == urlsplit(address)[:2]
+        if self.redirect:
+            same_host = urlsplit(self.redirect)[:2] == urlsplit(address)[:2]
             try:
-                return self._wait_for(self._get(redirect, headers | login if same_host else headers))
+                return self._wait_for(self._get(self.redirect, headers | login if same_host else headers))
             except Refused:  # a signed address expires
-                _redirects[url] = ""
+                self.redirect = ""
         return self._wait_for(self._get(address, headers | login))
 
     def _wait_for(self, work: Coroutine[Any, Any, Any]) -> Any:

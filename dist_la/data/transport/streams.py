@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
+from itertools import islice
 from typing import IO, Any
 
 from dist_la.data.transport import stores
@@ -14,7 +15,7 @@ from dist_la.data.transport.file import File, by_http, look_at
 from dist_la.data.transport.retry import Busy, retrying
 from dist_la.errors import UsageError
 
-MAX_REQUEST = 128 << 20  # bytes
+_MAX_REQUEST = 128 << 20  # bytes
 _COMMAND_RETRIES = 3  # a command that fails is more often wrong than unlucky
 _MEGABYTE = 1 << 20
 
@@ -46,8 +47,8 @@ def _open_plain(file: File, ahead: int, stop: int | None, strict: bool) -> IO[by
 def read_spans(file: File, starts: Sequence[int], stops: Sequence[int], gzipped: bool = False) -> Iterator[bytes]:
     """The bytes of each span. Spans come in rising order, and those that lie close together are read at once."""
     if file.is_remote and file.has_ranges and not gzipped:
-        for start, stop, spans in _merge_spans(starts, stops, gap=1 << 18, most=MAX_REQUEST):
-            content = fetch(file, start, stop)
+        for start, stop, spans in _merge_spans(starts, stops, gap=1 << 18, most=_MAX_REQUEST):
+            content = _fetch(file, start, stop)
             yield from (content[first - start : last - start] for first, last in spans)
         return
     with open_file(file, gzipped) as stream:
@@ -74,26 +75,22 @@ def _merge_spans(
 
 def read_whole(file: File, limit: int) -> bytes:
     """All of a file that may have up to `limit` bytes."""
-    pieces, size = [], file.size
-    if size <= limit:
-        size = 0
-        with open_file(file, ahead=min(max(file.size, 1), MAX_REQUEST)) as stream:
-            while size <= limit and (piece := stream.read(_MEGABYTE)):
-                pieces.append(piece)
-                size += len(piece)
-    if size > limit:
-        raise UsageError(f"{file.name} is over the limit of {limit:,} bytes")
-    return b"".join(pieces)
+    if file.size <= limit:  # which is 0 if a server has not told it
+        with open_file(file, ahead=min(max(file.size, 1), _MAX_REQUEST)) as stream:
+            content = b"".join(islice(iter(partial(stream.read, _MEGABYTE), b""), limit // _MEGABYTE + 1))
+        if len(content) <= limit:
+            return content
+    raise UsageError(f"{file.name} is over the limit of {limit:,} bytes")
 
 
-def fetch(file: File, start: int, stop: int, strict: bool = False) -> bytes:
+def _fetch(file: File, start: int, stop: int, strict: bool = False) -> bytes:
     """Bytes [start, stop) of a remote file that has ranges, through the node's cache. Fewer at its end."""
     request = partial(_request, file, strict=strict)
     return file.cache.read(file.cache_key, start, stop, request) if file.cache else request(start, stop)
 
 
 def require_unchanged(file: File) -> None:
-    now = look_at(file.location)
+    now = look_at(file.location, redirect=file.redirect)
     if now.size != file.size or (file.version and now.version != file.version):
         raise file.changed()
 
@@ -166,7 +163,7 @@ class _RemoteFile(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         file, start, stop = self._file, self._position, self._position + len(buffer)
         if file.has_ranges:
-            content = fetch(file, start, min(stop, self._stop if start < self._stop else file.size), self._strict)
+            content = _fetch(file, start, min(stop, self._stop if start < self._stop else file.size), self._strict)
         elif file.cache:
             content = file.cache.read(file.cache_key, start, stop, self._read_fully)
         else:
