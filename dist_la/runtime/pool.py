@@ -147,7 +147,7 @@ def _start_launcher(by_fork: bool) -> None:
 
 
 def launch(file: int) -> None:
-    """The launcher's life. A request with a worker's surroundings starts that worker, and one without them ends it."""
+    """Run as the launcher. A request with a worker's surroundings starts that worker, and one without ends it."""
     requests, process_ids = _blocking(socket.socket(fileno=file)), {}
     with _exiting():
         while True:
@@ -167,7 +167,7 @@ def launch(file: int) -> None:
 
 
 def _work(orders: socket.socket, folder: str, environment: dict[str, str]) -> None:
-    """A worker's life. Tasks run side by side, as when a job measures features in the middle of an epoch."""
+    """Run as a worker. Tasks run side by side, as when a job measures features in the middle of an epoch."""
     with _exiting(), showing_messages(warnings_only=True):
         die_with_parent()
         keep_freed_memory()

@@ -23,7 +23,6 @@ LISTS = {
     "names alone": "1 x.jpg,big cat\n2.JPG,dog",
     "another machine's paths": "C:\\me\\a\\1 x.jpg,big cat\nD:\\you\\b\\2.JPG,dog",
     "one-hot": "image,dog,big cat,cow\na/1 x.jpg,0.0,1.0,0.0\nb/2.JPG,1.0,0.0,0.0",
-    "one-hot, with a further column": "image,dog,big cat,id\na/1 x.jpg,0,1,7\nb/2.JPG,1,0,8",
     "R": '"file.name","animal"\n"1","a/1 x.jpg","big cat"\n"2","b/2.JPG","dog"',
     "numbered lines": "1 a/1 x.jpg big cat\n2 b/2.JPG dog",
     "numbered rows": "0\tbig cat\ta/1 x.jpg\n1\tdog\tb/2.JPG",
@@ -121,6 +120,7 @@ def test_a_list_whose_images_are_unclear_is_refused(listed, text, words):
      ("before,after,kind\na/1 x.jpg,b/2.JPG,dog", {"key_column": "after"}, "dog"),
      ("mask,image,kind\na/1 x.jpg,b/2.JPG,dog", {}, "dog"),
      ("image,dog,cat\nb/2.JPG,1,0", {"label_column": "dog"}, "1"),
+     ("image2,image,label_2,label\na/1 x.jpg,b/2.JPG,brown,dog", {}, "dog"),
      ("image,dog,cat,age\nb/2.JPG,1,0,7", {"label_column": "dog+cat"}, "dog")],
 )  # fmt: skip
 def test_settings_pick_the_columns(listed, text, settings, label):

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from functools import partial
 from subprocess import PIPE
 
 import numpy as np
@@ -146,6 +147,18 @@ def test_a_packed_set_opens_unread_and_an_epoch_takes_a_request_a_shard_on_few_c
     for number in range(4):
         assert len(epoch(index, number=number)) == 101
     assert len(web.requests) == 4 * 3 and web.connections <= 1 and sum(web.sent) <= 4 * size
+
+
+def leading_to(server, target, request):
+    return (302, {"Location": target}, b"") if "latest" in request.path else type(server).answer(server, request)
+
+
+def test_a_url_that_now_leads_elsewhere_is_followed_there_when_it_is_opened_again(web, tmp_path):
+    web.root = tmp_path
+    for version in ("1", "2"):
+        write_tar(tmp_path / f"{version}.tar", {"a.jpg": version.encode()})
+        web.answer = partial(leading_to, web, f"/{version}.tar")
+        assert contents(f"{web.url}/latest.tar") == {"a.jpg": version.encode()}
 
 
 def test_a_shard_that_is_replaced_under_the_index_of_pack_is_scanned(data, web, tmp_path):

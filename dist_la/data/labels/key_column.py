@@ -13,8 +13,8 @@ from functools import cache
 from itertools import dropwhile, islice, product
 from urllib.parse import unquote
 
-from dist_la.data.labels.class_names import PATH_COLUMNS, column_name
-from dist_la.data.labels.table import Cells, cell_at, column_named, describe_columns, is_image_key
+from dist_la.data.labels.class_names import PATH_COLUMNS
+from dist_la.data.labels.table import Cells, cell_at, column_named, describe_columns, is_headed, is_image_key
 from dist_la.errors import UsageError
 
 ABSENT, SEVERAL = -1, -2  # in place of an image's position
@@ -75,18 +75,17 @@ def find_key_column(table: Cells, keys: Sequence[str], wanted: str | None, sourc
     rivals = [first, *(each for each, ids in others if each.table is first.table and ids != its_ids)]
     if len(rivals) == 1:
         return first
-    for heading in (*PATH_COLUMNS, "id"):
-        headed = [each for each in rivals if any(column_name(cell_at(row, each.column)) == heading for row in top)]
-        if len(headed) == 1:  # `image1` beside `image2` decides nothing
-            return headed[0]
+    for usual, each, row in product((*PATH_COLUMNS, "id"), rivals, top):
+        if is_headed(cell_at(row, each.column), usual):
+            return each
     columns = describe_columns(table.header or top[1], top[-1], [each.column for each in rivals])
     raise UsageError(f"several columns of {table.name} name images: {columns}. Choose one with key_column")
 
 
-def paths_in_folder(table: Cells, wanted: str | None, exists: Callable[[str], bool], is_quick: bool) -> list[str]:
+def paths_in_folder(table: Cells, wanted: str | None, exists: Callable[[str], bool], is_cheap: bool) -> list[str]:
     """The cells that are paths in a folder, judged by a few of each column, so that the folder need not be listed.
 
-    If `exists` is quick, accents are spelt as on the disk: macOS spells them in another way than other systems.
+    If calling `exists` is cheap, accents are respelt as they are stored, since macOS encodes them in its own way.
     """
     paths = []
     for layout, column, _ in _candidates(table, wanted):
@@ -95,7 +94,7 @@ def paths_in_folder(table: Cells, wanted: str | None, exists: Callable[[str], bo
         below = dropwhile(lambda cell: not is_image_key(cell), cells)
         if any(cell and "." not in cell and cell not in cells[:1] for cell in below):
             continue  # some lack their suffix, which only a listing can supply
-        if is_quick:
+        if is_cheap:
             named = [path if path.isascii() else _as_stored(path, exists) for path in named]
         for spelt in (named, [path.lstrip("/") for path in named]):  # Places' lists start their relative paths with /
             if any(map(exists, spelt[:: max(1, len(spelt) // 20)])):
@@ -111,7 +110,7 @@ def _as_stored(path: str, exists: Callable[[str], bool]) -> str:
 def _candidates(table: Cells, wanted: str | None) -> Iterator[tuple[Cells, int, list[str]]]:
     """The columns that may hold the keys, each with a sample of its cells.
 
-    Between spaces, only the source can tell a row's number or label before the path from a word of the path.
+    In a list with spaces, the words before a file name may be columns or part of the path, so both are offered.
     """
     layouts = [table]
     for count in (1, 2):

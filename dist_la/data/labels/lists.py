@@ -15,7 +15,15 @@ import numpy as np
 from dist_la.config.data import ReadingSettings
 from dist_la.data.labels.class_names import PATH_COLUMNS, SPLITS, column_name
 from dist_la.data.labels.key_column import ABSENT, SEVERAL, TOP_ROWS, KeyColumn, find_key_column
-from dist_la.data.labels.table import Cells, cell_at, column_named, describe_columns, is_image_key, read_cells
+from dist_la.data.labels.table import (
+    Cells,
+    cell_at,
+    column_named,
+    describe_columns,
+    is_headed,
+    is_image_key,
+    read_cells,
+)
 from dist_la.errors import UsageError
 
 SUFFIXED = re.compile(r"\.[A-Za-z]\w*(#\d+)?$")  # finds the suffix of any file
@@ -119,8 +127,7 @@ def _labels(table: Cells, key_column: int, reading: ReadingSettings) -> tuple[li
     # `3 train` is a class and its split, but `freight train` may not be.
     if len(others) > 1 and (not are_words or all(map(_NUMBER.fullmatch, filter(None, columns[others[0]])))):
         others = [at for at in others if not {cell.lower() for cell in set(columns[at])} <= SPLITS | {""}]
-    headed = ([at for at, heading in enumerate(header) if column_name(heading) == usual] for usual in _LABEL_HEADINGS)
-    named = next((found for found in headed if len(found) == 1), [])  # `class_1` beside `class_2` is not the label
+    named = [at for usual in _LABEL_HEADINGS for at, heading in enumerate(header) if is_headed(heading, usual)]
     none, shown = [""] * len(rows), describe_columns(header, [cells[0] for cells in columns])
     if wanted and (column := column_named(wanted, [header])) is not None:
         return _as_names(columns[column], reading), None
@@ -136,7 +143,7 @@ def _labels(table: Cells, key_column: int, reading: ReadingSettings) -> tuple[li
 
 
 def _join_words(rows: list[list[str]], start: int, is_one_name: bool) -> list[list[str]]:
-    """Make one cell of a name's words, which follow `start`. If every row has as many, they may be columns."""
+    """Join the words of a class name, from `start` on, unless all rows have equally many: those may be columns."""
     tails = {tuple(row[start:]) for row in rows} - {()}
     if len(set(map(len, tails))) < 2 and not is_one_name:
         return rows

@@ -26,7 +26,7 @@ def require_labels(data: Labelled) -> None:
     if not data.classes:
         raise UsageError(
             f"{data.source} has no labels. Use a folder per class, a list of `path label`, or .cls files. "
-            "For labels in a shard's .json files, set label_field"
+            "For another column of a list, set label_column, and for labels in .json files, label_field"
         )
     if len(missing := np.flatnonzero(data.labels == UNLABELLED)):
         raise UsageError(

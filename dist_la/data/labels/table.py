@@ -39,6 +39,11 @@ def cell_at(cells: list[str], column: int | None) -> str:
     return unescaped(cells[column]) if column is not None and column < len(cells) else ""
 
 
+def is_headed(heading: str, usual: str) -> bool:
+    """`File name` is the `usual` heading `filename`, but `class_2` is not `class`: it is one column of several."""
+    return re.sub(r"[\W_]", "", heading.lower()) == usual
+
+
 def column_named(name: str, rows: Sequence[list[str]]) -> int | None:
     """The column that has this number, counted from 1, or else this heading in one of the `rows`."""
     if re.fullmatch(r"[1-9]\d{0,5}", name) and int(name) <= max(map(len, rows)):

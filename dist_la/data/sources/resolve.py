@@ -48,6 +48,8 @@ _THREADS = 16  # they hide the latency of network storage
 
 @dataclass(frozen=True)
 class Resolved:
+    """What a source names, before any of its shards is read."""
+
     shards: list[Shard]
     listed: LabelList | None = None  # the labels of a folder's images, if its inner folders are not the classes
     list_file: ListFile | None = None  # chooses and labels among the images of shards, once these are known
@@ -118,7 +120,7 @@ def _refuse_other_formats(name: str, shown: str) -> None:
 
 
 def _resolve_list(list_file: ListFile, images: str, names_folder: bool) -> Resolved:
-    """A list whose keys are paths in the folder `images`, or else the keys of that source."""
+    """Find a list's images, in the folder or other source `images`. `names_folder`: the user gave it after `::`."""
     if found := None if _is_folder(images) else _resolve_images(images):
         if _has_only_paths(found.shards[0]):
             return _resolve_list(list_file, split(found.shards[0].file.location)[0], names_folder)
@@ -166,7 +168,7 @@ def _is_folder(location: str) -> bool:
 
 
 def _resolve_images(location: str) -> Resolved:
-    """A source that is not a list."""
+    """Find the shards, or the folder of images, of a source that is not a list."""
     inner = re.fullmatch(r"(.*?\.zip)/+(.*?)/*", location, re.IGNORECASE)
     if inner and not location.startswith("pipe:") and (is_remote(location) or os.path.isfile(inner[1])):  # noqa: PTH113
         return replace(_resolve_images(inner[1]), inner_folder=inner[2] or None)

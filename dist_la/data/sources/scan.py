@@ -49,7 +49,7 @@ def without_indexing_remote() -> Iterator[None]:
 
 
 def folder_tables(folder: Folder, listed: LabelList | None, reading: ReadingSettings) -> Tables:
-    """Looking at each file is all the work there is, so a cache could not be checked faster than this is built."""
+    """A folder's tables. They are not cached, since checking a cache would also mean looking at each file."""
     samples = folder.scan(reading)
     labels, classes = number_classes(list(listed.labels.values()) if listed else samples.names)
     # Absolute paths in a list change when the data moves, so only their last part counts.
@@ -66,7 +66,7 @@ def folder_tables(folder: Folder, listed: LabelList | None, reading: ReadingSett
 
 
 def shard_tables(source: str, shards: Sequence[Shard], reading: ReadingSettings, world: World) -> Tables:
-    """From the cache, unless a shard has changed or has no version that would tell. Every rank calls this."""
+    """The shards' tables: from the cache, unless a shard has changed or has no version. Every rank calls this."""
     identities = [shard.file.identity for shard in shards]
     settings = reading.model_dump(include=_SETTINGS_THAT_MATTER)
     signature = json.dumps([_RULES, type(shards[0]).__name__, settings, identities], sort_keys=True)

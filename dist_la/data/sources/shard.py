@@ -93,7 +93,7 @@ class Shard(ABC):
 
 
 def count_suffixes(paths: Sequence[str]) -> Counter[str]:
-    """How many of the files have each suffix. A file of labels counts under its whole name."""
+    """How many of the files have each suffix. A `metadata` list counts under its whole name."""
     return Counter(
         posixpath.basename(path)
         if METADATA.search(path)

@@ -55,7 +55,7 @@ class Cursor:
     def rest_of_epoch(self, views: Views, last_step: int = 0) -> Iterator[Iterator[Batch]]:
         """This rank's batches. Call `advance` or `count_step` after each.
 
-        If the job goes on to a `last_step` in a later epoch, the workers start on the next one as they finish this.
+        If the job's `last_step` lies in a later epoch, the workers start on the next epoch as they finish this one.
         """
         if self.between_epochs:
             self._segments, self.unreadable = [], 0

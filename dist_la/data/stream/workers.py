@@ -38,10 +38,10 @@ _LARGE_ARRAY = 1 << 16  # bytes
 def filled(
     teams: Sequence[Sequence[Fill]], shape: tuple[int, ...], num_items: int, device: torch.device, in_workers: bool
 ) -> Iterator[Iterator[Filled]]:
-    """`num_items` uint8 tensors from the teams in turn, each with what the members of its team yielded.
+    """`num_items` uint8 tensors, each with what was yielded as it was filled. They are pinned if `device` is a GPU.
 
-    Each member gets a worker. Without workers, there is one team of one. The tensors are the caller's to keep, and
-    are pinned if `device` is a GPU.
+    A team is the functions that fill one tensor together, each in a worker of its own, and the teams take turns.
+    Without workers, there is one team of one function. The tensors are the caller's to keep.
     """
 
     def empty() -> Tensor:
