@@ -48,15 +48,24 @@ def parse(words: Sequence[str]) -> tuple[Job, Any]:
 
 def settings_tree(job: Job, given: Mapping[str, Any]) -> dict[str, Any]:
     """The `given` settings, whose keys may have dots, laid over those of the recipe that they name."""
-    kind, tree = job.settings_class, _spelt_out(job, given)
+    kind, tree, recipe = job.settings_class, _spelt_out(job, given), dict[str, Any]()
     if "recipe" in job.arguments.split():
         recipe = _spelt_out(job, read_recipe(name := str(tree.pop("recipe")), kind))
         if is_run_config(Path(name).expanduser()):
             recipe = merge(recipe, _sources_of_run(recipe, tree))
-        return kind.overlay(recipe, tree)
-    if job.name.startswith("eval ") and tree.get("recipe"):
-        return merge(_spelt_out(job, read_recipe(tree["recipe"], kind, RECIPES / job.name.split()[1])), tree)
-    return tree
+    elif job.name.startswith("eval ") and tree.get("recipe"):
+        recipe = _spelt_out(job, read_recipe(tree["recipe"], kind, RECIPES / job.name.split()[1]))
+    _refuse_unused(flatten(tree), flatten(merged := kind.overlay(recipe, tree)))
+    return merged
+
+
+def _refuse_unused(given: Mapping[str, Any], merged: Mapping[str, Any]) -> None:
+    """Refuse `given` settings that others switch off. A recipe or a stored run may keep them, so no validator can."""
+    schedule, for_steps = merged.get("schedule.kind"), given.keys() & {"schedule.milestones", "schedule.factor"}
+    if for_steps and schedule in ("cosine", "linear"):
+        raise UsageError(f"{min(for_steps)} has no effect on a {schedule} schedule. Add schedule.kind=step, or drop it")
+    if "held_out" in given and merged.get("solver") == "sgd" and "," not in str(merged.get("rates")):
+        raise UsageError("held_out has no effect on an SGD probe with one rate. Leave it out, or give several `rates`")
 
 
 def _sources_of_run(config: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:

@@ -54,7 +54,8 @@ def test_the_quick_probe_by_layer(own_run):
 def test_probing_learns_and_changes_neither_weights_nor_statistics(own_run, recipe, monkeypatch, device):
     tasks, open_task = [], linear.Task.open
     monkeypatch.setattr(linear.Task, "open", lambda *args: tasks.append(open_task(*args)) or tasks[-1])
-    run("eval", "linear", own_run, f"recipe={recipe}", *SHORT, "held_out=0.2", f"device={device}")
+    choosing = ["held_out=0.2"] if recipe == "pooled" else []
+    run("eval", "linear", own_run, f"recipe={recipe}", *SHORT, *choosing, f"device={device}")
     assert tasks[0].subject.encoder.fingerprint() == load_encoder(own_run).fingerprint()
     (found,) = (results(own_run, path.name) for path in (own_run / "eval").iterdir())
     assert found["by_layer"]["conv1"]["top1"] > 90 and found["protocol"]["crops"] == (10 if recipe == "paper" else 1)
