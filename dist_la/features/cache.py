@@ -63,7 +63,7 @@ class FeatureCache:
 
     def blocks_with(self, wanted: np.ndarray) -> Iterator[FeatureBlock]:
         """The digests and features of each block that has one of the sorted digests `wanted`."""
-        for path in sorted(self.folder.glob("*.safetensors")) if self.limit > 0 else ():
+        for path in sorted(self.folder.glob("*.safetensors")) if self.limit > 0 and len(wanted) else ():
             try:
                 tensors, _ = files.read_tensors(path)
             except UsageError:  # damaged, or just removed by another job
@@ -102,8 +102,8 @@ class FeatureCache:
                     path.parent.rmdir()
 
 
-class _Wanted:
-    """The images that still lack features. Copies of one file get theirs together."""
+class Wanted:
+    """The images, given by their `digests` [N], that still lack their rows. Copies of one file get theirs together."""
 
     def __init__(self, digests: np.ndarray) -> None:
         self._order = np.argsort(digests, kind="stable")
@@ -123,6 +123,7 @@ class _Wanted:
         return self._order[np.repeat(self._starts[places], counts) + within], vectors[np.repeat(rows[first], counts)]
 
     def one_of_each(self) -> np.ndarray:
+        """The ids of the images that are still waiting, without their copies."""
         return self._order[self._starts[self._open]]
 
 
@@ -147,7 +148,7 @@ def feature_blocks(
     `digests` are those that `digests_of` gives as `stored`, and `known` has further ones with their features. Every
     rank runs this to its end, but only the main rank is given anything.
     """
-    world, wanted, cache = extractor.world, _Wanted(digests), FeatureCache(embedding_digest(extractor, layer))
+    world, wanted, cache = extractor.world, Wanted(digests), FeatureCache(embedding_digest(extractor, layer))
     remarks = FeatureCache([cache.folder.name, "remarks"])  # whose rows are text, for images that are not decoded again
     done = np.zeros(len(index), bool)
     enter_phase("looking up features", unbounded=True)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from dist_la.bank.lloyd import means_of
 from dist_la.bank.memory import MemoryBank
+from dist_la.bank.nearest_centroid import DistanceForm, among_all
 from dist_la.config.explore import ClusterSettings
 from dist_la.config.locations import LIST_ROOT
 from dist_la.data.index import Index
@@ -105,15 +106,9 @@ def _clusters_of(source: Rows, count: int, seed: int) -> Tensor:
     (numbers,) = k_means(fitted, count, seed)
     if len(fitted) == source.size:
         return numbers
-    centroids = means_of(
-        MemoryBank(fitted, len(fitted), World(device=fitted.device)), numbers, count, (seed,)
-    ).centroids
-    return torch.cat([_assign(rows, centroids) for _, rows in blocks(source)])
-
-
-def _assign(rows: Tensor, centroids: Tensor) -> Tensor:
-    offsets = -centroids.square().sum(dim=1) / 2
-    return torch.cat([torch.addmm(offsets, part, centroids.T).argmax(dim=1) for part in rows.split(1024)])
+    bank, form = MemoryBank(fitted, len(fitted), World(device=fitted.device)), DistanceForm(fitted.mean(dim=0))
+    centroids = form.centroids(means_of(bank, numbers, count, (seed,)).centroids)
+    return torch.cat([among_all(form.points(rows), centroids) for _, rows in blocks(source)])
 
 
 def _cosines_to_centres(source: Rows, numbers: Tensor) -> Tensor:

@@ -20,8 +20,7 @@ from dist_la.features.nearest import UnitRows, nearest_of_all
 from dist_la.features.of_images import Features
 from dist_la.measures.copies import Evidence, originals
 from dist_la.measures.sketches import fields_of
-from dist_la.pages.page import Group, Page, Thumbnail
-from dist_la.pages.thumbnails import inline
+from dist_la.pages.page import Group, Page, Thumbnail, inline
 from dist_la.runtime.context import Context
 from dist_la.runtime.messages import printable
 from dist_la.storage import outputs

@@ -34,6 +34,7 @@ log = logging.getLogger(__name__)
 _FILES = VECTORS, ITEMS, DIGESTS, SKETCHES
 _UNFINISHED = ".embedding"  # marks a folder whose files are being replaced
 _BLOCK_ROWS = 1 << 14
+_READING = {"member", "label_field", "image_column", "key_column", "label_column"}  # needed to open the source again
 
 
 def check(settings: EmbedSettings, context: Context) -> tuple[Extractor, Index]:
@@ -52,14 +53,15 @@ def check(settings: EmbedSettings, context: Context) -> tuple[Extractor, Index]:
 def run(settings: EmbedSettings, context: Context) -> StoredFeatures:
     (extractor, index), out = check(settings, context), settings.out
     named = {"encoder": absolute_name(settings.encoder), "source": for_storage(settings.data.source)}
+    reading = settings.data.model_dump(include=_READING)
     with locked(out) if context.world.is_main else nullcontext():
-        _update(out, extractor, index, settings.layer, named)
+        _update(out, extractor, index, settings.layer, {**named, "reading": reading})
     log.info("the features of %s are in %s", index.source, out)
     return StoredFeatures.open(str(out))
 
 
-def _update(out: Path, extractor: Extractor, index: Index, layer: str, named: Mapping[str, str]) -> None:
-    """Embed only new and changed images. `named` has the `encoder` and the `source`. Every rank calls this."""
+def _update(out: Path, extractor: Extractor, index: Index, layer: str, named: Mapping[str, Any]) -> None:
+    """Embed only new and changed images. `named` goes into features.json as it is. Every rank calls this."""
     world, encoder = extractor.world, extractor.encoder
     old = world.broadcast_object(read_about(out) if world.is_main and (out / ABOUT).exists() else {})
     if encoder.image.value_range is None and (kept := old.get("image", {}).get("value_range")):
@@ -115,21 +117,17 @@ def _stored_blocks(folder: Path) -> Iterator[FeatureBlock]:
 def _write(out: Path, features: Features, sketches: np.ndarray, about: dict[str, Any]) -> None:
     """The folder keeps its earlier features until the new ones are whole. Without ABOUT, nothing reads it."""
     files.remove_partial_files(out)
-    with files.written_aside(out / VECTORS) as aside:
-        _save(aside, features.vectors)
+    with files.written_aside(out / VECTORS) as aside, aside.open("wb") as file:
+        np.save(file, features.vectors)
+        file.flush()  # a full disk must show before anything is removed
         outputs.check(out / ITEMS, "embed")  # again, since embedding takes long enough to type labels
         files.write_text(out / _UNFINISHED, "")
         files.remove(out / ABOUT)
     rows = zip(features.keys, map(features.class_name, range(len(features))), strict=True)
     write_table(out / ITEMS, ["key", "label"], rows, "embed")
     for name, array in ((DIGESTS, features.digests), (SKETCHES, sketches)):
-        with files.written_aside(out / name) as aside:
-            _save(aside, array)
+        with files.written_aside(out / name) as aside, aside.open("wb") as file:
+            np.save(file, array)
     held = {"keys": fingerprint_of(features.keys), "images": len(features), "unreadable": len(features.unreadable)}
     files.write_json(out / ABOUT, {**about, **held, "left_out": features.unreadable})
     files.remove(out / _UNFINISHED)
-
-
-def _save(path: Path, array: np.ndarray) -> None:
-    with path.open("wb") as file:  # given a path, NumPy would add .npy to it
-        np.save(file, array)

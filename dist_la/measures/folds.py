@@ -62,10 +62,6 @@ class Copies:
             "val_in_train": int(self.val.among(self.shared).sum()),
         }
 
-    @property
-    def exist(self) -> bool:
-        return any(self.counts.values())
-
     def folds(self, seed: int = 0) -> list[Fold]:
         """Splits in which no test image has a copy among the training images. Each image is tested at most once.
 

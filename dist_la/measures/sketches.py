@@ -12,11 +12,10 @@ import torch.nn.functional as F
 from PIL import Image
 
 from dist_la.config.images import ImageSettings
-from dist_la.data.digests import NO_DIGEST
 from dist_la.data.images.decode import BOX, FULL_SIZE
 from dist_la.data.images.views import picture_of
 from dist_la.data.pictures import Pictures
-from dist_la.features.cache import FeatureCache
+from dist_la.features.cache import FeatureCache, Wanted
 from dist_la.measures.pixels import agree_everywhere
 from dist_la.runtime.progress import Progress
 from dist_la.runtime.watchdog import enter_phase
@@ -67,28 +66,25 @@ def fields_of(sketches: np.ndarray) -> np.ndarray:
 
 def sketch_all(pictures: Pictures, digests: np.ndarray, world: World) -> np.ndarray:
     """[N, SKETCH_BYTES] on the main rank, cached by the files' `digests` [N]. Every rank calls this."""
-    wanted, first, place = np.unique(digests, return_index=True, return_inverse=True)
-    sketches = np.zeros((len(digests) * world.is_main, SKETCH_BYTES), np.uint8)
-    cache, is_open = (
-        FeatureCache([_SKETCH.names, pictures.settings.bands, pictures.settings.value_range]),
-        wanted != NO_DIGEST,
-    )
-    for stored, block in cache.blocks_with(wanted) if world.is_main and is_open.any() else ():
-        places = np.searchsorted(wanted, stored).clip(max=len(wanted) - 1)
-        hits = wanted[places] == stored
-        sketches[first[places[hits]]], is_open[places[hits]] = block[hits], False
-    rows = world.broadcast_object(np.sort(first[is_open]))
+    cache = FeatureCache([_SKETCH.names, pictures.settings.bands, pictures.settings.value_range])
+    wanted, sketches = Wanted(digests), np.zeros((len(digests) * world.is_main, SKETCH_BYTES), np.uint8)
+
+    def hand_out(of_files: np.ndarray, block: np.ndarray) -> None:
+        rows, values = wanted.serve(of_files, block)
+        sketches[rows] = values
+
+    for cached in cache.blocks_with(wanted.digests) if world.is_main else ():
+        hand_out(*cached)
+    rows = world.broadcast_object(np.sort(wanted.one_of_each()))
     with Progress("looking for copies", len(rows), unit="image") as progress:
         for start in range(0, len(rows), step := _AT_ONCE * world.size):
             mine = np.array_split(part := rows[start : start + step], world.size)[world.rank]
             own = pictures.convert(mine.tolist(), lambda content: sketch_of(content, pictures.settings))
             if made := {row: each for of_rank in world.gather_to_main(own) for row, each in of_rank.items()}:
-                sketches[list(made)] = block = np.stack(list(made.values()))
+                hand_out(digests[list(made)], block := np.stack(list(made.values())))
                 if len(rows) * SKETCH_BYTES <= cache.limit:
                     cache.add(digests[list(made)], block)
             progress.advance(len(part))
-    repeats = np.flatnonzero(first[place] != np.arange(len(digests)))[: len(sketches)]
-    sketches[repeats] = sketches[first[place[repeats]]]
     return sketches
 
 

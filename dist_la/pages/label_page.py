@@ -15,7 +15,7 @@ from dist_la.data.pictures import Pictures
 from dist_la.features.nearest import UnitRows, nearest
 from dist_la.features.of_images import Features
 from dist_la.pages.frame import framed, read_asset
-from dist_la.pages.thumbnails import inline
+from dist_la.pages.page import inline
 
 _SIMILAR, _SEARCHED = 6, 24  # more are searched than shown, since some may be copies
 _SIDE, _SIMILAR_SIDE = 640, 160

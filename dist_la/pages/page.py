@@ -7,11 +7,15 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from dist_la.data.images.views import picture_of
+from dist_la.data.pictures import Pictures
 from dist_la.pages.frame import as_text, framed
 from dist_la.storage import outputs
 
 if TYPE_CHECKING:  # slow to import, and only the report draws charts
     from matplotlib.figure import Figure
+
+_LOSSLESS_PIXELS = 96 * 96  # a thumbnail of up to this many is a PNG
 
 
 class Chart(NamedTuple):
@@ -97,6 +101,20 @@ class Page:
             chart.figure.savefig(content := io.BytesIO(), format=kind)
         self.figures[f"{chart.name}.{kind}"] = content.getvalue()
         return content.getvalue()
+
+
+def inline(pictures: Pictures, rows: Iterable[int], side: int) -> dict[int, str]:
+    """Each readable row's whole picture as a `data:` address, no larger than `side` pixels."""
+
+    def address(file: bytes) -> str:
+        picture = picture_of(file, side, pictures.settings)
+        picture.thumbnail((side, side))
+        picture.info.clear()  # a camera's records must not be passed on
+        kind = "png" if picture.width * picture.height <= _LOSSLESS_PIXELS else "jpeg"
+        picture.save(content := io.BytesIO(), kind, quality=85)
+        return f"data:image/{kind};base64,{base64.b64encode(content.getvalue()).decode()}"
+
+    return pictures.convert(rows, address)
 
 
 def _row(tag: str, cells: Sequence[object]) -> str:

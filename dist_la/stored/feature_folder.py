@@ -9,10 +9,14 @@ from typing import Any, Self
 import numpy as np
 
 from dist_la.config import as_stored, build
+from dist_la.config.data import ReadingSettings
 from dist_la.config.images import ImageSettings
+from dist_la.config.locations import from_storage
 from dist_la.config.model import ModelSettings
 from dist_la.data.digests import NO_DIGEST
+from dist_la.data.index import Index, open_index
 from dist_la.data.labels.class_names import number_classes
+from dist_la.data.labels.lists import ABSENT
 from dist_la.data.sources.scan import fingerprint_of
 from dist_la.encoders.extractor import Extractor
 from dist_la.errors import UsageError
@@ -86,6 +90,20 @@ class StoredFeatures(Features):
         sketches = None if self.sketches is None else self.sketches[rows]
         return replace(super().take(rows, names), about=about, sketches=sketches)
 
+    def find_images(self, reading: ReadingSettings, moved: str | None = None) -> tuple[Index, np.ndarray]:
+        """Open the images as `embed` did, or where they have `moved`. Also returns each row's id there, or ABSENT."""
+        if moved:
+            index = open_index(moved, reading=reading)
+        elif source := self.about["source"]:
+            index = open_index(from_storage(source, "source"), reading=reading.model_copy(update=self.about["reading"]))
+        else:
+            raise UsageError("it does not say where they lie")
+        id_of = {key: id for id, key in enumerate(index.keys())}
+        ids = np.array([id_of.get(key, ABSENT) for key in self.keys])
+        if (ids == ABSENT).all():
+            raise UsageError(f"{index.source} has no image with a key such as {self.key(0)}")
+        return index, ids
+
     def check(self, extractor: Extractor, layer: str) -> None:
         """Refuse features that this job would not have computed itself."""
         encoder, about = extractor.encoder, self.about
@@ -108,4 +126,4 @@ class StoredFeatures(Features):
 def read_about(folder: Path) -> dict[str, Any]:
     """What features.json says, with None for whatever an older format did not record."""
     unknown = dict.fromkeys(["encoder", "source", "index", "keys", "model", "precision", "embedding", "label_problem"])
-    return unknown | {"classes": [], "left_out": {}} | files.read_json(folder / ABOUT)
+    return unknown | {"classes": [], "left_out": {}, "reading": {}} | files.read_json(folder / ABOUT)

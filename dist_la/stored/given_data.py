@@ -9,7 +9,8 @@ import numpy as np
 
 from dist_la.config.data import LoaderSettings
 from dist_la.config.images import EncoderJobSettings, changed_image
-from dist_la.config.locations import LIST_ROOT, from_storage, redact, split_list
+from dist_la.config.locations import LIST_ROOT, redact, split_list
+from dist_la.data.digests import NO_DIGEST
 from dist_la.data.index import Index, open_index
 from dist_la.data.labels.class_names import UNLABELLED, believed_labels, some
 from dist_la.data.labels.lists import ABSENT, read_list
@@ -63,6 +64,8 @@ def encoder_for(settings: EncoderJobSettings, sets: Sequence[Data], world: World
     """The job's encoder, with the preprocessing of any stored features among `sets`. Every rank calls this."""
     stored = next((data for data in sets if isinstance(data, StoredFeatures)), None)
     image = settings.image_changes(stored.image if stored else None)
+    if stored and image["reduce_jpeg"] != stored.image["reduce_jpeg"]:
+        raise UsageError(f"image.reduce_jpeg cannot change the features in {stored}. Leave it out, or embed again")
     if stored and settings.sees_whole_images and image["framing"] == "crop":
         log.info("%s holds features of each image's centre. To use all of it, embed with image.framing=whole", stored)
     return open_encoder(settings.encoder, image, world, stored.about if stored else None)
@@ -99,14 +102,16 @@ def _of_whole_images(extractor: Extractor, crops: StoredFeatures) -> StoredFeatu
     whole.check(extractor, crops.layer)
     log.info("%s holds features of crops, so its images are read again and seen whole", crops.source)
     try:
-        index = open_index(from_storage(crops.about["source"], "source"), extractor.world, extractor.loader)
-        id_of = {key: id for id, key in enumerate(index.keys())}
-        found = features_of(extractor, index, crops.layer, ids=np.unique([id_of[key] for key in crops.keys]))
-        row_of = {key: row for row, key in enumerate(found.keys)}
-        rows = [row_of[key] for key in crops.keys]
-    except (UsageError, KeyError) as error:
+        index, ids = crops.find_images(extractor.loader)
+        found = features_of(extractor, index, crops.layer, ids=np.unique(ids[ids != ABSENT]))
+        rows, is_same = np.searchsorted(found.ids, ids), np.isin(ids, found.ids)
+        if is_same.all():  # another picture must not get this one's label and sketch
+            is_same = (found.digests[rows] == crops.digests) | (crops.digests == NO_DIGEST)
+        if not is_same.all():
+            raise UsageError(f"{crops.key(int(is_same.argmin()))} has gone or changed")
+    except UsageError as error:
         raise UsageError(
-            f"{crops.source} holds features of crops, and not all its images can be read ({error}). "
+            f"{crops.source} holds features of crops, and not all its images can be read again ({error}). "
             "Give the images, or embed them with image.framing=whole"
         ) from None
     return replace(whole, vectors=found.vectors[rows], digests=found.digests[rows])

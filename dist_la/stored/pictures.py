@@ -6,15 +6,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from dist_la.config.locations import from_storage
 from dist_la.data.digests import NO_DIGEST, content_digests
-from dist_la.data.index import Index, open_index
+from dist_la.data.index import Index
 from dist_la.data.labels.class_names import UNLABELLED
 from dist_la.data.labels.lists import ABSENT
 from dist_la.data.pictures import Pictures
 from dist_la.encoders.extractor import Extractor
 from dist_la.errors import UsageError
-from dist_la.features.of_images import Features
 from dist_la.measures.copies import Evidence, spread_chains
 from dist_la.runtime.world import World
 from dist_la.stored.given_data import Data, features_of
@@ -30,13 +28,7 @@ def pictures_of(extractor: Extractor, data: Data, moved: str | None = None) -> P
     if isinstance(data, Index):
         return Pictures(data, np.arange(len(data)), extractor.encoder.image)
     try:
-        if not (moved or data.about["source"]):
-            raise UsageError("it does not say where they lie")
-        index = open_index(moved or from_storage(data.about["source"], "source"), reading=extractor.loader)
-        id_of = {key: id for id, key in enumerate(index.keys())}
-        ids = np.array([id_of.get(key, ABSENT) for key in data.keys])
-        if (ids == ABSENT).all():
-            raise UsageError(f"{index.source} has no image with a key such as {data.key(0)}")
+        index, ids = data.find_images(extractor.loader, moved)
     except UsageError as error:
         if moved:
             raise
@@ -49,13 +41,8 @@ def pictures_of(extractor: Extractor, data: Data, moved: str | None = None) -> P
     return Pictures(index, ids, extractor.encoder.image)
 
 
-def evidence_of(extractor: Extractor, data: Data, features: Features) -> Evidence:
-    """What tells copies among the rows of `features`, which are those of some images of `data`."""
-    return replace(evidence_about(data, pictures_of(extractor, data), features.ids), vectors=features.vectors)
-
-
 def evidence_about(data: Data, pictures: Pictures, ids: np.ndarray, world: World | None = None) -> Evidence:
-    """Of the images `ids` of `data`, without features. With a `world`, every rank calls this."""
+    """What tells copies among the images `ids` of `data`, features aside. With a `world`, every rank calls this."""
     if isinstance(data, Index):
         return Evidence.of(pictures.take(ids), world)
     sketches = Evidence.of(pictures.take(ids), world).sketches if data.sketches is None else data.sketches[ids]

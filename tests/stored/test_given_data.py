@@ -3,6 +3,8 @@ import shutil
 from itertools import islice
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 from PIL import Image
@@ -197,3 +199,18 @@ def test_a_folder_of_deep_images_keeps_its_range_when_more_come(finished_run, tm
         Image.fromarray(np.random.default_rng(0).integers(0, top, (20, 20), np.uint16)).save(deep / f"{number}.png")
         stored = run("embed", finished_run, f"data={deep}", f"out={tmp_path}/out")
     assert embedded == ["0.png", "1.png"] and stored.image["value_range"][1] < 2000
+
+
+def test_a_folder_of_crops_leads_back_to_the_images_that_it_was_made_from(finished_run, tree, tmp_path):
+    paths, whole = sorted(tree.glob("*/*"))[:4], {"framing": "whole"}
+    left, right = ([path.read_bytes() for path in each] for each in (paths[:2], paths[2:]))
+    pq.write_table(pa.table({"left": left, "right": right}), tmp_path / "pairs.parquet")
+    run("embed", finished_run, f"data={tmp_path / 'pairs.parquet'}", "data.image_column=right", f"out={tmp_path / 'a'}")
+    assert found(finished_run, tmp_path / "a", image=whole).digests.tolist() == [*map(digest_of, right)]
+
+    run("embed", finished_run, f"data={tree}", f"out={tmp_path / 'b'}")
+    paths[0].write_bytes(right[0])
+    with pytest.raises(UsageError, match=f"{paths[0].name} has gone or changed"):
+        found(finished_run, tmp_path / "b", image=whole)
+    with pytest.raises(UsageError, match="reduce_jpeg cannot change the features"):
+        run("eval", "knn", finished_run, f"data={tmp_path / 'b'}", "image.reduce_jpeg=false", f"out={tmp_path}")

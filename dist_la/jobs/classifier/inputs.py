@@ -21,7 +21,7 @@ from dist_la.runtime.world import World
 from dist_la.stored.classifier import StoredClassifier
 from dist_la.stored.examples import LabelledImages
 from dist_la.stored.given_data import Data, open_data
-from dist_la.stored.pictures import evidence_of
+from dist_la.stored.pictures import evidence_about, pictures_of
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +53,8 @@ class DistinctImages:
         for row in np.flatnonzero(digests == NO_DIGEST):  # features whose files are not known stand for those
             digests[row] = digest_of(found.vectors[row].tobytes())
         examples, x = classifier.examples, classifier.prepared(found.vectors)
-        old, new = examples.evidence(), replace(evidence_of(extractor, data, found), digests=digests, vectors=x)
+        old = examples.evidence()
+        new = replace(evidence_about(data, pictures_of(extractor, data), found.ids), digests=digests, vectors=x)
 
         original = originals(old, new)[len(examples) :]
         _, first, picture = np.unique(original, return_index=True, return_inverse=True)

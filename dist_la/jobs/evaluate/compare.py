@@ -29,8 +29,7 @@ class Comparison(list[dict[str, Any]]):
         for kind in kinds:
             for metric in metrics_of(self[0][kind]):
                 cells = [with_interval(row[kind][metric], intervals_of(row[kind]).get(metric)) for row in self]
-                count = self[0][kind].get("queries") or self[0][kind]["data"]["val"]["images"]
-                table.append([f"{kind} {metric}", *cells, f"{count:,} images"])
+                table.append([f"{kind} {metric}", *cells, f"{self[0][kind]['queries']:,} images"])
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         lines = ["   ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
         source = self[0][kinds[0]]["data"]["val"]["source"]

@@ -104,8 +104,7 @@ def run(settings: SuggestSettings, context: Context) -> Suggestions:
         found, rows, features, pictures.take(features.ids), classes, settings.out / LABELS, command
     )
     write_table(settings.out / LABELS, ["key", "label"], [[each["key"], ""] for each in found], "suggest")
-    with outputs.writing(settings.out / PAGE, "suggest") as aside:
-        aside.write_text(page, encoding="utf-8")
+    outputs.write_bytes(settings.out / PAGE, page.encode(), "suggest")
     return Suggestions(found, settings.out, command)
 
 
