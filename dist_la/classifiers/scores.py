@@ -25,13 +25,13 @@ def score(labels: np.ndarray, predicted: np.ndarray, tested: np.ndarray | None =
     right = tested & (predicted == labels)
     counts, trials, hits = (np.bincount(codes[rows], minlength=len(classes)) for rows in (slice(None), tested, right))
     rows = [
-        {"label": label, "count": int(count), **share(int(hit), int(trial))}
+        {"label": label, "count": int(count), **accuracy_figures(int(hit), int(trial))}
         for label, count, trial, hit in zip(classes.tolist(), counts, trials, hits, strict=True)
     ]
     wrong = tested & ~right
     mistakes = Counter(sorted(zip(labels[wrong].tolist(), predicted[wrong].tolist(), strict=True)))
     return {
-        **share(int(right.sum()), int(tested.sum())),
+        **accuracy_figures(int(right.sum()), int(tested.sum())),
         "mean_per_class": float(np.mean([row["top1"] for row in rows if row["tested"]])) if tested.any() else None,
         "classes": rows,
         "confusions": [
@@ -41,7 +41,7 @@ def score(labels: np.ndarray, predicted: np.ndarray, tested: np.ndarray | None =
     }
 
 
-def share(hits: int, trials: int) -> dict[str, Any]:
+def accuracy_figures(hits: int, trials: int) -> dict[str, Any]:
     """The accuracy `top1` with its `interval`, and how many were `tested`."""
     if not trials:
         return {"top1": None, "interval": None, "tested": 0}

@@ -14,7 +14,7 @@ from dist_la.data.digests import NO_DIGEST
 from dist_la.data.index import Index, open_index
 from dist_la.data.labels.class_names import UNLABELLED, believed_labels, some
 from dist_la.data.labels.lists import ABSENT, read_list
-from dist_la.data.labels.matching import require_labels
+from dist_la.data.labels.matching import require_classes
 from dist_la.encoders.extractor import Extractor
 from dist_la.encoders.loading import Origin, open_encoder
 from dist_la.encoders.saved import SavedEncoder
@@ -81,8 +81,7 @@ def features_of(
     """
     ids = np.arange(len(data)) if ids is None else ids
     if labelled_only:
-        if not data.classes:
-            require_labels(data)
+        require_classes(data)
         ids = ids[data.labels[ids] != UNLABELLED]
     if isinstance(data, StoredFeatures):
         unreadable = {key: name for key, name in data.unreadable.items() if name or not labelled_only}

@@ -2,13 +2,13 @@ import numpy as np
 import pytest
 from scipy.stats import binomtest
 
-from dist_la.classifiers.scores import as_table, score, share
+from dist_la.classifiers.scores import accuracy_figures, as_table, score
 
 
 @pytest.mark.parametrize(("hits", "trials"), [(0, 1), (3, 3), (7, 20), (990, 1000)])
 def test_the_interval_is_wilsons(hits, trials):
     expected = binomtest(hits, trials).proportion_ci(method="wilson")
-    assert share(hits, trials)["interval"] == pytest.approx(100 * np.array(expected), abs=0.01)
+    assert accuracy_figures(hits, trials)["interval"] == pytest.approx(100 * np.array(expected), abs=0.01)
 
 
 def test_a_table_of_many_classes_lists_the_least_accurate():

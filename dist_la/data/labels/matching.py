@@ -19,8 +19,8 @@ class Labelled(Protocol):
     def key(self, id: int) -> str: ...
 
 
-def require_labels(data: Labelled) -> None:
-    """Refuse a set in which any image lacks a label, and say why if its labels were in doubt."""
+def require_classes(data: Labelled) -> None:
+    """Refuse a set without any label, and say why if its labels were in doubt."""
     if problem := getattr(data, "label_problem", None):
         raise UsageError(f"the labels of {data.source} cannot be used: {problem}")
     if not data.classes:
@@ -28,6 +28,11 @@ def require_labels(data: Labelled) -> None:
             f"{data.source} has no labels. Use a folder per class, a list of `path label`, or .cls files. "
             "For another column of a list, set label_column, and for labels in .json files, label_field"
         )
+
+
+def require_labels(data: Labelled) -> None:
+    """Refuse a set in which any image lacks a label."""
+    require_classes(data)
     if len(missing := np.flatnonzero(data.labels == UNLABELLED)):
         raise UsageError(
             f"{len(missing)} images of {data.source} have no label: {some(list(map(data.key, missing[:9])))}"

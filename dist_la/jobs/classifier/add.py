@@ -7,7 +7,7 @@ import numpy as np
 
 from dist_la.config.classifier import AddSettings
 from dist_la.data.labels.class_names import some
-from dist_la.data.labels.matching import require_labels, require_same_naming
+from dist_la.data.labels.matching import require_classes, require_same_naming
 from dist_la.jobs.classifier.inputs import DistinctImages, extractor_for, sample_unlabelled
 from dist_la.jobs.classifier.learning import Change, counted, with_examples_replaced
 from dist_la.runtime.context import Context
@@ -18,8 +18,8 @@ from dist_la.stored.given_data import Data, open_data
 def check(settings: AddSettings, context: Context) -> Data:
     StoredClassifier.require(settings.folder)
     data = open_data(settings.data.source, context.world, settings.data)
-    if settings.label is None and not data.classes:
-        require_labels(data)
+    if settings.label is None:
+        require_classes(data)
     return data
 
 

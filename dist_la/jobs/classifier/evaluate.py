@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from dist_la.classifiers.scores import accuracy_in_words, as_table, score, share
+from dist_la.classifiers.scores import accuracy_figures, accuracy_in_words, as_table, score
 from dist_la.config.classifier import TestSettings
 from dist_la.data.labels.class_names import some
-from dist_la.data.labels.matching import require_labels, require_same_naming
+from dist_la.data.labels.matching import require_classes, require_same_naming
 from dist_la.errors import UsageError
 from dist_la.jobs.classifier.inputs import DistinctImages, extractor_for
 from dist_la.jobs.classifier.learning import counted
@@ -53,8 +53,7 @@ def check(settings: TestSettings, context: Context) -> Data:
     StoredClassifier.require(settings.folder)
     outputs.check(settings.folder / EVALUATION, _COMMAND)
     data = open_data(settings.data.source, context.world, settings.data)
-    if not data.classes:
-        require_labels(data)
+    require_classes(data)
     return data
 
 
@@ -83,7 +82,7 @@ def run(settings: TestSettings, context: Context) -> Evaluation:
     result = Evaluation(
         score(test.labels, predicted),
         mean_probability=100 * float(predictions.probabilities.mean()),
-        undoubted=share(int((predicted == test.labels)[undoubted].sum()), int(undoubted.sum())),
+        undoubted=accuracy_figures(int((predicted == test.labels)[undoubted].sum()), int(undoubted.sum())),
         unknown_classes=sorted(set(test.labels.tolist()) - set(classifier.classes)),
         left_out={
             "examples": int(known.sum()),

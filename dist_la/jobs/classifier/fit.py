@@ -6,7 +6,7 @@ import numpy as np
 
 from dist_la.classifiers.estimators import build_estimator, refuse_unused
 from dist_la.config.classifier import FitSettings
-from dist_la.data.labels.matching import require_labels
+from dist_la.data.labels.matching import require_classes
 from dist_la.encoders.extractor import Extractor
 from dist_la.encoders.saved import SavedEncoder
 from dist_la.errors import UsageError
@@ -25,8 +25,7 @@ def check(settings: FitSettings, context: Context) -> tuple[SavedEncoder, Data, 
     refuse_unused(settings.estimator, [settings.method])
     _examples_to_replace(settings.out)
     data = open_data(settings.data.source, context.world, settings.data)
-    if not data.classes:
-        require_labels(data)
+    require_classes(data)
     layer = settings.layer or (data.layer if isinstance(data, StoredFeatures) else POOLED)
     encoder, _ = encoder_for(settings, [data], context.world)
     encoder.check_layers([layer])

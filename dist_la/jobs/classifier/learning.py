@@ -73,11 +73,11 @@ def with_examples_replaced(
         start = copy.copy(old.estimator).remove_classes(np.setdiff1d(old.classes, examples.labels))
         start.model_ = start.model_.with_classes(start.classes_, emptied)
         wanted = examples.select(arrived | np.isin(examples.labels, emptied))
-    estimator, checked = _learn(start.set_params(shares=shares), wanted, folds, seed, unlabelled)
+    estimator, checked = _add_and_validate(start.set_params(shares=shares), wanted, folds, seed, unlabelled)
     return replace(old, estimator=estimator, examples=examples, changes=changes, cross_validation=checked)
 
 
-def _learn(
+def _add_and_validate(
     start: MeanClassifier, examples: KnownExamples, folds: int, seed: int, unlabelled: UnlabelledSample | None
 ) -> tuple[MeanClassifier, dict[str, Any] | None]:
     """Add the `examples` to a copy of `start`, which may be unfitted, and cross-validate that."""

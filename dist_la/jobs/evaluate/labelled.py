@@ -45,7 +45,7 @@ class Task:
     train: Data
     val: Data  # may be `train` itself
     val_labels: np.ndarray  # as positions in the training set's classes
-    _points_of_one_set: dict[str, Points] = field(default_factory=dict)
+    _points_of_one_set: dict[str, Points] = field(default_factory=dict)  # kept when one set serves as both
 
     @classmethod
     def open(

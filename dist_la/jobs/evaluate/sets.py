@@ -6,7 +6,7 @@ from typing import Any
 
 from dist_la.config.evaluate import LabelledData
 from dist_la.config.locations import REDACTED, for_storage, redact
-from dist_la.data.labels.matching import require_labels
+from dist_la.data.labels.matching import require_classes
 from dist_la.encoders.loading import Origin
 from dist_la.errors import UsageError
 from dist_la.runtime.world import World
@@ -49,13 +49,12 @@ def open_sets(given: LabelledData, origin: Origin, world: World, bank: bool = Fa
     own = None if gallery or (test_only and val) else open_set(None, "train")
     if (train := choose_gallery(own, val, gallery)) is None:
         if own and getattr(own, "label_problem", None):
-            require_labels(own)  # which says why its labels were not taken
+            require_classes(own)  # which says why its labels were not taken
         reason = f", and {own.source} has none" if own else ""
         raise UsageError(f"this evaluation needs labels{reason}. Add data=..., or data.train=... and data.val=...")
     val = val or train
-    for each in (train, val):
-        if not each.classes:
-            require_labels(each)
+    require_classes(train)
+    require_classes(val)
     if len(train.classes) < 2:
         raise UsageError(f"{train.source} has only the class {train.classes[0]!r}, so there is nothing to tell apart")
     train_source, val_source = (next(name for name in opened if opened[name] is each) for each in (train, val))
