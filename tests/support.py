@@ -13,8 +13,8 @@ from safetensors.torch import load_file
 
 from dist_la.config import JobSettings, arguments, nest, parse_overrides
 from dist_la.jobs import calling
+from dist_la.runtime.caller import show
 from dist_la.runtime.context import job_context
-from dist_la.runtime.program import show
 from dist_la.storage.checkpoints import list_checkpoints
 from tools.ranks import Ranks
 

@@ -12,8 +12,7 @@ from dist_la.config.arguments import find_command, parse
 from dist_la.config.catalogue import COMMANDS
 from dist_la.config.locations import redact_line
 from dist_la.jobs import calling
-from dist_la.runtime.caller import Caller
-from dist_la.runtime.program import as_program, show
+from dist_la.runtime.caller import Caller, as_program, show
 from dist_la.runtime.stop import EXIT_STOPPED, StopFlag, Stopped
 
 log = logging.getLogger(__name__)

@@ -140,15 +140,14 @@ def _load(name: str, origin: Origin, image: Mapping[str, Any]) -> Encoder:
 
 def _with_own_weights(name: str, path: Path, image: Mapping[str, Any]) -> Encoder:
     """The network `name`, or the variant of it that the weights in `path` show themselves to be."""
-    encoder, weights = _named_network(name, image, pretrained=False), read_weights(path)
+    weights, heads = read_weights(path), None
     if "patch14_dinov2" in name and has_registers(weights):
         name = name.replace("patch14_dinov2", "patch14_reg4_dinov2")
         log.info("these weights have registers, so the network is %s", name)
-        encoder = _named_network(name, image, pretrained=False)
     elif name.startswith(TIMM) and is_moco_v3_small(weights):
         log.info("these are MoCo v3's weights, so the network gets 12 heads and ImageNet's normalisation")
-        image = ImageSettings().model_dump(include={"mean", "std"}) | dict(image)
-        encoder = _named_network(name, image, pretrained=False, attention_heads=12)
+        image, heads = ImageSettings().model_dump(include={"mean", "std"}) | dict(image), 12
+    encoder = _named_network(name, image, pretrained=False, attention_heads=heads)
     load_own_weights(encoder.backbone, weights, path, name)
     used = encoder.image
     log.info("images are prepared with image.size=%d, image.mean=%s and image.std=%s", used.size, used.mean, used.std)

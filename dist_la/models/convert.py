@@ -14,25 +14,22 @@ from dist_la.models.backbone import Backbone
 from dist_la.models.classic import Classic
 
 _IN_BOTH = ("resnet18", "resnet34", "resnet50", "resnet101", "resnet152", "resnext50_32x4d", "wide_resnet50_2")
+_PREACT = {"resnet18-preact": "resnetv2_18", "resnet50-preact": "resnetv2_50"}
 _TIMM_VGG = {"classifier.0": "pre_logits.fc1", "classifier.3": "pre_logits.fc2"}  # which are convolutions there
 
 
 def foreign_name(backbone: str, library: str) -> str:
     """What `library`, torchvision or timm, calls the network that `model.backbone` names."""
     name = backbone.removeprefix(TIMM).removeprefix(TORCHVISION).split(".")[0]
-    if name in _IN_BOTH or backbone == "vgg16":
-        names = {"torchvision": name, "timm": name}
-    elif backbone.startswith(TIMM):
-        names = {"timm": name}
-    elif backbone.startswith(TORCHVISION):
-        names = {"torchvision": name}
-    elif backbone.endswith("-preact"):
-        names = {"timm": name.removesuffix("-preact").replace("resnet", "resnetv2_")}
-    else:
-        names = {"torchvision": name} if name == "alexnet" else {}
-    if library not in names:
-        raise UsageError(f"{library} has no network like {backbone}. Use format={next(iter(names), 'dist_la')} or onnx")
-    return names[library]
+    in_both = name in _IN_BOTH or backbone == "vgg16"
+    has_it = {
+        "torchvision": in_both or backbone.startswith(TORCHVISION) or backbone == "alexnet",
+        "timm": in_both or backbone.startswith(TIMM) or backbone in _PREACT,
+    }
+    if not has_it[library]:
+        other = next((each for each in has_it if has_it[each]), "dist_la")
+        raise UsageError(f"{library} has no network like {backbone}. Use format={other} or onnx")
+    return _PREACT.get(backbone, name)
 
 
 def creation_options(backbone: Backbone, image: ImageSettings) -> dict[str, int]:

@@ -46,8 +46,9 @@ def is_resizable(name: str) -> bool:
 
 
 def _timm() -> Any:
+    """The module `timm`, which is slow to load, and which most networks do without."""
     with importing():
-        import timm  # slow to load, and most networks do without it
+        import timm
     return timm
 
 
@@ -89,9 +90,7 @@ class TimmBackbone(Backbone):
         return resnet_stages(self.net)
 
     def synchronise_batchnorm(self) -> None:
-        from timm.layers import convert_sync_batchnorm  # torch's would drop the activations inside timm's layers
-
-        convert_sync_batchnorm(self.net)
+        _timm().layers.convert_sync_batchnorm(self.net)  # torch's would drop the activations inside timm's layers
 
     def map_names(self) -> list[str]:
         count = len(self.net.feature_info) if hasattr(self.net, "forward_intermediates") else 0
@@ -114,10 +113,8 @@ class TimmBackbone(Backbone):
 
 def _resample_positions(backbone: TimmBackbone, weights: dict[str, Tensor], prefix: str, *_: Any) -> None:
     """Fit the position embedding of `weights` that were saved for another image size to this transformer's grid."""
-    from timm.layers import resample_abs_pos_embed
-
     net, key = backbone.net, f"{prefix}net.pos_embed"
     if key in weights and net.pos_embed is not None and weights[key].shape != net.pos_embed.shape:
         grid = list(net.patch_embed.grid_size)
         other_tokens = net.pos_embed.shape[1] - math.prod(grid)
-        weights[key] = resample_abs_pos_embed(weights[key], grid, num_prefix_tokens=other_tokens)
+        weights[key] = _timm().layers.resample_abs_pos_embed(weights[key], grid, num_prefix_tokens=other_tokens)

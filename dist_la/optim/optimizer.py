@@ -1,13 +1,16 @@
-"""The optimiser and its learning rate."""
+"""The optimiser, its learning rate, and its state in a checkpoint."""
 
 from collections import defaultdict
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from dist_la.config.optimizer import LayerwiseOptimizerSettings, OptimizerSettings
 from dist_la.optim.muon import Muon
+from dist_la.storage.checkpointer import Draft
+from dist_la.storage.checkpoints import Checkpoint
 
 
 def build_optimizer(model: nn.Module, settings: OptimizerSettings) -> torch.optim.Optimizer:
@@ -38,3 +41,28 @@ def set_rate(optimizer: torch.optim.Optimizer, rate: float) -> None:
     """A parameter group with a `scale` gets that multiple of the rate."""
     for group in optimizer.param_groups:
         group["lr"] = rate * group.get("scale", 1)
+
+
+@dataclass(frozen=True)
+class OptimizerState:
+    """Stores an optimiser's tensors, each named by its parameter's number and its own name, such as `3.momentum`."""
+
+    optimizer: torch.optim.Optimizer
+
+    def save(self, name: str, draft: Draft) -> None:
+        state = self.optimizer.state_dict()["state"]
+        flat = {
+            f"{number}.{key}": value for number in state for key, value in state[number].items() if value is not None
+        }
+        draft.add_replicated(name, (flat, {}))
+
+    def restore(self, name: str, checkpoint: Checkpoint) -> None:
+        parameters = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+        state: dict[int, dict[str, Tensor]] = defaultdict(dict)
+        for stored_name, value in checkpoint.tensors(name).items():
+            number, key = stored_name.split(".")
+            parameter = parameters[int(number)]
+            # Fused optimisers walk raw memory, so the state must be laid out like its parameter (channels last).
+            laid_out = torch.empty_like(parameter).copy_(value) if value.shape == parameter.shape else value.clone()
+            state[int(number)][key] = laid_out
+        self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": state})

@@ -1,10 +1,17 @@
 """Who has started a job: a Python program that carries on afterwards, or a process that exists for the job alone."""
 
+import atexit
+import gc
+import sys
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import Any
 
+from dist_la.errors import UsageError
+from dist_la.runtime.messages import showing_messages
 from dist_la.runtime.stop import StopFlag, Stopped
 
 
@@ -19,15 +26,26 @@ class Caller:
 _current: ContextVar[Caller] = ContextVar("caller")
 
 
+def current_caller() -> Caller:
+    return _current.get(Caller())
+
+
 @contextmanager
-def called_by(caller: Caller) -> Iterator[None]:
-    """The command line and submitted jobs call the verbs in such a block."""
+def as_program(caller: Caller) -> Iterator[None]:
+    """For a process that exists to run a job: show its messages, and print a mistake without a traceback."""
+    atexit.register(gc.freeze)  # or Python would spend a while on collecting torch's objects before it exits
     token = _current.set(caller)
     try:
-        yield
+        with showing_messages(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module="PIL")  # an image that matters is named by the job itself
+            yield
+    except UsageError as error:
+        sys.exit(f"error: {error}")
     finally:
         _current.reset(token)
 
 
-def current_caller() -> Caller:
-    return _current.get(Caller())
+def show(result: Any) -> None:
+    """Print a result that has words for itself."""
+    if hasattr(result, "describe"):
+        print(result.describe())

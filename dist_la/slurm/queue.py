@@ -7,11 +7,11 @@ import runpy
 import shlex
 import shutil
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+from unittest.mock import patch
 
 import submitit
 from submitit.core.utils import FailedJobError
@@ -56,7 +56,7 @@ def batch_script(order: Order) -> str:
         for name in ("sbatch", "srun"):
             Path(scratch, name).write_text("#!/bin/sh\necho Submitted batch job 0\n")
             Path(scratch, name).chmod(0o700)
-        with _environment({**os.environ, "PATH": scratch}):
+        with patch.dict(os.environ, PATH=scratch):
             job = _submit(_slurm_executor(order, Path(scratch + str(order.folder))))
         return job.paths.submission_file.read_text().replace(scratch, "")
 
@@ -79,7 +79,7 @@ def enqueue(order: Order, environment: Mapping[str, str]) -> str:
         variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     folder.forget()
     try:
-        with _environment(variables):
+        with patch.dict(os.environ, variables, clear=True):
             job = _submit(executor)
     except FailedJobError as error:
         raise UsageError(f"SLURM refused the job: {error}") from None
@@ -94,9 +94,8 @@ def _submit(executor: submitit.Executor) -> submitit.Job[Any]:
 
 def _python(order: Order) -> str:
     """The command that runs Python on the job's copy of the package. -P keeps a checkout from shadowing that."""
-    path = os.pathsep.join(
-        dict.fromkeys(filter(None, [str(order.code), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]))
-    )
+    folders = [str(order.code), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
+    path = os.pathsep.join(dict.fromkeys(filter(None, folders)))
     return shlex.join(["env", f"PYTHONPATH={path}", sys.executable, "-P"])
 
 
@@ -119,15 +118,3 @@ def _slurm_executor(order: Order, folder: Path) -> submitit.Executor:
     }
     executor.update_parameters(**{name: value for name, value in parameters.items() if value is not None})
     return executor
-
-
-@contextmanager
-def _environment(variables: Mapping[str, str]) -> Iterator[None]:
-    before = dict(os.environ)
-    os.environ.clear()
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        os.environ.clear()
-        os.environ.update(before)

@@ -11,8 +11,7 @@ import time
 import traceback
 from functools import partial
 
-from dist_la.runtime.caller import Caller
-from dist_la.runtime.program import as_program, show
+from dist_la.runtime.caller import Caller, as_program, show
 from dist_la.runtime.stop import STOP_SIGNALS, StopFlag, Stopped, die_with_parent
 
 

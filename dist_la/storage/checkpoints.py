@@ -39,13 +39,10 @@ class Checkpoint:
 
     @cached_property
     def facts(self) -> dict[str, Any]:
-        return files.read_json(self.path / STATE)
-
-    @property
-    def kind(self) -> RunKind:
-        # Format 1 did not name the kind, and of the runs only a stream has tests.
-        kind: RunKind = self.facts.get("kind", "online" if "tests" in self.facts else "train")
-        return kind
+        """What `state.json` holds, completed with what format 1 lacks."""
+        facts = files.read_json(self.path / STATE)
+        kind = "online" if "tests" in facts else "train"  # of the runs, only a stream has tests
+        return {"kind": kind, "collapse": {"spreads": [], "total": 0, "pairs": 0}} | facts
 
     def tensors(self, name: str) -> dict[str, Tensor]:
         return files.read_tensors(self.path / f"{name}.safetensors")[0]
@@ -123,8 +120,8 @@ def find_resumable(folder: Path, world: World) -> Path | None:
 
 
 def latest_checkpoint(folder: Path) -> Checkpoint | None:
-    """The newest checkpoint past step 0 whose facts can be read. It verifies no checksum, and changes nothing."""
-    for checkpoint in map(Checkpoint, filter(step_of, reversed(list_checkpoints(folder)))):
+    """The newest checkpoint whose facts can be read. It verifies no checksum, and changes nothing."""
+    for checkpoint in map(Checkpoint, reversed(list_checkpoints(folder))):
         with suppress(UsageError):
             if checkpoint.facts:
                 return checkpoint

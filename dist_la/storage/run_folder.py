@@ -14,7 +14,7 @@ from typing import Any
 import yaml
 
 from dist_la import __version__
-from dist_la.config import RUN_CONFIG, RUN_RECORD, Settings, as_stored, flatten
+from dist_la.config import RUN_CONFIG, RUN_RECORD, IfNotStored, S, Settings, as_stored, build, fields, flatten, nest
 from dist_la.errors import UsageError
 from dist_la.runtime import hardware
 from dist_la.runtime.context import Context
@@ -77,14 +77,14 @@ class RunFolder(os.PathLike[str]):
         return files.read_json(self.record) if self.record.exists() else {}
 
     def check_usable(self, kind: RunKind) -> Checkpoint | None:
-        """Refuse a folder in which `kind` would replace others' files. Returns its newest checkpoint past step 0."""
+        """Refuse a folder in which `kind` would replace others' files. Returns its newest checkpoint."""
         if not self.read_record():
             outputs.require_free(self.path, [RUN_CONFIG, self.checkpoints.name, self.export.parent.name, METRICS], kind)
             if self.error.exists():
                 files.read_json(self.error)  # which refuses a file that is not ours
-        if (checkpoint := latest_checkpoint(self.checkpoints)) and checkpoint.kind != kind:
+        if (checkpoint := latest_checkpoint(self.checkpoints)) and checkpoint.facts["kind"] != kind:
             raise UsageError(
-                f"{self.path} is a run of `{checkpoint.kind}`. Choose another `out`; "
+                f"{self.path} is a run of `{checkpoint.facts['kind']}`. Choose another `out`; "
                 f"init_from={self.path} starts from its weights"
             )
         return checkpoint
@@ -150,11 +150,25 @@ class RunFolder(os.PathLike[str]):
             raise UsageError("\n  ".join([f"{self.path} holds a run with other settings:", *changes]) + f"\n{advice}")
 
 
+def as_begun(settings: S, stored: Mapping[str, Any], also: Collection[str] = ()) -> S:
+    """`settings` for a run that resumes. Where the user gives none, the run keeps some of its `stored` values.
+
+    Those are the settings that are newer than the run, those whose default has changed, and the keys in `also`.
+    """
+    kind, before = type(settings), flatten(stored)
+    changed = [key for key, field in fields(kind) if any(isinstance(mark, IfNotStored) for mark in field.metadata)]
+    complete = flatten(as_stored(kind, stored))
+    kept = [(key, value) for key, value in complete.items() if key not in before or key in changed or key in also]
+    return build(kind, nest(kept), settings.model_dump(exclude_unset=True))
+
+
 def find_changes(
     kind: type[Settings], stored: Mapping[str, Any], now: Mapping[str, Any], free: Collection[str]
 ) -> list[str]:
     """How the settings differ from a run's `stored` ones, in words. `free` lists the keys and sections to pass over."""
     before = flatten(as_stored(kind, stored))
+    if before.get("image.value_range") is None:  # the run has met no file of over 8 bits yet
+        free = [*free, "image.value_range"]
     return [
         f"{key} was {before.get(key)} and is now {value}"
         for key, value in flatten(now).items()

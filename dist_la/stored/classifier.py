@@ -40,6 +40,7 @@ from dist_la.storage.locks import locked
 from dist_la.stored.examples import KnownExamples, remove_other_parts
 from dist_la.stored.feature_folder import StoredFeatures
 from dist_la.stored.given_data import Data, features_of
+from dist_la.stored.older.images import with_range_of_type
 
 if TYPE_CHECKING:
     from dist_la.classifiers.estimators import MeanClassifier
@@ -190,8 +191,8 @@ class StoredClassifier:
         self, extractor: Extractor, data: Data, labelled_only: bool = False, ids: np.ndarray | None = None
     ) -> Features:
         """As `given_data.features_of`, in this classifier's layer. `extractor` runs its encoder."""
-        if not isinstance(data, StoredFeatures):
-            extractor.settle_range(data, unmeasured=not self.measures_range)
+        if not (self.measures_range or isinstance(data, StoredFeatures)):
+            extractor.encoder.image = with_range_of_type(extractor.encoder.image, [data], extractor.world)
         return features_of(extractor, data, self.layer, labelled_only, ids)
 
     def prepared(self, vectors: np.ndarray) -> LazyRows:

@@ -24,6 +24,7 @@ from dist_la.data.images.views import picture_of
 from dist_la.data.index import open_index
 from dist_la.errors import UsageError
 from dist_la.runtime.world import World
+from dist_la.stored.older.images import with_stored_range
 from tests.support import encoded, picture
 
 CLEAN = picture(0, noise=60)
@@ -162,7 +163,8 @@ def test_a_range_is_kept_unless_it_leaves_nothing_of_the_images(tmp_path, caplog
     index = source(tmp_path, [tiff(scaled(RGB, offset=7))] * 8)
     assert with_range(PixelSettings(value_range="0,9000"), [index], World()).value_range == (0, 9000)
     assert not caplog.text
-    assert with_range(PixelSettings(), [index], World(), unmeasured=True).value_range == (0, 65535)
+    of_format_1 = with_stored_range(ImageSettings(), {}, [index], World())
+    assert with_range(of_format_1, [index], World()).value_range == (0, 65535)
     assert "lose nearly all their contrast" in caplog.text
     with pytest.raises(UsageError, match=r"set image\.value_range=0,4095"):
         with_range(PixelSettings(value_range="0,1"), [index], World())

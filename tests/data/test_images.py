@@ -104,7 +104,8 @@ def test_batched_colour_is_torchvisions_image_by_image(at_once, device):
     batch, draws = torch.rand(60, 3, 6, 5), uniform((0,), np.arange(60), colour.NUM_DRAWS)
     changes = [TF.adjust_brightness, TF.adjust_contrast, TF.adjust_saturation, TF.adjust_hue]
     parts = zip(batch.clone().to(device).split(at_once), np.split(draws, 60 // at_once), strict=True)
-    ours = torch.cat([colour.recolour(*part, AugmentSettings(jitter=0.8)) for part in parts]).cpu()
+    settings = AugmentSettings(jitter=0.8)
+    ours = torch.cat([colour.ColourChanges(drawn, settings, part.device).apply(part) for part, drawn in parts]).cpu()
     for image, draw, got in zip(batch, draws, ours, strict=True):
         image = TF.rgb_to_grayscale(image, 3) if draw[0] < 0.2 else image
         for change in draw[6:].argsort() if draw[1] < 0.8 else []:

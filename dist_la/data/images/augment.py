@@ -48,7 +48,8 @@ def random_views(images: Tensor, settings: AugmentSettings, key: tuple[int, ...]
     draws = uniform((*key, CROP_STREAM), places, BOX_DRAWS).tolist()
     boxes = np.array([random_box(width, height, settings, each) for each in draws], np.float32)
     views = crop(images, send(boxes, images.device), settings.size or width)
-    return colour.recolour(views, uniform((*key, COLOUR_STREAM), places, colour.NUM_DRAWS), settings)
+    colour_draws = uniform((*key, COLOUR_STREAM), places, colour.NUM_DRAWS)
+    return colour.ColourChanges(colour_draws, settings, images.device).apply(views)
 
 
 def crop(images: Tensor, boxes: Tensor, size: int) -> Tensor:

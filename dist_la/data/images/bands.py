@@ -49,7 +49,7 @@ class Bands:
         return self.values.dtype != np.uint8
 
     def picked(self, settings: PixelSettings) -> "Bands":
-        """One or three bands, and then any alpha. `settings.bands` passes over grey images."""
+        """Keep the one or three bands that are shown, and any alpha. `settings.bands` does not apply to grey images."""
         count = self.values.shape[2]
         numbers = settings.order_of_three if count == 3 else settings.bands
         if numbers and count - self.alpha > 1:

@@ -18,11 +18,6 @@ def to_float(images: Tensor, device: torch.device) -> Tensor:
     return images.to(device, non_blocking=True).permute(0, 3, 1, 2).contiguous().float().div_(255)
 
 
-def recolour(images: Tensor, draws: np.ndarray, settings: AugmentSettings) -> Tensor:
-    """`ColourChanges` of all `images` at once."""
-    return ColourChanges(draws, settings, images.device).apply(images)
-
-
 class ColourChanges:
     """torchvision's RandomGrayscale and ColorJitter for a batch, decided by the uniform `draws` [B, NUM_DRAWS].
 

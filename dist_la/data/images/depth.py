@@ -1,4 +1,4 @@
-"""One range of values for all the deep images of a source, so that a dark image stays darker than a bright one."""
+"""One range of values for all the deep images (over 8 bits) of a source, so that dark ones stay darker than bright."""
 
 import logging
 from collections.abc import Iterable, Iterator
@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from dist_la.config.images import PixelSettings
-from dist_la.data.images.bands import Bands, range_of
+from dist_la.data.images.bands import range_of
 from dist_la.data.images.decode import SHALLOW_SUFFIXES, Unreadable, decode_bands
 from dist_la.data.index import Index
 from dist_la.data.stream.plan import Route, cheap_sample
@@ -25,7 +25,7 @@ _NAMES_SEEN, _FEWEST_FILES, _MOST_FILES, _MOST_BYTES = 4096, 16, 256, 64 << 20
 _PIXELS_PER_FILE = 4096
 
 
-class _Measured(NamedTuple):
+class MeasuredValues(NamedTuple):
     low: float
     high: float
     whole_numbers: bool
@@ -35,28 +35,32 @@ class _Measured(NamedTuple):
 def with_range(image: P, indexes: Iterable[Index], world: World, unmeasured: bool = False) -> P:
     """`image`, with the `value_range` of the first source that has deep files, unless it has one. All ranks call this.
 
-    A range that does not suit a source is reported. `unmeasured` is for a model of format 1, which was fitted
-    with the whole range of the values' type, and must keep it.
+    A range that does not suit a source is reported.
     """
+    assert not unmeasured, "`stored.older.images` gives format 1 its range"
     for index in indexes:
-        enter_phase("measuring the images' values")
-        if not (found := world.broadcast_object(_measure(index, image) if world.is_main else None)):
-            continue
-        if image.value_range is None:
-            top = 65535 if found.whole_numbers else 1 if found.high <= 1 else 255
-            low, high = (0, top) if unmeasured else (found.low, found.high)
-            image = image.model_copy(update={"value_range": (float(low), float(high))})
-            log.info("%s has files of over 8 bits, shown with %s", index.source, _as_setting(low, high))
-        _check_fit(found, image, index)
+        if found := measure_values(index, image, world):
+            if image.value_range is None:
+                image = image.model_copy(update={"value_range": (float(found.low), float(found.high))})
+                log.info("%s has files of over 8 bits, shown with %s", index.source, _as_setting(found))
+            _check_fit(found, image, index)
     return image
 
 
-def _measure(index: Index, image: PixelSettings) -> _Measured | None:
-    """The range of a sample of the source's deep files, or None if it has none."""
+def measure_values(index: Index, image: PixelSettings, world: World) -> MeasuredValues | None:
+    """The range of a sample of the source's deep files, or None if it has none. All ranks call this."""
+    enter_phase("measuring the images' values")
+    return world.broadcast_object(_measure(index, image) if world.is_main else None)
+
+
+def _measure(index: Index, image: PixelSettings) -> MeasuredValues | None:
     values: dict[bool, list[np.ndarray]] = {}  # by whether they are whole numbers, those of each file
-    for bands in _deep_files(index, image):
-        if len(known := bands.known_values(_PIXELS_PER_FILE)):
-            values.setdefault(bands.values.dtype.kind != "f", []).append(known)
+    for content in _sampled_files(index):
+        enter_phase("measuring the images' values")
+        with suppress(Unreadable):  # the loader names it
+            bands = decode_bands(content, image)
+            if bands and bands.deep and len(known := bands.known_values(_PIXELS_PER_FILE)):
+                values.setdefault(bands.values.dtype.kind != "f", []).append(known)
     if not values:
         return None
     if len(values) == 2 and image.value_range is None:
@@ -67,35 +71,28 @@ def _measure(index: Index, image: PixelSettings) -> _Measured | None:
                 f"{integers[0]:g} to {integers[1]:g}, and no one range shows both. Convert one kind to the other"
             )
     files, whole_numbers = [each for kind in values.values() for each in kind], False not in values
-    return _Measured(*range_of(np.concatenate(files), whole_numbers), whole_numbers, len(files))
+    return MeasuredValues(*range_of(np.concatenate(files), whole_numbers), whole_numbers, len(files))
 
 
-def _deep_files(index: Index, image: PixelSettings) -> Iterator[Bands]:
-    for content in _sampled_files(index):
-        enter_phase("measuring the images' values")
-        with suppress(Unreadable):  # the loader names it
-            if (bands := decode_bands(content, image)) and bands.deep:
-                yield bands
+def readable_files(index: Index, ids: np.ndarray) -> Iterator[bytes]:
+    """The bytes of these images' files, read in this process. Those that cannot be read are passed over."""
+    return (content for _, content in read(index, Route.straight(index, ids)) if isinstance(content, bytes))
 
 
 def _sampled_files(index: Index) -> Iterator[bytes]:
     """A fixed sample of the files whose names allow them to be deep. The first few show how many are affordable."""
-
-    def contents(ids: np.ndarray) -> Iterator[bytes]:
-        return (content for _, content in read(index, Route.straight(index, ids)) if isinstance(content, bytes))
-
     ids = cheap_sample(index, _NAMES_SEEN)
     ids = ids[[not index.key(id).lower().endswith(SHALLOW_SUFFIXES) for id in ids.tolist()]]
     first, num_bytes, only_jpeg = sample(ids, _FEWEST_FILES), 0, True
-    for content in contents(first):
+    for content in readable_files(index, first):
         num_bytes, only_jpeg = num_bytes + len(content), only_jpeg and content.startswith(b"\xff\xd8")
         yield content
     if not only_jpeg:  # which a table's images, having no names, may all be
         affordable = min(_MOST_FILES, _MOST_BYTES * _FEWEST_FILES // max(1, num_bytes))
-        yield from contents(np.setdiff1d(sample(ids, affordable), first))
+        yield from readable_files(index, np.setdiff1d(sample(ids, affordable), first))
 
 
-def _check_fit(found: _Measured, image: PixelSettings, index: Index) -> None:
+def _check_fit(found: MeasuredValues, image: PixelSettings, index: Index) -> None:
     """Warn of a range that leaves little of a source's images, and refuse one that is plainly for other units."""
     low, high = image.value_range or ()
     shared = min(high, found.high) - max(low, found.low)
@@ -104,7 +101,7 @@ def _check_fit(found: _Measured, image: PixelSettings, index: Index) -> None:
         message = (
             f"the values of {index.source} lie between {found.low:g} and {found.high:g}, but black is set at {low:g} "
             f"and white at {high:g}, so its images lose nearly all their contrast. If they are of another kind than "
-            f"those that the model has seen, set {_as_setting(found.low, found.high)}"
+            f"those that the model has seen, set {_as_setting(found)}"
         )
         # Blank images and a narrow window also leave little, and are no mistake.
         other_units = (found.high <= 1 and not found.whole_numbers) != (high <= 1) or shared < low - high
@@ -113,6 +110,6 @@ def _check_fit(found: _Measured, image: PixelSettings, index: Index) -> None:
         log.warning("%s", message)
 
 
-def _as_setting(low: float, high: float) -> str:
+def _as_setting(found: MeasuredValues) -> str:
     """With every digit, so that a job that is given it gets the very same range."""
-    return "image.value_range=" + ",".join(repr(float(end)).removesuffix(".0") for end in (low, high))
+    return "image.value_range=" + ",".join(repr(float(end)).removesuffix(".0") for end in (found.low, found.high))

@@ -89,7 +89,7 @@ def random_box(
 ) -> tuple[int, ...]:
     """Left, top, width, height, and whether to flip.
 
-    If no try fits into the image, as with a long one, the largest crop: in the centre, or else `anywhere`.
+    If none of the ten tries fits, as in a long image, the largest crop is taken: from the centre, or from `anywhere`.
     """
     across, down, flip, *tries = draws
     least, most_ratio, flipped = augment.min_area, augment.max_ratio, flip < augment.flip

@@ -20,8 +20,7 @@ from dist_la.jobs.evaluate.logistic import fit_tuned, held_out_ids
 from dist_la.jobs.evaluate.results import Findings
 from dist_la.measures.folds import Fold
 from dist_la.measures.knn import count_hits, percentages
-from dist_la.optim.optimizer import set_rate
-from dist_la.optim.state import OptimizerState
+from dist_la.optim.optimizer import OptimizerState, set_rate
 from dist_la.runtime.context import Context
 from dist_la.runtime.parallel import data_parallel
 from dist_la.runtime.progress import Progress

@@ -23,7 +23,7 @@ from dist_la.storage.checkpoints import Checkpoint
 from dist_la.storage.locks import locked
 from dist_la.storage.metrics import MetricsLog
 from dist_la.storage.results import write_results
-from dist_la.storage.run_folder import LEARNER, MODEL, PREDICTIONS, RunFolder, find_changes
+from dist_la.storage.run_folder import LEARNER, MODEL, PREDICTIONS, RunFolder, as_begun, find_changes
 
 log = logging.getLogger(__name__)
 # What may differ when a run resumes. The images are compared by their fingerprints instead.
@@ -37,24 +37,24 @@ def check(settings: OnlineSettings, context: Context) -> tuple[Stream, OnlineLea
     if (more / f"seed-{settings.seed + settings.repeats}").exists():
         count = 1 + len(list(more.glob("seed-*")))
         raise UsageError(f"{folder} has {count} seeds, whose result this would replace. Add repeats={count}")
-    stream = Stream.open(settings, context.world.device, latest := folder.check_usable("online"))
+    if latest := folder.check_usable("online"):
+        settings = as_begun(settings, latest.facts["settings"])
+    stream = Stream.open(settings, context.world.device, latest)
     if not latest:
         folder.refuse_to_lose_export()
         wanted = stream.settings.model_dump(include=set(LearnerSettings.model_fields))
         return stream, OnlineLearner(**wanted | {"device": context.world.device.type})
     if latest.facts["data"].get("labels") not in (None, stream.fingerprints()["labels"]):
         raise UsageError(f"the labels of data.train have changed since {folder} began. Choose another `out`")
-    before = latest.facts["settings"]
-    free = [*_MAY_CHANGE] if before["image"].get("value_range") else [*_MAY_CHANGE, "image.value_range"]
-    free += ["lr"] if settings.lr is None else []  # the stored learner has its rate
-    folder.refuse_changes(find_changes(OnlineSettings, before, stream.settings.stored(), free))
+    free = (*_MAY_CHANGE, "lr") if settings.lr is None else _MAY_CHANGE  # the stored learner has its rate
+    folder.refuse_changes(find_changes(OnlineSettings, latest.facts["settings"], stream.settings.stored(), free))
     return stream, None
 
 
 def run(settings: OnlineSettings, context: Context) -> RunFolder:
     """The first seed's run is `out` itself, and the others are run folders in `out/repeats`."""
     folder = RunFolder(settings.out)
-    with folder.claimed("online", context), context.stop.catching_signals():
+    with folder.claimed("online", context):
         passes = [_pass_over_stream(settings, context)]
         _write_results(passes)
         for seed in range(settings.seed + 1, settings.seed + settings.repeats):
@@ -79,7 +79,7 @@ def _pass_over_stream(settings: OnlineSettings, context: Context) -> "Pass":
     if count := stream.copies["val_in_train"] + stream.copies["within_val"]:
         log.info("leaving out %d test images that are copies of training images or of each other", count)
     metrics = MetricsLog(folder.path, current.step)
-    with closing(metrics), Progress("stream", current.last_step, current.step) as bar:
+    with closing(metrics), Progress("stream", current.last_step, current.step) as bar, context.stop.catching_signals():
         while current.step < current.last_step:
             if context.should_stop():
                 folder.update(state="stopped")
@@ -115,15 +115,9 @@ class Pass:
 
     def restore(self, name: str, checkpoint: Checkpoint) -> None:
         changes = self.settings.model_dump(include={"device", "precision", "compile"})
-        self.learner, self.predictions = (
-            OnlineLearner.load(checkpoint.path, **changes),
-            checkpoint.tensors("predictions"),
-        )
-        self.step, self.unreadable, self.tests = (
-            checkpoint.step,
-            checkpoint.facts["unreadable"],
-            checkpoint.facts["tests"],
-        )
+        self.learner = OnlineLearner.load(checkpoint.path, **changes)
+        self.step, self.predictions = checkpoint.step, checkpoint.tensors("predictions")
+        self.unreadable, self.tests = checkpoint.facts["unreadable"], checkpoint.facts["tests"]
 
     def learn_task(self, metrics: MetricsLog, progress: Progress) -> None:
         """What is left of the current task, ending with a checkpoint."""
@@ -147,7 +141,7 @@ class Pass:
                 if self.step % self.settings.checkpoint.every_steps == 0 or self.step == end - 1:
                     self._checkpointer.save(self.step)
         if self.step == end:
-            with self._checkpointer.nothing_to_save():  # but for one step
+            with self._checkpointer.nothing_to_save():  # a stop here loses only the task's last step
                 if self.settings.reviews:
                     enter_phase("reviewing", unbounded=True)
                     self.learner.review()

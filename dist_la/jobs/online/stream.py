@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dist_la.config import as_stored
 from dist_la.config.images import ImageSettings
 from dist_la.config.online import OnlineSettings
 from dist_la.data.images.depth import with_range
@@ -25,6 +24,7 @@ from dist_la.measures.folds import Copies, ImageSet
 from dist_la.runtime.randomness import uniform
 from dist_la.runtime.world import World
 from dist_la.storage.checkpoints import Checkpoint
+from dist_la.stored.older.images import with_stored_range
 from dist_la.stored.run_images import open_run_list, save_run_list
 
 _TEST_LIST = "test-images"  # the folder, inside the run's, that keeps the list of data.val
@@ -62,7 +62,10 @@ class Stream:
         ids = [kept[task_of_class[train.labels[kept]] == task] for task in range(settings.tasks)]
         # One reader keeps up with the steps, and the order then depends on the seed alone.
         workers = min(1, num_workers(settings.data, device))
-        settings = settings.model_copy(update={"image": _with_value_range(settings.image, [train, val], latest)})
+        image: ImageSettings = settings.image
+        if latest:
+            image = with_stored_range(image, latest.facts["settings"]["image"], [train, val], World())
+        settings = settings.model_copy(update={"image": with_range(image, [train, val], World())})
         return cls(settings, train, val, val_labels, task_of_class, ids, test_ids, copies.counts, workers)
 
     def save_lists(self) -> None:
@@ -102,15 +105,6 @@ def _open_set(name: str, settings: OnlineSettings, latest: Checkpoint | None) ->
     if not index.classes:
         require_labels(index)
     return index
-
-
-def _with_value_range(image: ImageSettings, sets: list[Index], latest: Checkpoint | None) -> ImageSettings:
-    stored = latest.facts["settings"]["image"] if latest else {}
-    if latest:  # a run keeps what it did before this setting existed
-        image = image.model_copy(update={"reorder_rgb": as_stored(ImageSettings, stored)["reorder_rgb"]})
-    if kept := stored.get("value_range"):
-        return image.model_copy(update={"value_range": image.value_range or tuple(kept)})
-    return with_range(image, sets, World(), unmeasured=bool(latest) and "value_range" not in stored)
 
 
 def real_images(batch: Batch) -> tuple[Tensor, np.ndarray]:

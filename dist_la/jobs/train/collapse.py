@@ -66,5 +66,5 @@ class CollapseWatch:
         draft.facts[name] = {"spreads": list(self.spreads), "total": self._total, "pairs": self._num_pairs}
 
     def restore(self, name: str, checkpoint: Checkpoint) -> None:
-        if saved := checkpoint.facts.get(name):  # format 1 has none
-            self.spreads, self._total, self._num_pairs = list(saved["spreads"]), saved["total"], saved["pairs"]
+        saved = checkpoint.facts[name]
+        self.spreads, self._total, self._num_pairs = list(saved["spreads"]), saved["total"], saved["pairs"]

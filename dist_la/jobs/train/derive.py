@@ -16,9 +16,9 @@ from dist_la.config.images import changed_image
 from dist_la.config.model import TIMM, ModelSettings
 from dist_la.config.train import TrainSettings
 from dist_la.data.images.decode import FULL_SIZE, Unreadable, decode
+from dist_la.data.images.depth import readable_files
 from dist_la.data.index import Index
-from dist_la.data.stream.plan import Route, cheap_sample
-from dist_la.data.stream.reader import read
+from dist_la.data.stream.plan import cheap_sample
 from dist_la.encoders.encoder import Encoder
 from dist_la.encoders.loading import load_encoder
 from dist_la.jobs.train.fit import MIN_IMAGES_PER_RANK
@@ -206,11 +206,10 @@ def _size_to_adapt(start: Encoder, side: int | None) -> int:
 
 def _typical_side(index: Index, settings: TrainSettings) -> int | None:
     sides = []
-    for _, content in read(index, Route.straight(index, cheap_sample(index, _SIZED_IMAGES))):
+    for content in readable_files(index, cheap_sample(index, _SIZED_IMAGES)):
         with suppress(Unreadable):  # the loader names it
-            if isinstance(content, bytes):
-                picture = decode(content, 8, settings.image)
-                sides.append(min(picture.info.get(FULL_SIZE, picture.size)))
+            picture = decode(content, 8, settings.image)
+            sides.append(min(picture.info.get(FULL_SIZE, picture.size)))
     return median_low(sides) if sides else None
 
 

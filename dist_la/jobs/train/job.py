@@ -2,6 +2,7 @@
 
 import logging
 import time
+from contextlib import closing
 from dataclasses import dataclass, replace
 
 from dist_la.config.method import ClusteringSettings
@@ -17,7 +18,7 @@ from dist_la.jobs.train.fit import check_fit
 from dist_la.jobs.train.journal import Journal
 from dist_la.jobs.train.loop import Loop
 from dist_la.jobs.train.monitor import Monitor
-from dist_la.jobs.train.start import build_encoder, start
+from dist_la.jobs.train.start import build_encoder, start_from_images
 from dist_la.jobs.train.state import State
 from dist_la.jobs.train.verdict import Verdict
 from dist_la.runtime.context import Context
@@ -28,6 +29,7 @@ from dist_la.storage import files
 from dist_la.storage.checkpointer import Checkpointer
 from dist_la.storage.checkpoints import Checkpoint, find_resumable
 from dist_la.storage.run_folder import RunFolder
+from dist_la.stored.older.images import with_stored_range
 from dist_la.stored.run_images import open_run_list, save_run_list
 
 log = logging.getLogger(__name__)
@@ -45,8 +47,9 @@ class Prepared:
 def check(settings: TrainSettings, context: Context) -> Prepared:
     """Refuse, before any long work, what cannot run. It writes nothing in the run folder. Every rank calls this."""
     world, planned, folder = context.world, context.planned_world, RunFolder(settings.out)
-    if latest := resuming.latest_work(folder):
-        settings = resuming.as_begun(settings, latest)
+    newest = folder.check_usable("train")
+    if latest := (newest if newest and resuming.holds_work(newest) else None):
+        settings = resuming.resumed_settings(settings, latest)
         index = open_run_list(settings.data.train, folder.path, latest.facts["fingerprint"], world, settings.data)
     else:
         index = open_index(settings.data.train, world, settings.data)
@@ -54,8 +57,10 @@ def check(settings: TrainSettings, context: Context) -> Prepared:
     check_fit(settings, len(index), planned)
     if settings.clustering.sizes and settings.clustering.num_clusters != ClusteringSettings().num_clusters:
         log.warning("clustering.num_clusters is ignored beside clustering.sizes; add 'clustering.sizes=[]' to use it")
-    predates_ranges = latest is not None and "value_range" not in latest.facts["settings"]["image"]
-    settings = settings.model_copy(update={"image": with_range(settings.image, [index], world, predates_ranges)})
+    image = settings.image
+    if latest:
+        image = with_stored_range(image, latest.facts["settings"]["image"], [index], world)
+    settings = settings.model_copy(update={"image": with_range(image, [index], world)})
     if latest:
         resuming.refuse_changes(settings, latest, len(index))
     monitor = Monitor(settings, index, world)
@@ -125,7 +130,7 @@ class _Job:
             "%d images, %d steps per epoch, %d × %s", len(self.index), steps_per_epoch, world.size, world.device.type
         )
         journal = Journal(folder.path, state.step, steps_per_epoch, self.settings, world)
-        with journal, self.context.stop.catching_signals():
+        with closing(journal), self.context.stop.catching_signals():
             finished = Loop(self.settings, state, self.context, self.prepared.monitor, journal, self.checkpointer).run()
             self.checkpointer.finish()
             if not finished:
@@ -143,7 +148,7 @@ class _Job:
             self.verdict = Verdict.begin(self.folder, index, self._extractor_of(source), name)
             seconds_per_view = (time.perf_counter() - began) / (2 * self.verdict.facts["measured_images"])
             log.info("this will take %s", describe_duration(settings, len(index), seconds_per_view))
-        start(self.extractor, source, self.state.bank, settings, index)
+        start_from_images(self.extractor, source, self.state.bank, settings, index)
 
     def _record_start(self) -> None:
         index, facts = self.index, self.verdict.facts if self.verdict else {}

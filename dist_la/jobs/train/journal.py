@@ -1,20 +1,22 @@
 """Tell the user how training goes: the progress bar, the metrics, and a line of the log after each measurement."""
 
 import logging
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Mapping
 from pathlib import Path
+from statistics import fmean
 
 import torch
 
 from dist_la.bank.clustering import Clustering
 from dist_la.config.train import TrainSettings
-from dist_la.jobs.train.estimate import Estimate, seconds_of_steps
+from dist_la.runtime.progress import Progress
 from dist_la.runtime.world import World
 from dist_la.storage.metrics import MetricsLog, Stopwatch
 
 log = logging.getLogger(__name__)
 _LOG_SECONDS = 5
+_BETWEEN_STEPS = ("clustering", "knn", "whitening", "checkpoint")
 _ENOUGH_TO_COMPARE = 8  # images in a step, for their cosines to say anything about the embedding
 _CHECKUP = {
     "knn/top1": "kNN on a sample {:.1f}%",
@@ -30,7 +32,7 @@ class Journal:
         self.timed = Stopwatch()
         self._metrics = MetricsLog(folder, step) if world.is_main else None
         self._step, self._steps_per_epoch, self._log_steps = step, steps_per_epoch, settings.monitor.log_steps
-        self._estimate = Estimate(settings, step, steps_per_epoch)
+        self._time_left = _TimeLeft(settings, step, steps_per_epoch)
         self._begin_record()
 
     def _begin_record(self) -> None:
@@ -52,7 +54,7 @@ class Journal:
             self._weights[name] += num_images
         for phase, spent in seconds.items():
             self._seconds[phase] += spent
-        self._estimate.count_step(step, seconds)
+        self._time_left.count_step(step, seconds)
         # An epoch's last batch may be small, and its loss then differs. It gets no record of its own.
         before_the_last = (step + 1) % self._steps_per_epoch == 0 and self._log_steps > 1
         if (step % self._log_steps == 0 or seconds_of_steps(self._seconds) > _LOG_SECONDS) and not before_the_last:
@@ -67,7 +69,7 @@ class Journal:
         means = {name: total / self._weights[name] for name, total in self._sums.items()}
         phases = {f"seconds/{phase}": spent for phase, spent in self._seconds.items()}
         self.record(means | speed | phases | {"images": self._images})
-        self._estimate.progress.note = (
+        self._time_left.progress.note = (
             f"loss {means['loss']:.3f}, {speed['images_per_second']:.0f} images/s, "
             f"data wait {speed['data_wait_share']:.0%}"
         )
@@ -87,10 +89,40 @@ class Journal:
         if words := [text.format(figures[name]) for name, text in _CHECKUP.items() if name in figures]:
             log.info("epoch %.4g: %s", self._step / self._steps_per_epoch, ", ".join(words))
 
-    def __enter__(self) -> "Journal":
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self._estimate.progress.close()
+    def close(self) -> None:
+        self._time_left.progress.close()
         if self._metrics:
             self._metrics.close()
+
+
+def seconds_of_steps(seconds: Mapping[str, float]) -> float:
+    """Of the `seconds` of all phases, those that the steps themselves took."""
+    return sum(spent for phase, spent in seconds.items() if phase not in _BETWEEN_STEPS)
+
+
+class _TimeLeft:
+    """The progress bar and the time left. The warm-up, whose steps search no bank and are quicker, has its own."""
+
+    def __init__(self, settings: TrainSettings, step: int, steps_per_epoch: int) -> None:
+        self._steps_per_epoch, self._last_step = steps_per_epoch, settings.last_step(steps_per_epoch)
+        self._warm_up_steps = settings.ir_epochs * steps_per_epoch if settings.method == "la" else 0
+        self._begin(step)
+
+    def _begin(self, step: int) -> None:
+        warming_up = step < self._warm_up_steps < self._last_step
+        self._end = self._warm_up_steps if warming_up else self._last_step
+        self.progress = Progress("warming up" if warming_up else "training", self._end, step)
+        self._paces: deque[float] = deque(maxlen=max(100, self._steps_per_epoch // 10))  # seconds of recent steps
+        self._pauses: list[float] = []  # seconds between two epochs
+
+    def count_step(self, step: int, seconds: Mapping[str, float]) -> None:
+        """`seconds` are those of each phase since the step before."""
+        if step > self._end:
+            self.progress.close()
+            self._begin(step - 1)
+        self._paces.append(seconds_of_steps(seconds))
+        if (step - 1) % self._steps_per_epoch == 0:
+            self._pauses.append(sum(seconds.values()) - self._paces[-1])
+        epochs_to_begin = (self._end - 1) // self._steps_per_epoch - (step - 1) // self._steps_per_epoch
+        pauses = epochs_to_begin * fmean(self._pauses[-8:] or [0])
+        self.progress.advance(seconds_left=(self._end - step) * sum(self._paces) / len(self._paces) + pauses)

@@ -14,7 +14,7 @@ _WHITENING_IMAGES = 1024, 4096  # the least and the most
 
 
 def epochs_between_measurements(settings: TrainSettings, steps_per_epoch: int, passes: list[int], world: World) -> int:
-    """For a monitor that makes these `passes`, each over so many images."""
+    """How often to measure, if each measurement makes these `passes` through the network, each over so many images."""
     if settings.monitor.every_epochs:
         return settings.monitor.every_epochs
     steps = sum(passes) / _step_work(settings) + len(passes) * _STEPS_TO_START_A_PASS * (world.device.type == "cuda")

@@ -29,7 +29,7 @@ def build_encoder(settings: TrainSettings, world: World) -> Encoder:
     return encoder
 
 
-def start(
+def start_from_images(
     extractor: Extractor, source: Encoder | None, bank: MemoryBank, settings: TrainSettings, index: Index
 ) -> None:
     """Set what a new run takes from its images, and from `source`, the encoder that `init_from` names.

@@ -14,8 +14,7 @@ from dist_la.data.index import Index
 from dist_la.data.stream.cursor import Cursor
 from dist_la.encoders.encoder import Encoder
 from dist_la.jobs.train.collapse import CollapseWatch
-from dist_la.optim.optimizer import build_optimizer
-from dist_la.optim.state import OptimizerState
+from dist_la.optim.optimizer import OptimizerState, build_optimizer
 from dist_la.runtime.world import World
 from dist_la.storage.checkpointer import Draft, Stateful, Weights
 from dist_la.storage.checkpoints import Checkpoint

@@ -30,6 +30,16 @@ def test_the_verdict(spreads, steps_per_epoch, at_the_end, given_up):
     assert bool(CollapseWatch(spreads).verdict(steps_per_epoch, at_the_end)) == given_up
 
 
+@pytest.mark.parametrize(("first_epoch", "patience"), [(0.99, 1000), (0.1, 5 + 200)])
+def test_a_collapse_is_borne_for_1000_steps_at_the_start_and_for_200_later(first_epoch, patience):
+    watch = CollapseWatch()
+    for step in range(1, patience + 1):
+        watch.record_step(25, mean_squared_cosine=first_epoch if step <= 5 else 0.99)
+        if step % 5 == 0:
+            watch.end_epoch()
+            assert bool(watch.verdict(steps_per_epoch=5, at_the_end=False)) == (step == patience)
+
+
 def test_a_narrow_embedding_is_warned_of_unless_it_is_widening():
     warned = [bool(CollapseWatch(each).warning()) for each in ([], [0.3], [0.2, 0.3], [0.9, 0.8], [0.01], [0.9, 0.3])]
     assert warned == [False] * 4 + [True] * 2

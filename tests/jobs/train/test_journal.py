@@ -1,5 +1,7 @@
 """A record's figures and times belong to the same steps, and the estimates come true."""
 
+from contextlib import closing
+
 import pytest
 
 from dist_la.config.arguments import parse
@@ -26,7 +28,7 @@ def test_every_record_of_a_run_has_the_times_of_its_step(finished_run):
 
 
 def test_a_small_last_batch_and_the_work_between_epochs_leave_no_mark(tmp_path):
-    with journal_of(tmp_path, 11, "monitor.log_steps=10") as journal:
+    with closing(journal_of(tmp_path, 11, "monitor.log_steps=10")) as journal:
         for step in range(1, 11):
             journal.record_step(step, figures(), {"forward": 0.1, "knn": 60 if step == 1 else 0})
         journal.record_step(11, figures(images=2, loss=0.1), {"forward": 0.1})
@@ -37,7 +39,7 @@ def test_a_small_last_batch_and_the_work_between_epochs_leave_no_mark(tmp_path):
 
 def test_the_estimates_count_each_clustering_once_and_the_warm_up_apart(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(progress, "LOG_SECONDS", 0)
-    with caplog.at_level("INFO", "dist_la"), journal_of(tmp_path, 30, "epochs=3", "ir_epochs=1") as journal:
+    with caplog.at_level("INFO", "dist_la"), closing(journal_of(tmp_path, 30, "epochs=3", "ir_epochs=1")) as journal:
         for step in range(1, 91):
             clustering = {"clustering": 600} if step in (31, 61) else {}
             journal.record_step(step, figures(), {"forward": 1 if step <= 30 else 4} | clustering)

@@ -9,11 +9,12 @@ import pytest
 
 from dist_la import load_encoder
 from dist_la.encoders.encoder import Encoder
+from dist_la.jobs.online import stream
 from dist_la.jobs.train import loop
 from dist_la.runtime.stop import EXIT_STOPPED, Stopped
 from dist_la.storage import metrics
 from dist_la.storage.checkpoints import list_checkpoints, step_of
-from tests.support import as_command_line, assert_same_checkpoint, run, train_words
+from tests.support import as_command_line, assert_same_checkpoint, online_words, run, train_words
 from tools.ranks import Ranks
 
 CHANGES = ["batch_size=34", "epochs=2", "model.whiten=0.4", "monitor.images=8", "checkpoint.keep=9"]
@@ -69,6 +70,13 @@ def test_adapt_stops_in_its_first_pass_and_does_not_claim_to_have_saved(data, fi
     monkeypatch.setattr(Encoder, "normalise", signal_and_stall)
     with pytest.raises(Stopped, match="Nothing was saved yet"):
         run("train", "adapt", f"data={data / 'shards'}", f"init_from={finished_run}", f"out={tmp_path}", "device=cpu")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_stream_stops_while_it_reads_its_sources_and_does_not_claim_to_have_saved(data, tmp_path, monkeypatch):
+    monkeypatch.setattr(stream, "chains_in_sources", signal_and_stall)
+    with pytest.raises(Stopped, match="Nothing was saved yet"):
+        run(*online_words(data, tmp_path))
     assert not list(tmp_path.iterdir())
 
 

@@ -1,0 +1,27 @@
+"""The range of values of a stored run or classifier, also of one from before `image.value_range` existed."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from dist_la.config.images import ImageSettings
+from dist_la.data.images.depth import measure_values
+from dist_la.data.index import Index
+from dist_la.runtime.world import World
+
+
+def with_stored_range(
+    image: ImageSettings, stored: Mapping[str, Any], indexes: Sequence[Index], world: World
+) -> ImageSettings:
+    """`image` for a run that resumes on `indexes`, and whose checkpoint has the `stored` ones. All ranks call this."""
+    if not image.value_range and stored.get("value_range"):
+        image = image.model_copy(update={"value_range": tuple(stored["value_range"])})
+    return image if "value_range" in stored else with_range_of_type(image, indexes, world)
+
+
+def with_range_of_type(image: ImageSettings, indexes: Sequence[Index], world: World) -> ImageSettings:
+    """Format 1 measured no range for files of over 8 bits, and took that of their type. All ranks call this."""
+    for index in indexes:
+        if image.value_range is None and (found := measure_values(index, image, world)):
+            top = 65535.0 if found.whole_numbers else 1.0 if found.high <= 1 else 255.0
+            image = image.model_copy(update={"value_range": (0.0, top)})
+    return image
