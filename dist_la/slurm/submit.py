@@ -16,7 +16,7 @@ from dist_la.config.profile import Profile
 from dist_la.config.train import TrainSettings
 from dist_la.encoders.loading import locate
 from dist_la.errors import UsageError
-from dist_la.jobs.evaluate.identity import run_of
+from dist_la.jobs.evaluate.results import run_of
 from dist_la.runtime.context import job_context
 from dist_la.slurm.checks import check_job, plan_evaluations
 from dist_la.slurm.job import JobFolder, Order, jobs_folder

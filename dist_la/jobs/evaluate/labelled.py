@@ -21,8 +21,7 @@ from dist_la.encoders.extractor import Extractor
 from dist_la.encoders.loading import locate
 from dist_la.errors import UsageError
 from dist_la.features.of_images import Features
-from dist_la.jobs.evaluate.identity import Subject, run_of
-from dist_la.jobs.evaluate.results import Findings, evaluate_once
+from dist_la.jobs.evaluate.results import Findings, Subject, evaluate_once, run_of
 from dist_la.jobs.evaluate.sets import open_sets
 from dist_la.measures.folds import Copies, ImageSet
 from dist_la.measures.knn import Points

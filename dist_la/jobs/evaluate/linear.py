@@ -1,12 +1,14 @@
 """`dist-la eval linear`: the quick probe, the paper's, and the pooled single-crop one."""
 
+import math
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from dist_la.config.evaluate import LinearSettings
 from dist_la.data.images.augment import augmented
@@ -14,7 +16,6 @@ from dist_la.data.images.views import CentreCrop, RandomCrops
 from dist_la.data.index import Index
 from dist_la.data.stream.cursor import Cursor
 from dist_la.errors import UsageError
-from dist_la.jobs.evaluate.heads import Heads
 from dist_la.jobs.evaluate.labelled import Task
 from dist_la.jobs.evaluate.logistic import fit_tuned, held_out_ids
 from dist_la.jobs.evaluate.results import Findings
@@ -28,7 +29,38 @@ from dist_la.runtime.watchdog import enter_phase
 from dist_la.runtime.world import World
 from dist_la.storage.checkpointer import Checkpointer, Stateful, Weights
 
+MAX_INPUTS = 200_000  # of one head
 Figures = dict[str, dict[str, float]]  # by layer
+
+
+def flattened(output: Tensor) -> Tensor:
+    """A feature map's values, average-pooled to the largest square that stays within MAX_INPUTS."""
+    if output.ndim == 4 and output[0].numel() > MAX_INPUTS:
+        output = F.adaptive_avg_pool2d(output, math.isqrt(MAX_INPUTS // output.shape[1]))
+    return output.flatten(1).float()
+
+
+class Heads(nn.Module):
+    """The SGD probe: a linear classifier for each layer and learning rate. `example` is a batch of the layers."""
+
+    def __init__(self, example: Mapping[str, Tensor], rates: Sequence[float], num_classes: int) -> None:
+        super().__init__()
+        self.keys = [(layer, rate) for layer in example for rate in rates]
+        self.heads = nn.ModuleList(nn.Linear(flattened(example[layer]).shape[1], num_classes) for layer, _ in self.keys)
+        for parameter in self.parameters():
+            nn.init.zeros_(parameter)  # the problem is convex, and all rates start alike
+
+    def forward(self, outputs: Mapping[str, Tensor]) -> Tensor:
+        """The logits [heads, B, classes], with the heads in the order of `keys`."""
+        inputs = {layer: flattened(output) for layer, output in outputs.items()}
+        return torch.stack([head(inputs[layer]) for (layer, _), head in zip(self.keys, self.heads, strict=True)])
+
+    def optimizer(self, momentum: float, weight_decay: float) -> torch.optim.Optimizer:
+        """SGD in which `set_rate(optimizer, factor)` gives each head its own learning rate times that factor."""
+        groups = [
+            {"params": head.parameters(), "scale": rate} for (_, rate), head in zip(self.keys, self.heads, strict=True)
+        ]
+        return torch.optim.SGD(groups, momentum=momentum, weight_decay=weight_decay, fused=True)
 
 
 def check(settings: LinearSettings, context: Context) -> Task:

@@ -16,7 +16,7 @@ from dist_la.encoders.extractor import Extractor
 from dist_la.encoders.loading import locate
 from dist_la.errors import UsageError
 from dist_la.jobs import calling
-from dist_la.jobs.evaluate.identity import task_digest
+from dist_la.jobs.evaluate.results import task_digest
 from dist_la.jobs.evaluate.sets import open_sets
 from dist_la.runtime.world import World
 from dist_la.stored.feature_space import open_given_or_training

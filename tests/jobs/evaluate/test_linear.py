@@ -8,7 +8,7 @@ from sklearn.preprocessing import StandardScaler
 
 from dist_la import load_encoder
 from dist_la.jobs.evaluate import linear
-from dist_la.jobs.evaluate.heads import flattened
+from dist_la.jobs.evaluate.linear import flattened
 from dist_la.jobs.evaluate.logistic import fit_tuned
 from dist_la.measures.knn import Points
 from dist_la.runtime.stop import EXIT_STOPPED

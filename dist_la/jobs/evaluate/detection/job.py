@@ -27,8 +27,7 @@ from dist_la.jobs.evaluate.detection.model import Detector
 from dist_la.jobs.evaluate.detection.precision import Detection, average_precision
 from dist_la.jobs.evaluate.detection.survey import read_image, survey
 from dist_la.jobs.evaluate.detection.voc import Scene, read_split
-from dist_la.jobs.evaluate.identity import Subject, run_of
-from dist_la.jobs.evaluate.results import Findings, evaluate_once
+from dist_la.jobs.evaluate.results import Findings, Subject, evaluate_once, run_of
 from dist_la.optim.optimizer import OptimizerState, build_optimizer, set_rate
 from dist_la.runtime.context import Context
 from dist_la.runtime.parallel import data_parallel
