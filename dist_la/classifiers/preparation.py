@@ -22,18 +22,13 @@ class Preparation(nn.Module):
             roots are much nearer the Gaussians that class means suit.
         head: computes an embedding from the features, which is put before them.
         embedding_width: how many of the first columns are an embedding, which weighs double.
-        unit_length: without this, the features are passed on as they are.
     """
 
-    def __init__(
-        self, root: bool = False, head: nn.Module | None = None, embedding_width: int = 0, unit_length: bool = True
-    ) -> None:
+    def __init__(self, root: bool = False, head: nn.Module | None = None, embedding_width: int = 0) -> None:
         super().__init__()
-        self.root, self.head, self.embedding_width, self.unit_length = root, head, embedding_width, unit_length
+        self.root, self.head, self.embedding_width = root, head, embedding_width
 
     def forward(self, features: Tensor) -> Tensor:
-        if not self.unit_length:
-            return features
         x = F.normalize(features.sign() * features.abs().sqrt() if self.root else features)
         if self.head is not None:
             x = torch.cat([F.normalize(self.head(features)), x], dim=1)

@@ -65,7 +65,7 @@ class PreparationSteps(NamedTuple):
     root: bool
     head: bool
     embedding_width: int
-    unit_length: bool = True
+    unit_length: bool = True  # without this, the features are passed on as they are
 
     @classmethod
     def chosen_for(
@@ -78,7 +78,7 @@ class PreparationSteps(NamedTuple):
 
     def module(self, encoder: SavedEncoder) -> nn.Module:
         head = _HeadOfPooled(encoder.network) if self.head else None
-        return Preparation(self.root, head, self.embedding_width, self.unit_length)
+        return Preparation(self.root, head, self.embedding_width) if self.unit_length else nn.Identity()
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ class StoredClassifier:
     folder: Path
     encoder: SavedEncoder
     layer: str
-    preparing: PreparationSteps
+    steps: PreparationSteps
     estimator: "MeanClassifier"
     examples: KnownExamples
     changes: int = 0  # examples added, corrected or removed since the last whole fit
@@ -125,9 +125,9 @@ class StoredClassifier:
                 )
             examples = KnownExamples.from_tensors(folder, tensors, estimator.classes_, state["parts"])
             facts = {name: state[name] for name in _PLAIN_FIELDS}
-            facts["cross_validation"] = about.get("cross_validation")
-            preparing = PreparationSteps(**state["preparing"])
-            return cls(folder, encoder, preparing=preparing, estimator=estimator, examples=examples, **facts)
+            facts["cross_validation"] = state.get("cross_validation", about.get("cross_validation"))
+            steps = PreparationSteps(**state["preparing"])
+            return cls(folder, encoder, steps=steps, estimator=estimator, examples=examples, **facts)
         except (KeyError, IndexError, TypeError, UnicodeDecodeError) as error:
             raise UsageError(f"{path} is damaged: {error!r}") from None
 
@@ -138,7 +138,7 @@ class StoredClassifier:
         tensors, state = storage.as_tensors(self.estimator)
         tensors |= self.examples.as_tensors(self.estimator.classes_)
         state |= {name: getattr(self, name) for name in _PLAIN_FIELDS}
-        state |= {"weights": self.encoder.fingerprint(), "preparing": self.preparing._asdict()}
+        state |= {"weights": self.encoder.fingerprint(), "preparing": self.steps._asdict()}
         about = {"layer": self.layer, "cross_validation": self.cross_validation}
         with changes.staging(self.folder / SUMMARY, about) as staged:
             files.write_tensors(staged / FITTED, tensors, parts=self.examples.parts, **state)
@@ -185,7 +185,7 @@ class StoredClassifier:
 
     @cached_property
     def preparation(self) -> nn.Module:
-        return self.preparing.module(self.encoder)
+        return self.steps.module(self.encoder)
 
     def features_of(
         self, extractor: Extractor, data: Data, labelled_only: bool = False, ids: np.ndarray | None = None

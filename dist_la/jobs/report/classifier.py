@@ -10,7 +10,7 @@ from dist_la.pages.page import Block, Chart, Headline, Table
 from dist_la.storage.results import with_interval
 from dist_la.stored.classifier import StoredClassifier
 
-Scores = Mapping[str, Any]  # as `classifiers.scores.score` gives them. Format 1 has no intervals or confusions.
+Scores = Mapping[str, Any]  # as `classifiers.scores.score` gives them.
 _DRAWN_CLASSES, _LISTED_MISTAKES = 30, 12
 
 
@@ -18,9 +18,10 @@ def verdict(name: str, classifier: StoredClassifier) -> Iterator[Block]:
     tested, crossed = classifier.evaluation, classifier.cross_validation
     subject = f"{name}, a classifier of {len(classifier.classes):,} classes,"
     if tested:
-        yield Headline(f"{subject} is right on {_percent(tested)} of {tested['tested']:,} images that are new to it.")
+        top1, count = tested["top1"], tested["tested"]
+        yield Headline(f"{subject} is right on {top1:.1f}% of {count:,} images that are new to it.")
     elif crossed and crossed["top1"] is not None:
-        yield Headline(f"{subject} is right on {_percent(crossed)} of its own examples, each unseen when tested.")
+        yield Headline(f"{subject} is right on {crossed['top1']:.1f}% of its own examples, each unseen when tested.")
     else:
         yield Headline(f"{subject} has not been tested.")
     rows = [_summary(f"Tested on {tested['source']}", tested)] if tested else []
@@ -30,7 +31,7 @@ def verdict(name: str, classifier: StoredClassifier) -> Iterator[Block]:
         rows.append(_summary("Cross-validated on its examples", crossed))
     if rows:
         yield Table([name, "Accuracy (%)", "Mean over the classes (%)", "Images"], rows)
-    notes = ["The ranges are 95% intervals."] if any("(" in row[1] for row in rows) else []
+    notes = ["The ranges are 95% intervals."] if rows else []
     if not tested:
         notes.append("The command dist-la classifier eval tests it on other labelled images.")
     elif num_copies := tested["left_out"]["examples"] + tested["left_out"]["copies"]:
@@ -54,7 +55,7 @@ def details(classifier: StoredClassifier, prefix: str) -> Iterator[Block]:
         yield Chart(f"{prefix}classes", _by_class(tested[:_DRAWN_CLASSES]), caption)
     cells = [[row["label"], f"{row['count']:,}", _accuracy(row)] for row in rows]
     yield Table(["Class", "Images", "Accuracy (%)"], cells, folded=f"All {len(rows):,} classes, as a table")
-    if mistakes := scores.get("confusions"):
+    if mistakes := scores["confusions"]:
         yield from _confusions(scores, classifier.classes, prefix, where)
         cells = [[each["label"], each["predicted"], f"{each['count']:,}"] for each in mistakes[:_LISTED_MISTAKES]]
         yield Table(["Commonest mistakes: images of", "were taken for", "Times"], cells)
@@ -63,7 +64,7 @@ def details(classifier: StoredClassifier, prefix: str) -> Iterator[Block]:
 def _by_class(rows: list[Scores]) -> Any:
     figure, (axes,) = panels(1, height=0.4 + 0.26 * len(rows))
     for place, row in enumerate(rows):
-        axes.hlines(place, *(row.get("interval") or [row["top1"]] * 2), color=COLOURS[0], linewidth=2)
+        axes.hlines(place, *row["interval"], color=COLOURS[0], linewidth=2)
     axes.plot([row["top1"] for row in rows], range(len(rows)), "o", color=COLOURS[0], clip_on=False)
     axes.set_yticks(range(len(rows)), [f"{shortened(row['label'], 28)} ({row['count']:,})" for row in rows])
     axes.set(xlabel="accuracy (%)", xlim=(0, 100), ylim=(len(rows) - 0.5, -0.5))
@@ -92,15 +93,9 @@ def _confusions(scores: Scores, classes: list[str], prefix: str, where: str) -> 
 
 
 def _summary(title: str, scores: Scores) -> list[str]:
-    mean, count = scores.get("mean_per_class"), scores.get("tested")
-    if count is None:
-        count = sum(row["count"] for row in scores["classes"] if row["top1"] is not None)
-    return [title, _accuracy(scores), "" if mean is None else f"{mean:.1f}", f"{count:,}"]
+    mean = scores.get("mean_per_class")
+    return [title, _accuracy(scores), "" if mean is None else f"{mean:.1f}", f"{scores['tested']:,}"]
 
 
 def _accuracy(scores: Scores) -> str:
-    return "needs two images" if scores["top1"] is None else with_interval(scores["top1"], scores.get("interval"))
-
-
-def _percent(scores: Scores) -> str:
-    return f"{scores['top1']:.1f}%"
+    return "needs two images" if scores["top1"] is None else with_interval(scores["top1"], scores["interval"])

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from dist_la.classifiers import storage
+from dist_la.classifiers.scores import accuracy_figures
 from dist_la.errors import UsageError
 from dist_la.storage import files, outputs
 from dist_la.stored.examples import KnownExamples
@@ -35,4 +36,14 @@ def read_older_state(path: Path, about: dict[str, Any], weights: str) -> tuple[d
     with suppress(UsageError):  # a receipt told whether it was still as `fit` wrote it
         outputs.check(path, "classifier fit")
         state["only_fitted"] = path.exists()
+    if about["format"] == 1 and about.get("cross_validation"):
+        state["cross_validation"] = _with_intervals(about["cross_validation"])
     return tensors, state | {"preparing": state["preparing"] or _UNPREPARED}
+
+
+def _with_intervals(scores: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 has only each class's accuracy and size. Its confusions are not known."""
+    counts = [0 if row["top1"] is None else row["count"] for row in scores["classes"]]
+    hits = [round((row["top1"] or 0) * row["count"] / 100) for row in scores["classes"]]
+    rows = [accuracy_figures(*each) | row for *each, row in zip(hits, counts, scores["classes"], strict=True)]
+    return accuracy_figures(sum(hits), sum(counts)) | {"confusions": []} | scores | {"classes": rows}
