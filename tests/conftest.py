@@ -25,8 +25,26 @@ def own_cache(tmp_path_factory):
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
-def device(request):
+def real_device(request):
+    """For tests that start ranks, which a simulation in this process would not reach."""
     return request.param
+
+
+@pytest.fixture(
+    params=["cpu", pytest.param("cuda", marks=needs_gpu), pytest.param("simulated", marks=pytest.mark.slow)]
+)
+def device(request):
+    if request.param == "simulated":
+        request.getfixturevalue("simulated_gpu")
+    return "cpu" if request.param == "cpu" else "cuda"
+
+
+@pytest.fixture
+def simulated_gpu():
+    from tests.simulated_gpu import simulated_gpus
+
+    with simulated_gpus() as node:
+        yield node
 
 
 @pytest.fixture(scope="session")

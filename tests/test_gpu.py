@@ -1,5 +1,6 @@
 """What `make check-gpu` is for. Each test also runs on the CPU, so that it cannot rot unseen."""
 
+import inspect
 import os
 import re
 import sys
@@ -22,7 +23,13 @@ from dist_la.storage.metrics import read_metrics
 from tests.jobs.train.test_faults import die, with_fault
 from tests.support import as_command_line, assert_same_checkpoint, run, run_on_ranks, train_words
 from tools.benchmarks.trace_step import Recorder, Step, trace
+from tools.check_gpu import COMPILING_SECONDS, PARTS
 from tools.ranks import Ranks
+
+
+@pytest.fixture
+def device(real_device):
+    return real_device
 
 
 def own_loop(device):
@@ -185,7 +192,7 @@ def test_the_loss_compiles_whole_and_once(data, tmp_path, device):
     with Ranks(
         num_ranks(device), with_a_strict_compiler, words_for_all_gpus(data, tmp_path, device, *changes)
     ) as ranks:
-        assert set(ranks.results()) == {2}
+        assert set(ranks.results(timeout=COMPILING_SECONDS)) == {2}
 
 
 @pytest.mark.slow
@@ -195,6 +202,20 @@ def test_a_compiled_run_takes_the_same_steps(data, tmp_path, device):
         with Ranks(
             1, as_command_line, *train_words(data / "shards", tmp_path / name, *changes, "ir_epochs=0")
         ) as ranks:
-            ranks.results(timeout=900)
+            ranks.results(timeout=COMPILING_SECONDS)
     plain, compiled = ([r["loss"] for r in read_metrics(tmp_path / name) if "loss" in r] for name in ("false", "true"))
     assert compiled == pytest.approx(plain, rel=1e-2)
+
+
+def test_check_gpu_waits_longer_than_the_tests_do():
+    """Otherwise a healthy node that is merely slow would fail. A test waits once for each set of ranks."""
+    usual, allowed = inspect.signature(Ranks.results).parameters["timeout"].default, {"'not slow'": 0, "slow": 0}
+    for name, test in globals().items():
+        if name.startswith("test_") and "device" in inspect.signature(test).parameters:
+            source = inspect.getsource(test)
+            waits = len(re.findall(r"Ranks\(|run_on_ranks\(", source)) * (2 if "for name in (" in source else 1)
+            allowed["slow" if "mark.slow" in source else "'not slow'"] += waits * (
+                COMPILING_SECONDS if "COMPILING" in source else usual
+            )
+    limits = {command.partition(" -m ")[2]: limit for command, _, limit in PARTS if "rs tests/test_gpu.py" in command}
+    assert limits.keys() == allowed.keys() and all(0 < allowed[marks] < limits[marks] for marks in limits)

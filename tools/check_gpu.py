@@ -4,12 +4,13 @@ python -m tools.check_gpu              # `make check-gpu` installs first
 python -m tools.check_gpu --rehearse   # the same commands at toy sizes, on the CPU
 
 The first two parts use all of the node's GPUs, through NCCL: a run is trained, killed and resumed, and a step is
-timed against a supervised one. Each part has a time limit,
-and the limits add up to ten minutes.
+timed against a supervised one. The benchmarks' time limits add up to six minutes. The tests' limits only end a hang,
+so they lie above all that the tests allow themselves. Those that compile, which can take long, come last.
 """
 
 import argparse
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -19,18 +20,20 @@ from pathlib import Path
 
 import torch
 
+COMPILING_SECONDS = 900  # what the tests allow each of their three compiled runs
 TOY_BANK = "--rows 20000 --rounds 1"
 TOY_STEP = "--ranks 2 --clusters 100 --backbone small --size 16 --batches 8,16 --steps 1"
 # The module and its arguments, those of a rehearsal, and the limit in seconds.
 PARTS = [
-    ("pytest -q -rs tests/test_gpu.py -k cuda", "pytest -q tests/test_gpu.py -k all_gpus", 120),
+    ("pytest -q -rs tests/test_gpu.py -k cuda -m 'not slow'", "pytest -q tests/test_gpu.py -k 'all_gpus and cpu'", 900),
     ("tools.benchmarks.step", f"{TOY_BANK} {TOY_STEP}", 150),
-    ("pytest -q -rs --ignore tests/test_gpu.py -k cuda", "pytest -q tests/optim", 130),
+    ("pytest -q -rs --ignore tests/test_gpu.py -k cuda", "pytest -q tests/optim -k cpu", 900),
     ("tools.benchmarks.neighbours", f"{TOY_BANK} --k 64", 30),
     ("tools.benchmarks.clustering", "--rows 20000 --clusters 100", 40),
     ("tools.benchmarks.loader", "--batch 4 --batches 1 --rounds 1 --warm-up 0", 60),
     ("tools.benchmarks.online", "--rounds 1", 30),
     ("tools.benchmarks.scale --ranks 1,2", "--rows 40000 --steps 1", 40),
+    ("pytest -q -rs tests/test_gpu.py -k cuda -m slow", "pytest -q tests/test_gpu.py -k compile --collect-only", 3000),
 ]
 
 
@@ -64,7 +67,7 @@ def main():
         if args.rehearse:
             command = toy if toy.startswith("pytest") else f"{command} {toy}"
         start = time.monotonic()
-        verdict, output = attempt(command.split(), limit * (10 if args.rehearse else 1), environment)
+        verdict, output = attempt(shlex.split(command), limit * (10 if args.rehearse else 1), environment)
         print(title := f"`python -m {command}`: {verdict}, {time.monotonic() - start:.0f} s", flush=True)
         args.out.write_text(page := f"{page}\n## {title}\n\n```\n{output}```\n")
         verdicts.add(verdict)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from dist_la.bank.memory import MemoryBank
@@ -46,7 +47,10 @@ class Lloyd:
 
     def __init__(self, bank: MemoryBank) -> None:
         self._bank = bank
-        self._form = DistanceForm(bank.world.reduce(bank.rows.sum(dim=0)) / bank.size)
+        centre = bank.world.reduce(bank.rows.sum(dim=0)) / bank.size
+        squares = 1 - 2 * (bank.rows @ centre) + centre @ centre  # of the rows' distances from it, to within 1e-5
+        greatest = bank.world.reduce(F.pad(squares, (0, 1), value=1e-5).amax(), "max")
+        self._form = DistanceForm(centre, float(greatest.sqrt()))
         self._points = self._form.points(bank.rows)
 
     def run(self, num_clusters: int, iterations: int, seed: int, start: Tensor | None = None) -> Tensor:

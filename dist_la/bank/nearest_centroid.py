@@ -19,9 +19,12 @@ class DistanceForm:
     the result is rounded to 16 bits.
     """
 
-    def __init__(self, centre: Tensor) -> None:
-        """`centre` [D] is subtracted first, or a collapsed bank would round to one point."""
-        self._centre = centre
+    def __init__(self, centre: Tensor, radius: float) -> None:
+        """Vectors lie within `radius` of `centre` [D], which is subtracted, or a narrow bank would round to one point.
+
+        They are also enlarged to lengths of up to 64, since fp16 loses squared distances under 6e-5.
+        """
+        self._centre, self._scale = centre, 2.0 ** math.floor(math.log2(64 / radius))
         self._dtype = torch.float16 if centre.is_cuda else torch.bfloat16 if has_bf16(centre.device) else torch.float32
 
     def points(self, vectors: Tensor) -> Tensor:
@@ -33,7 +36,7 @@ class DistanceForm:
         return self._extend(vectors, as_centroids=True)
 
     def _extend(self, vectors: Tensor, as_centroids: bool) -> Tensor:
-        rounded = (vectors - self._centre).to(self._dtype)
+        rounded = (vectors - self._centre).mul_(self._scale).to(self._dtype)
         length = rounded.float().square().sum(dim=1, keepdim=True)
         high = length.to(self._dtype)  # 16 bits are too few for a length, so a second column holds the rest
         parts, ones = torch.cat([high, (length - high).to(high)], dim=1), high.new_ones(len(high), 2)

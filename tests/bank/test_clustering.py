@@ -5,8 +5,12 @@ from sklearn.metrics import adjusted_rand_score
 from dist_la import MemoryBank, cluster
 from dist_la.bank import lloyd, nearest_centroid
 from dist_la.bank.clustering import warm_starts
+from dist_la.config import JobSettings
 from dist_la.errors import UsageError
+from dist_la.runtime.context import job_context
+from tests.simulated_gpu import simulated_gpus
 from tests.support import collectively
+from tools.ranks import Ranks
 
 
 def make_rows(size=1001):
@@ -45,7 +49,7 @@ def objective(bank, labels):
 
 
 @pytest.mark.parametrize("low_precision", [False, True])
-@pytest.mark.parametrize("spread", [10, 0.003], ids=["wide", "collapsed"])
+@pytest.mark.parametrize("spread", [10, 0.003, 0.0003], ids=["wide", "narrow", "collapsed"])
 def test_an_assignment_is_the_nearest_centroid_in_float64(spread, low_precision, device, monkeypatch):
     monkeypatch.setattr(nearest_centroid, "has_bf16", lambda _: low_precision)
     bank = MemoryBank.from_rows(blobs(spread=spread), device)
@@ -55,6 +59,23 @@ def test_an_assignment_is_the_nearest_centroid_in_float64(spread, low_precision,
     assert (labels == distances.argmin(dim=1)).float().mean() > 0.98
     assert distances.gather(1, labels.long()[:, None]).mean() < 1.0002 * distances.amin(dim=1).mean()
     assert lloyd.means_of(bank, labels, 200, (0,)).objective == pytest.approx(float(objective(bank, labels)), abs=1e-6)
+
+
+def assigned_on_gpus(outlier):
+    """The share of this rank's rows that fp16 assigns rightly, in a narrow bank whose row 1 lies `outlier` away."""
+    rows = blobs(spread=0.001)
+    rows[1, 0] -= outlier
+    with simulated_gpus(2), job_context(JobSettings(device="cuda")):
+        bank = MemoryBank.from_rows(rows)
+        centroids = bank.fetch(torch.arange(200, device=bank.rows.device))
+        nearest = torch.cdist(bank.rows.double(), centroids.double()).argmin(dim=1)
+        return float((lloyd.Lloyd(bank).assign(centroids) == nearest).float().mean())
+
+
+@pytest.mark.parametrize("outlier", [0, 5])
+def test_fp16_neither_underflows_on_a_narrow_bank_nor_overflows_on_another_ranks_row(outlier):
+    with Ranks(2, assigned_on_gpus, outlier) as ranks:
+        assert min(ranks.results()) > 0.98
 
 
 def sharded_twice(world):
@@ -98,7 +119,7 @@ def test_a_short_list_gives_the_nearest_of_its_centroids(num_groups, device):
     rows, centroids, space = (
         torch.randn(999, 8),
         torch.randn(50, 8),
-        nearest_centroid.DistanceForm(torch.zeros(8).to(device)),
+        nearest_centroid.DistanceForm(torch.zeros(8).to(device), radius=10),
     )
     groups, lists = torch.randint(num_groups, (999,)), torch.randint(50, (num_groups, 7))
     arguments = (

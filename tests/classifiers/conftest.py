@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 
 from dist_la.classifiers import LMNN, NCM, NCMC, NCMML
-from tests.support import needs_gpu
 
 QUICK = {
     "ncm": (NCM, {}),
@@ -13,9 +12,9 @@ QUICK = {
 }
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
-def torch_device(request):
-    return request.param
+@pytest.fixture
+def torch_device(device):
+    return device
 
 
 @pytest.fixture(params=QUICK)

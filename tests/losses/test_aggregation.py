@@ -90,10 +90,10 @@ def fast_losses(world, how):
 @pytest.mark.parametrize(
     ("size", "how"), [(1, "auto"), (1, "dense"), (2, "screened in float32"), (3, "auto"), (3, "dense")]
 )
-def test_fast_path_equals_dense_float64(size, how, device):
-    if device == "cuda" and (size > torch.cuda.device_count() or how != "dense"):
+def test_fast_path_equals_dense_float64(size, how, real_device):
+    if real_device == "cuda" and (size > torch.cuda.device_count() or how != "dense"):
         pytest.skip("GPUs have only the dense search, and each rank needs its own")
-    by_rank = collectively(size, fast_losses, how, device=device)
+    by_rank = collectively(size, fast_losses, how, device=real_device)
     for case in by_rank[0]:
         (_, loss, power, share), (rows, embeddings, ids, labels, k) = case, make_problem(case[0])
         losses, gradients, backgrounds, searched = zip(*(found[case] for found in by_rank), strict=True)

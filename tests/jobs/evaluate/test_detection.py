@@ -56,8 +56,11 @@ def test_a_box_in_another_image_does_not_count():
 
 @pytest.fixture
 def voc(tmp_path):
+    return write_voc(tmp_path / "voc")
+
+
+def write_voc(root):
     """Coloured squares, with an empty image and a box of zero size."""
-    root = tmp_path / "voc"
     for folder in ("Annotations", "JPEGImages", "ImageSets/Main"):
         (root / folder).mkdir(parents=True)
     for number in range(16):

@@ -1,0 +1,133 @@
+"""Every command on simulated GPUs, on one rank and on two. `tests/simulated_gpu.py` says what that can show."""
+
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from dist_la.api import demo, verbs
+from dist_la.bank.memory import MemoryBank
+from dist_la.config.catalogue import COMMANDS
+from dist_la.runtime.world import World
+from tests.jobs.evaluate.test_detection import detect_words, write_voc
+from tests.simulated_gpu import simulated_gpus
+from tests.support import TINY, online_words, run, train_words
+from tools.ranks import Ranks
+
+WITHOUT_GPU = {"pack", "export", "classifier remove", "submit", "status"}  # which must leave it alone
+
+
+def uses_of_commands(data, folder):
+    """For each command, the words of its runs. They run in this order, and use what the earlier ones have written."""
+    shards, val, trained, classifier = data / "shards", f"data={data / 'val'}", folder / "run", folder / "classifier"
+    paper = train_words(shards, trained, f"data.val={data / 'val'}", "epochs=2", "ir.loss=nce", "data.workers=1")
+    sampled = ["la.loss=neighbours", "la.views=all", "la.search_share=0.5", "clustering.backend=sharded"]
+    adapter = ["model.hidden=16", "model.dim=16", "adapter.epochs=1", "epochs=1", "batch_size=52"]
+    uses = [
+        ["pack", data / "val", folder / "packed"],
+        [*paper, "max_steps=7"],
+        paper,  # which resumes
+        train_words(shards, folder / "muon", *sampled, "batch_size=56", "clustering.warm_start=true", recipe="cifar10"),
+        ["train", "auto", f"data={shards}", f"out={folder / 'auto'}", *TINY, "model.backbone=small", "max_steps=1"],
+        ["train", "adapt", f"data={shards}", f"init_from={trained}", f"out={folder / 'adapted'}", *adapter],
+        ["eval", "knn", trained],
+        ["eval", "knn", trained, "recipe=paper"],
+        ["eval", "knn", trained, val, f"out={folder / 'one set'}"],
+        ["eval", "fewshot", trained, "draws=2"],
+        ["eval", "clustering", trained, "repeats=2"],
+        ["eval", "linear", trained],
+        ["eval", "linear", trained, "recipe=paper", "layers=conv1,pooled", "epochs=1", "batch_size=56"],
+        ["eval", "ncm", trained],
+        detect_words(trained, folder / "voc", folder / "detected", "epochs=1", "batch_size=6"),
+        ["compare", trained, folder / "adapted", val, f"out={folder / 'compared'}"],
+        ["embed", trained, val, f"out={folder / 'features'}"],
+        ["embed", folder / "adapted", val, f"out={folder / 'whole'}", "image.framing=whole", "precision=bf16"],
+        ["export", trained, f"out={folder / 'encoder.safetensors'}"],
+        ["classifier", "fit", trained, val, f"out={classifier}", "folds=2"],
+        ["classifier", "eval", classifier, f"data={shards}"],
+        ["suggest", trained, val, "count=4", "ignore_labels=true", f"out={folder / 'first'}"],
+        ["suggest", classifier, f"data={shards}", "count=4", "ignore_labels=true", f"out={folder / 'second'}"],
+        ["classifier", "remove", classifier, "classes=red"],
+        ["classifier", "add", classifier, f"data={shards}", "folds=2"],
+        ["classifier", "predict", classifier, val, f"out={folder / 'predicted.csv'}"],
+        online_words(data, folder / "scr", "images_per_class=10", "replay_size=4"),
+        online_words(data, folder / "er", "images_per_class=10", "method=er"),
+        ["report", trained, "images=30"],
+        ["neighbours", trained, data / "val/red/000.jpg"],
+        ["clusters", trained, "num_clusters=3", f"out={folder / 'clusters.csv'}"],
+        ["duplicates", trained, val, f"against={shards}", "min_cosine=0.9", f"out={folder / 'copies.csv'}"],
+        ["submit", folder / "profile.yaml", *train_words(shards, folder / "queued"), "--dry-run"],
+        ["status", trained],
+        ["demo", f"out={folder / 'demo'}"],
+    ]
+    return [(name_of(words), [word for word in words if word != "device=cpu"]) for words in uses]
+
+
+def name_of(words):
+    return words[0] if words[0] in COMMANDS else " ".join(words[:2])
+
+
+def test_every_command_has_a_simulated_run(tmp_path):
+    assert {name for name, _ in uses_of_commands(tmp_path, tmp_path)} == set(COMMANDS)
+
+
+def shorten_the_demo():
+    digits, train = demo.scattered_digits(), verbs.train
+    demo.scattered_digits = lambda: {name: (x[:100], y[:100]) for name, (x, y) in digits.items()}
+    short = {"epochs": 2, "ir_epochs": 1, "la.k": 16, "clustering.num_clusters": 6, "model.widths": "8,8,8"}
+    verbs.train = lambda *args, **keywords: train(*args, **keywords, **short, batch_size=50)
+
+
+def run_all(uses, size, caches):
+    shorten_the_demo()
+    with simulated_gpus(size) as node:
+        for name, words in uses:
+            os.environ["DIST_LA_CACHE"] = str(caches / name)  # or most would find their features cached
+            before = node.num_operations
+            run(*words)
+            assert (node.num_operations > before + 20) != (name in WITHOUT_GPU), words
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [1])
+def test_every_command_runs_on_simulated_gpus(data, tmp_path, size):
+    write_voc(tmp_path / "voc")
+    (tmp_path / "profile.yaml").write_text("gpus_per_node: 2\ntasks_per_node: 2\n")
+    uses = [
+        (name, words) for name, words in uses_of_commands(data, tmp_path) if size == 1 or COMMANDS[name].distributed
+    ]
+    with Ranks(size, run_all, uses, size, tmp_path / "caches") as ranks:
+        ranks.results(timeout=600)
+
+
+def test_the_simulation_catches_a_fault_that_is_planted_in_training(data, tmp_path, monkeypatch):
+    absorb = MemoryBank.absorb
+    monkeypatch.setattr(MemoryBank, "absorb", lambda bank, ids, rows, *rest: absorb(bank, ids, rows.cpu(), *rest))
+    words = train_words(data / "shards", tmp_path, "max_steps=1", "monitor.images=0", "device=cuda")
+    with pytest.raises(AssertionError, match=r"mixed devices in \w+, at bank/memory.py"), simulated_gpus():
+        run(*words)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "words"),
+    [
+        (lambda x: x + x.to("cuda:1"), "mixed devices"),
+        (lambda x: torch.cat([x, torch.ones(2, 2)]), "mixed devices"),
+        (lambda x: x[0].numpy(), "NumPy"),
+        (lambda x: torch.ones(2)[x[0].long()], "into a CPU tensor"),
+        (lambda x: x.normal_(generator=torch.Generator()), "CPU generator"),
+        (lambda x: x.long() @ x.long(), "integers"),
+        (lambda x: dist.all_reduce(x.cpu()), "NCCL's all_reduce"),
+        (lambda x: dist.broadcast(x.T, 0), "NCCL's broadcast"),
+        (lambda x: dist.broadcast_object_list(["text"]), "pickled objects"),
+        (lambda x: dist.all_gather_object([None], {"x": x}), "pickled GPU tensor"),
+    ],
+)
+def test_the_simulation_notices_what_cuda_refuses(mistake, words):
+    with pytest.raises(AssertionError, match=words), simulated_gpus(2):
+        dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+        try:
+            mistake(torch.ones(2, 2, device=World.current().device))
+        finally:
+            dist.destroy_process_group()
