@@ -43,12 +43,16 @@ class _AugmentSettings(TypedDict, total=False):
     min_area: float
     max_ratio: float
     flip: float
+    vertical_flip: float
+    quarter_turns: bool
     grey: float
     jitter: float
     brightness: float
     contrast: float
     saturation: float
     hue: float
+    blur: float
+    solarise: float
 
 
 class _ModelSettings(TypedDict, total=False):
@@ -115,6 +119,7 @@ class _LayerwiseOptimizerSettings(TypedDict, total=False):
     momentum: float
     weight_decay: float
     first_layer_rate: float
+    max_gradient_norm: float | None
 
 
 class _ScheduleSettings(TypedDict, total=False):
@@ -257,12 +262,16 @@ class _Augment(TypedDict, total=False):
     min_area: float
     max_ratio: float
     flip: float
+    vertical_flip: float
+    quarter_turns: bool
     grey: float
     jitter: float
     brightness: float
     contrast: float
     saturation: float
     hue: float
+    blur: float
+    solarise: float
 
 
 class _Model(TypedDict, total=False):
@@ -365,6 +374,9 @@ class Train(TypedDict, total=False):
     ir_epochs: int
     max_steps: int | None
     batch_size: int
+    micro_batches: int
+    recompute: bool
+    own_views: bool
     sync_batchnorm: bool
     compile: bool
     freeze_batchnorm: bool

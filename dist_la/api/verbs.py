@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
@@ -10,11 +11,13 @@ from dist_la.api.reference import with_settings_of
 from dist_la.config.catalogue import EVALUATIONS
 from dist_la.errors import UsageError
 from dist_la.jobs.calling import call
+from dist_la.runtime.caller import called_by, current_caller
 from dist_la.runtime.importing import importing
 
 if TYPE_CHECKING:
     from dist_la.api import keywords
     from dist_la.config import StrPath
+    from dist_la.data.images.own_views import ViewFunction
     from dist_la.storage.run_folder import RunFolder
 
 _Rows = list[dict[str, Any]]
@@ -27,12 +30,14 @@ def pack(data: StrPath | Iterable[Any], out: StrPath, **settings: Unpack[keyword
 
 
 @with_settings_of("train")
-def train(recipe: StrPath, **settings: Unpack[keywords.Train]) -> RunFolder:
+def train(recipe: StrPath, views: ViewFunction | None = None, **settings: Unpack[keywords.Train]) -> RunFolder:
     """Learn an encoder without labels, or resume doing so. The run that is returned stands wherever an encoder does.
 
     `recipe` is a name such as "adapt" or "auto", or a YAML file. Ctrl-C saves the run and raises `Stopped`.
+    `views` turns a Pillow image into one random view, an image or an array, in place of all that `augment` does.
     """
-    return _call("train", recipe=recipe, **settings)
+    with called_by(replace(current_caller(), views=views)):
+        return _call("train", recipe=recipe, **({"own_views": True} if views else {}) | settings)
 
 
 @with_settings_of(*(f"eval {kind}" for kind in EVALUATIONS))

@@ -93,6 +93,10 @@ class AugmentSettings(Settings):
     """The greatest ratio of a crop's longer side to its shorter one."""
     flip: Share = 0.5
     """The chance that a view is mirrored from left to right."""
+    vertical_flip: Share = 0
+    """The chance that a view is mirrored from top to bottom."""
+    quarter_turns: bool = False
+    """Turn each view by none to three quarters, at random. That suits tiles and slides, which have no top."""
     grey: Share = 0.2
     """The chance that a view is turned grey."""
     jitter: Share = 1.0
@@ -105,6 +109,10 @@ class AugmentSettings(Settings):
     """Saturation is multiplied by a random factor within this distance of 1."""
     hue: float = Field(0.4, ge=0, le=0.5)
     """The largest shift of the hue, in turns of the colour wheel."""
+    blur: Share = 0
+    """The chance of a Gaussian blur. In a view of 224 pixels, its standard deviation is 0.1 to 2 of them."""
+    solarise: Share = 0
+    """The chance that a view's values are inverted where they exceed a half."""
 
 
 def changed_image(image: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:

@@ -22,6 +22,8 @@ class OptimizerSettings(Settings):
 class LayerwiseOptimizerSettings(OptimizerSettings):
     first_layer_rate: float = Field(1.0, gt=0, le=1)
     """The first trained layer's share of the learning rate. The shares rise geometrically to 1 at the last layer."""
+    max_gradient_norm: PositiveFloat | None = None
+    """Shorten the gradient of all weights together to this length, where it is longer."""
 
     @model_validator(mode="after")
     def _supported(self) -> "LayerwiseOptimizerSettings":

@@ -85,6 +85,13 @@ class TrainSettings(JobSettings):
     max_steps: MaxSteps = None
     batch_size: PositiveInt = 128
     """Images in each step, over all ranks."""
+    micro_batches: PositiveInt = 1
+    """Accumulate the gradient over this many parts of a rank's images, which divides the activations' memory by as
+    much. The loss still sees the whole batch, so all parts but one pass forward twice. BatchNorm sees one part."""
+    recompute: bool = False
+    """Activation checkpointing: compute the backbone's activations again in the backward pass, to save memory."""
+    own_views: bool = False
+    """Whether a function of yours makes the training views. `views=` of Python's `dist_la.train` sets this."""
     sync_batchnorm: bool = False
     """Take BatchNorm statistics over all ranks. GPUs only."""
     compile: Compile = False

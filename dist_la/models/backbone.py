@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from dist_la.errors import UsageError
 
@@ -24,6 +25,7 @@ class Backbone(nn.Module):
     num_features: int
     starts_from_data = False  # whether `calibrate` needs to see images before training
     patch_size = 1  # a vision transformer ignores the pixels beyond a multiple of this
+    _recomputing = False
 
     def stages(self) -> list[nn.Module]:
         """The network up to its last feature map, in pieces whose outputs are conv1, conv2, ..."""
@@ -39,6 +41,14 @@ class Backbone(nn.Module):
 
     def calibrate(self, images: Tensor) -> None:
         """Set the layers that are computed from sample `images` rather than trained, if there are any."""
+
+    def recompute_activations(self) -> None:
+        """From now on, store only each stage's input, and compute the rest again in the backward pass."""
+        self.stages()  # which refuses a network that has none
+        self._recomputing = True
+
+    def _through(self, stage: nn.Module, x: Tensor) -> Tensor:
+        return checkpoint(stage, x, use_reentrant=False) if self._recomputing and self.training else stage(x)
 
     def synchronise_batchnorm(self) -> None:
         nn.SyncBatchNorm.convert_sync_batchnorm(self)
@@ -57,14 +67,14 @@ class Backbone(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         for stage in self.stages():
-            x = stage(x)
+            x = self._through(stage, x)
         return self.pool(x)
 
     def outputs(self, x: Tensor, names: Collection[str]) -> dict[str, Tensor]:
         """The named feature maps, and the pooled vector if named, from one pass that goes no further than needed."""
         found = {}
         for name, stage in zip(self.map_names(), self.stages(), strict=True):
-            x = stage(x)
+            x = self._through(stage, x)
             if name in names:
                 found[name] = x
             if len(found) == len(names):

@@ -89,6 +89,12 @@ class TimmBackbone(Backbone):
     def stages(self) -> list[nn.Module]:
         return resnet_stages(self.net)
 
+    def recompute_activations(self) -> None:
+        try:
+            self.net.set_grad_checkpointing()
+        except (AssertionError, AttributeError):
+            raise UsageError("timm cannot recompute this network's activations. Use micro_batches instead") from None
+
     def synchronise_batchnorm(self) -> None:
         _timm().layers.convert_sync_batchnorm(self.net)  # torch's would drop the activations inside timm's layers
 

@@ -20,6 +20,7 @@ class Caller:
     owns_process: bool = False  # if so, the job may tune the allocator for good, and a hang may end the process
     stop: StopFlag = field(default_factory=StopFlag)
     after_saving: Callable[[], None] | None = None  # called on the main rank whenever a checkpoint is whole
+    views: Callable[[Any], Any] | None = None  # makes the training views; no setting can hold a function
     on_stop: Callable[[Stopped], None] = lambda stop: None  # called before a stop ends all ranks' processes at once
 
 
@@ -31,18 +32,24 @@ def current_caller() -> Caller:
 
 
 @contextmanager
+def called_by(caller: Caller) -> Iterator[None]:
+    token = _current.set(caller)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+@contextmanager
 def as_program(caller: Caller) -> Iterator[None]:
     """For a process that exists to run a job: show its messages, and print a mistake without a traceback."""
     atexit.register(gc.freeze)  # or Python would spend a while on collecting torch's objects before it exits
-    token = _current.set(caller)
-    try:
-        with showing_messages(), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", module="PIL")  # an image that matters is named by the job itself
+    with called_by(caller), showing_messages(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module="PIL")  # an image that matters is named by the job itself
+        try:
             yield
-    except UsageError as error:
-        sys.exit(f"error: {error}")
-    finally:
-        _current.reset(token)
+        except UsageError as error:
+            sys.exit(f"error: {error}")
 
 
 def show(result: Any) -> None:

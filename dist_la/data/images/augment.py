@@ -8,11 +8,13 @@ from torch import Tensor
 
 from dist_la.config.images import AugmentSettings
 from dist_la.data.images import colour
+from dist_la.data.images.effects import EFFECT_DRAWS, with_effects
 from dist_la.data.images.views import BOX_DRAWS, random_box
 from dist_la.data.stream.loader import COLOUR_STREAM, CROP_STREAM, Batch
 from dist_la.runtime.hardware import send
 from dist_la.runtime.randomness import uniform
 
+_EFFECT_STREAM = 103
 _VALUES_IN_CACHE = 1 << 17  # colour takes dozens of passes, so a CPU makes them over a few images at a time
 
 
@@ -28,17 +30,24 @@ def augmented(
     `finish` turns images in [0, 1] into the network's input.
     """
     views = len(batch.images)
-    draws = uniform((*key, COLOUR_STREAM), np.asarray(batch.ids), views * colour.NUM_DRAWS)
-    pixels, draws = batch.images.flatten(0, 1), np.concatenate(np.split(draws, views, axis=1))
-    changes = colour.ColourChanges(draws, settings, device)
+
+    def draw(stream: int, count: int) -> np.ndarray:
+        return np.concatenate(np.split(uniform((*key, stream), np.asarray(batch.ids), views * count), views, axis=1))
+
+    pixels, effects = batch.images.flatten(0, 1), draw(_EFFECT_STREAM, EFFECT_DRAWS)
+    colours = colour.ColourChanges(draw(COLOUR_STREAM, colour.NUM_DRAWS), settings, device)
+
+    def changed(part: slice) -> Tensor:
+        return finish(with_effects(colours.apply(colour.to_float(pixels[part], device), part), effects[part], settings))
+
     if device.type != "cpu":
-        return finish(changes.apply(colour.to_float(pixels, device)))
+        return changed(slice(None))
     count = max(1, _VALUES_IN_CACHE // pixels[0].numel())
     # Channels last, as the networks want it. NumPy asks for huge pages, which spares most page faults.
     images = torch.from_numpy(np.empty(pixels.shape, np.float32)).permute(0, 3, 1, 2)
     for start in range(0, len(pixels), count):
         part = slice(start, start + count)
-        images[part] = finish(changes.apply(colour.to_float(pixels[part], device), part))
+        images[part] = changed(part)
     return images
 
 
@@ -48,8 +57,8 @@ def random_views(images: Tensor, settings: AugmentSettings, key: tuple[int, ...]
     draws = uniform((*key, CROP_STREAM), places, BOX_DRAWS).tolist()
     boxes = np.array([random_box(width, height, settings, each) for each in draws], np.float32)
     views = crop(images, send(boxes, images.device), settings.size or width)
-    colour_draws = uniform((*key, COLOUR_STREAM), places, colour.NUM_DRAWS)
-    return colour.ColourChanges(colour_draws, settings, images.device).apply(views)
+    colours = colour.ColourChanges(uniform((*key, COLOUR_STREAM), places, colour.NUM_DRAWS), settings, images.device)
+    return with_effects(colours.apply(views), uniform((*key, _EFFECT_STREAM), places, EFFECT_DRAWS), settings)
 
 
 def crop(images: Tensor, boxes: Tensor, size: int) -> Tensor:

@@ -34,6 +34,9 @@ def check_fit(settings: TrainSettings, num_images: int, world: World) -> None:
             f"batch_size={batch_size} leaves {batch_size // world.size} images per rank, and BatchNorm needs "
             f"{MIN_IMAGES_PER_RANK}; try {larger}fewer ranks, or on GPUs sync_batchnorm=true"
         )
+    least = 1 if synchronised else MIN_IMAGES_PER_RANK
+    if settings.micro_batches > (most := max(1, batch_size // world.size * settings.num_views // least)):
+        problems.append(f"micro_batches={settings.micro_batches} leaves too few images in each; try {most} or fewer")
     needing_a_start = {
         "freeze_batchnorm": settings.freeze_batchnorm,
         "keep_best": settings.keep_best,

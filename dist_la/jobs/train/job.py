@@ -12,6 +12,7 @@ from dist_la.data.index import Index, open_index
 from dist_la.encoders.encoder import Encoder
 from dist_la.encoders.extractor import Extractor
 from dist_la.encoders.loading import absolute_name, load_encoder
+from dist_la.errors import UsageError
 from dist_la.jobs.train import resuming
 from dist_la.jobs.train.derive import derive, describe_duration
 from dist_la.jobs.train.fit import check_fit
@@ -21,6 +22,7 @@ from dist_la.jobs.train.monitor import Monitor
 from dist_la.jobs.train.start import build_encoder, start_from_images
 from dist_la.jobs.train.state import State
 from dist_la.jobs.train.verdict import Verdict
+from dist_la.runtime.caller import current_caller
 from dist_la.runtime.context import Context
 from dist_la.runtime.hardware import precision_of_training
 from dist_la.runtime.stop import Stopped
@@ -55,6 +57,8 @@ def check(settings: TrainSettings, context: Context) -> Prepared:
         index = open_index(settings.data.train, world, settings.data)
         settings = world.broadcast_object(derive(settings, index, planned) if world.is_main else None)
     check_fit(settings, len(index), planned)
+    if settings.own_views != bool(current_caller().views):
+        raise UsageError("a run with views of your own starts and resumes only by dist_la.train(..., views=function)")
     if settings.clustering.sizes and settings.clustering.num_clusters != ClusteringSettings().num_clusters:
         log.warning("clustering.num_clusters is ignored beside clustering.sizes; add 'clustering.sizes=[]' to use it")
     image = settings.image

@@ -4,23 +4,26 @@ import logging
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from dist_la.bank.clustering import cluster, try_faiss, warm_starts
+from dist_la.config.images import AugmentSettings
 from dist_la.config.train import TrainSettings
 from dist_la.data.images.augment import augmented
-from dist_la.data.images.views import RandomCrops
+from dist_la.data.images.own_views import OwnViews
+from dist_la.data.images.views import RandomCrops, Views
 from dist_la.data.stream.loader import Batch
 from dist_la.encoders.calibration import fit_whitening
-from dist_la.encoders.encoder import Encoder
 from dist_la.encoders.extractor import Extractor
 from dist_la.errors import UsageError
+from dist_la.jobs.train.embedder import Embedder
 from dist_la.jobs.train.journal import Journal
 from dist_la.jobs.train.monitor import Monitor
 from dist_la.jobs.train.objective import Objective
 from dist_la.jobs.train.pacing import epochs_between_measurements, whitening_images
 from dist_la.jobs.train.state import State
 from dist_la.optim.optimizer import set_rate
+from dist_la.runtime.caller import current_caller
 from dist_la.runtime.context import Context
 from dist_la.runtime.hardware import autocast
 from dist_la.runtime.parallel import data_parallel
@@ -41,20 +44,6 @@ class _Report:
     seconds: dict[str, float]  # of each phase since the step before
 
 
-class _Embedder(nn.Module):
-    """The encoder with `embed` as its forward pass, since DDP follows only `forward`, which leaves out the head."""
-
-    def __init__(self, encoder: Encoder, freeze_batchnorm: bool) -> None:
-        super().__init__()
-        self.encoder = encoder.train()
-        for module in encoder.backbone.modules() if freeze_batchnorm else ():
-            if hasattr(module, "running_mean"):
-                module.eval()
-
-    def forward(self, images: Tensor) -> Tensor:
-        return self.encoder.embed(images)
-
-
 @dataclass
 class Loop:
     settings: TrainSettings
@@ -67,12 +56,17 @@ class Loop:
     def __post_init__(self) -> None:
         settings, self.cursor, self.world = self.settings, self.state.cursor, self.context.world
         self.last_step = settings.last_step(self.cursor.steps_per_epoch)
-        self.network = data_parallel(_Embedder(self.state.encoder, settings.freeze_batchnorm), self.world)
+        self.embedder = Embedder(self.state.encoder, settings)
+        self.network = data_parallel(self.embedder, self.world)
         if settings.compile:
             self.network.compile()
         self.objective = Objective(settings, self.state)
         self.extractor = Extractor(self.state.encoder, self.world, settings.data)
-        self.views = RandomCrops(settings.augment, settings.image, settings.num_views)
+        self.views: Views = RandomCrops(settings.augment, settings.image, settings.num_views)
+        self.augment = settings.augment
+        if function := current_caller().views:
+            self.views = OwnViews(function, settings.image, self.views.size, self.views.count)
+            self.augment = AugmentSettings(grey=0, jitter=0)
         self.stopping = False  # whether the ranks have agreed that one of them got a stop signal
         self._unread: _Report | None = None
 
@@ -124,7 +118,7 @@ class Loop:
         }
 
         with timed("augment"):
-            images = augmented(batch, settings.augment, cursor.key, self.world.device, state.encoder.normalise)
+            images = augmented(batch, self.augment, cursor.key, self.world.device, state.encoder.normalise)
         with timed("forward"), autocast(self.world.device, settings.precision):
             embeddings = self.network(images).unflatten(0, (self.views.count, -1))
         with timed("loss"):
@@ -132,7 +126,10 @@ class Loop:
             figures = Readback(outcome.figures | dict(zip(counters, outcome.counters.unbind(), strict=True)))
         with timed("backward"):
             state.optimizer.zero_grad()
-            embeddings.backward(outcome.gradient)
+            with self.embedder.keeping_statistics():
+                embeddings.backward(outcome.gradient)
+            if settings.optimizer.max_gradient_norm:
+                nn.utils.clip_grad_norm_(state.encoder.parameters(), settings.optimizer.max_gradient_norm)
             state.optimizer.step()
         with timed("bank"):
             state.bank.absorb(outcome.ids, outcome.rows, outcome.sound, settings.bank.mix)

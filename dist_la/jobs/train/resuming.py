@@ -16,6 +16,8 @@ FREE_TO_CHANGE = (
     "device",
     "precision",
     "compile",
+    "micro_batches",
+    "recompute",
     "la.search",
     "hang_seconds",
     "data",
