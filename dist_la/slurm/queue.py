@@ -1,20 +1,17 @@
 """Queue a job through submitit, with a copy of the package for it to run."""
 
 import hashlib
+import json
 import os
 import re
-import runpy
 import shlex
 import shutil
+import subprocess
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import NamedTemporaryFile, TemporaryDirectory, TemporaryFile
 from typing import Any
-from unittest.mock import patch
-
-import submitit
-from submitit.core.utils import FailedJobError
 
 import dist_la
 from dist_la.config import RECIPES
@@ -24,7 +21,10 @@ from dist_la.slurm.job import ORDER_VARIABLE, JobFolder, Order
 from dist_la.storage import files
 
 # What a job that submits another must not pass on.
-_OF_THIS_JOB = re.compile(r"SLURM_(?!CONF)|SLURMD_|SRUN_|SUBMITIT_|PMIX?_|(LOCAL_)?(RANK|WORLD_SIZE)$")
+_OF_THIS_JOB = re.compile(
+    r"SLURM_(?!CONF)|SLURMD_|SRUN_|SUBMITIT_|PMIX?_|(LOCAL_)?(RANK|WORLD_SIZE)$"
+    r"|(CUDA|ROCR)_VISIBLE_DEVICES$|GPU_DEVICE_ORDINAL$"
+)
 
 
 def code_folder(jobs: Path) -> Path:
@@ -56,9 +56,9 @@ def batch_script(order: Order) -> str:
         for name in ("sbatch", "srun"):
             Path(scratch, name).write_text("#!/bin/sh\necho Submitted batch job 0\n")
             Path(scratch, name).chmod(0o700)
-        with patch.dict(os.environ, PATH=scratch):
-            job = _submit(_slurm_executor(order, Path(scratch + str(order.folder))))
-        return job.paths.submission_file.read_text().replace(scratch, "")
+        folder = Path(scratch + str(order.folder))
+        _hand_over("slurm", order, folder, _slurm_parameters(order), {**os.environ, "PATH": scratch})
+        return (folder / "0_submission.sh").read_text().replace(scratch, "")
 
 
 def enqueue(order: Order, environment: Mapping[str, str]) -> str:
@@ -66,30 +66,34 @@ def enqueue(order: Order, environment: Mapping[str, str]) -> str:
     profile, folder = order.profile, JobFolder(order.folder)
     variables = {name: value for name, value in environment.items() if not _OF_THIS_JOB.match(name)}
     variables[ORDER_VARIABLE] = order.model_dump_json()
-    executor: submitit.Executor
     if profile.executor == "slurm":
         if not shutil.which("sbatch"):
             raise UsageError("there is no sbatch here. To run on this machine, put `executor: local` in the profile")
-        executor = _slurm_executor(order, order.folder)
+        parameters = _slurm_parameters(order)
     else:
-        executor = submitit.LocalExecutor(order.folder, python=_python(order))
+        # A job sees only its own GPUs. Its evaluations choose among those that the user saw.
+        gpus = variables.setdefault("DIST_LA_USERS_GPUS", environment.get("CUDA_VISIBLE_DEVICES", ""))
         wanted = {"tasks_per_node", "gpus_per_node", "timeout_min", "signal_delay_s", "setup"}
-        visible = [int(gpu) for gpu in variables.get("CUDA_VISIBLE_DEVICES", "").split(",") if gpu.isdecimal()]
-        executor.update_parameters(**profile.model_dump(include=wanted), visible_gpus=tuple(visible))
+        parameters = profile.model_dump(include=wanted)
+        if visible := [int(gpu) for gpu in gpus.split(",") if gpu.isdecimal()]:
+            parameters["visible_gpus"] = visible
         variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     folder.forget()
-    try:
-        with patch.dict(os.environ, variables, clear=True):
-            job = _submit(executor)
-    except FailedJobError as error:
-        raise UsageError(f"SLURM refused the job: {error}") from None
-    folder.note_submission(id=job.job_id, executor=profile.executor, command=order.command)
-    return str(job.job_id)
+    job_id = _hand_over(profile.executor, order, order.folder, parameters, variables)
+    folder.note_submission(id=job_id, executor=profile.executor, command=order.command)
+    return job_id
 
 
-def _submit(executor: submitit.Executor) -> submitit.Job[Any]:
-    # A call by name: pickling the function would import torch before the job can catch a signal.
-    return executor.submit(runpy.run_module, "dist_la.slurm.worker", run_name="__main__")
+def _hand_over(kind: str, order: Order, folder: Path, parameters: dict[str, Any], variables: Mapping[str, str]) -> str:
+    """Run `handover.py` in the environment `variables`, and return the job's id."""
+    request = json.dumps([kind, str(folder), _python(order), parameters]).encode()
+    # Files rather than pipes, which the local executor would keep open for as long as the job runs.
+    with NamedTemporaryFile("r") as answer, TemporaryFile("w+") as errors:
+        words = [sys.executable, "-P", str(Path(__file__).with_name("handover.py")), answer.name]
+        if subprocess.run(words, input=request, env=variables, stderr=errors).returncode:
+            errors.seek(0)
+            raise UsageError(errors.read().strip())
+        return answer.read()
 
 
 def _python(order: Order) -> str:
@@ -99,8 +103,8 @@ def _python(order: Order) -> str:
     return shlex.join(["env", f"PYTHONPATH={path}", sys.executable, "-P"])
 
 
-def _slurm_executor(order: Order, folder: Path) -> submitit.Executor:
-    profile, executor = order.profile, submitit.SlurmExecutor(folder, python=_python(order))
+def _slurm_parameters(order: Order) -> dict[str, Any]:
+    profile = order.profile
     same = {"partition", "account", "qos", "constraint", "exclude", "nodes", "cpus_per_task", "signal_delay_s"}
     flags = {"export": "ALL", **profile.sbatch_options()}
     parameters = {
@@ -116,5 +120,4 @@ def _slurm_executor(order: Order, folder: Path) -> submitit.Executor:
         "teardown": [f"{_python(order)} -m dist_la.slurm.requeue $?"],
         "additional_parameters": {name: value for name, value in flags.items() if value},
     }
-    executor.update_parameters(**{name: value for name, value in parameters.items() if value is not None})
-    return executor
+    return {name: value for name, value in parameters.items() if value is not None}

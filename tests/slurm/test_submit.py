@@ -1,5 +1,6 @@
 """What `submit` and `status` do without a scheduler."""
 
+import os
 import re
 import shlex
 import subprocess
@@ -7,9 +8,12 @@ import subprocess
 import pytest
 
 import dist_la
+from dist_la.config.profile import Profile
 from dist_la.errors import UsageError
+from dist_la.slurm.job import Order
+from dist_la.slurm.queue import enqueue
 from tests.jobs.train.test_faults import die, raise_error, with_fault
-from tests.support import as_command_line, run, train_keywords, train_words
+from tests.support import as_command_line, run, train_keywords, train_words, wait_for
 from tools.ranks import Ranks
 
 
@@ -99,3 +103,39 @@ def test_status_follows_a_run_through_its_failures(data, tmp_path, capsys):
     assert (shown := status()).startswith(
         "state: done restarts: 2 progress: step 15 of 15"
     ) and "result: knn: top1" in shown
+
+
+def order_of_an_evaluation(tmp_path, **profile):
+    places = {"folder": tmp_path / "job", "code": tmp_path, "directory": tmp_path}
+    return Order(command="eval knn", settings={}, profile=Profile(**profile), **places)
+
+
+def test_a_rank_that_submits_keeps_its_environment_and_passes_on_nothing_of_its_job(tmp_path, monkeypatch):
+    for name in ("sbatch", "srun"):
+        (tmp_path / name).write_text(f"#!/bin/sh\nenv > {tmp_path}/given\necho Submitted batch job 5\n")
+        (tmp_path / name).chmod(0o700)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    of_rank = {**os.environ, "CUDA_VISIBLE_DEVICES": "3", "SLURM_PROCID": "0", "RANK": "0", "OF_THE_USER": "1"}
+    with monkeypatch.context() as unchanging:
+        for name in ("putenv", "unsetenv"):
+            unchanging.setattr(os, name, lambda *_: pytest.fail("this process's environment was changed"))
+        assert enqueue(order_of_an_evaluation(tmp_path, gpus_per_node=1), of_rank) == "5"
+    given = set(re.findall(r"^(\w+)=", (tmp_path / "given").read_text(), re.M))
+    assert "OF_THE_USER" in given and not given & {"CUDA_VISIBLE_DEVICES", "SLURM_PROCID", "RANK"}
+
+    (tmp_path / "sbatch").write_text("#!/bin/sh\necho 'the queue is full' >&2; exit 1\n")
+    with pytest.raises(UsageError, match=r"SLURM refused the job: .*the queue is full"):
+        enqueue(order_of_an_evaluation(tmp_path), of_rank)
+
+
+def test_a_local_jobs_evaluations_choose_among_the_users_gpus(tmp_path):
+    def environment_of_job(submitter, gpus):
+        note = tmp_path / f"{gpus}.env"
+        setup = [f"env -0 > {note}.part", f"mv {note}.part {note}", "exit"]
+        enqueue(order_of_an_evaluation(tmp_path, executor="local", gpus_per_node=gpus, setup=setup), submitter)
+        wait_for(note.exists)
+        return dict(entry.split("=", 1) for entry in note.read_text().split("\0")[:-1])
+
+    training = environment_of_job({**os.environ, "CUDA_VISIBLE_DEVICES": "4,5,6"}, gpus=1)
+    assert training["CUDA_VISIBLE_DEVICES"] == "4"
+    assert environment_of_job(training, gpus=2)["CUDA_VISIBLE_DEVICES"] == "4,5"
