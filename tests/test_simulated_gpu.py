@@ -90,7 +90,7 @@ def run_all(uses, size, caches):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("size", [1])
+@pytest.mark.parametrize("size", [1, 2])
 def test_every_command_runs_on_simulated_gpus(data, tmp_path, size):
     write_voc(tmp_path / "voc")
     (tmp_path / "profile.yaml").write_text("gpus_per_node: 2\ntasks_per_node: 2\n")

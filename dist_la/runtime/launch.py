@@ -8,9 +8,10 @@ import socket
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import cache
+from typing import cast
 
 import torch.distributed as dist
 
@@ -18,6 +19,7 @@ import torch.distributed as dist
 import torch.distributed.nn  # noqa: F401
 
 from dist_la.errors import UsageError
+from dist_la.runtime.interface import gloo_on_the_way_to
 from dist_la.runtime.stop import Stopped
 from dist_la.runtime.watchdog import Watchdog, enter_phase
 from dist_la.runtime.world import World
@@ -68,13 +70,17 @@ def _address_of_first_node(rank: int) -> str:
 
 
 @contextmanager
-def connected(placement: Placement, world: World, watchdog: Watchdog) -> Iterator[None]:
-    """Run the block in a process group. An error or a hang in any rank's block ends them all."""
+def connected(placement: Placement, world: World, watchdog: Watchdog) -> Iterator[World]:
+    """Run the block in a process group, with the world that this yields.
+
+    An error or a hang in any rank's block ends them all.
+    """
     # torchrun keeps one store across restarts, with the addresses and the errors of dead ranks in it.
     prefix = f"dist_la/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_job_numbers)}"
-    store = dist.PrefixStore(prefix, _meet(placement, max(watchdog.limit, 300)))
+    server = _meet(placement, max(watchdog.limit, 300))
+    store = dist.PrefixStore(prefix, server)
     own_group, on_gpu, stopped = not dist.is_initialized(), world.device.type == "cuda", None
-    with watchdog.watching(store.clone()):
+    with gloo_on_the_way_to(server.host, server.port, store, world), watchdog.watching(store.clone()):
         enter_phase("connecting")
         if own_group:
             dist.init_process_group(
@@ -85,18 +91,21 @@ def connected(placement: Placement, world: World, watchdog: Watchdog) -> Iterato
                 timeout=_COLLECTIVE_TIMEOUT,
                 device_id=world.device if on_gpu else None,
             )
+        if on_gpu:
+            gloo = dist.new_group(backend="gloo", timeout=_COLLECTIVE_TIMEOUT)
+            world = replace(world, host_group=cast(dist.ProcessGroup, gloo))
         world.barrier()
         enter_phase("start-up", unbounded=True)
         try:
-            yield
+            yield world
         except Stopped as stop:
             if not stop.saved:
                 raise
             stopped = stop  # all ranks raise it at the same step, so they can still part in order
             traceback.clear_frames(stop.__traceback__)  # which hold the job's DDP, and so the group
         _part(world)
-    if own_group:
-        dist.destroy_process_group()
+    if own_group or on_gpu:
+        dist.destroy_process_group(None if own_group else world.host_group)
     if stopped:
         raise stopped
 
@@ -108,17 +117,16 @@ def _part(world: World) -> None:
     refers to it, and torch's compiler never lets go. So the last collective is one without a tensor.
     """
     gc.collect()  # the job's DDP may be part of a cycle
-    if world.device.type == "cpu":
-        dist.barrier()
-    else:
+    if world.device.type == "cuda":
         world.barrier()
+    dist.barrier(world.host_group)
 
 
 @cache
-def _meet(placement: Placement, seconds: float) -> dist.Store:
+def _meet(placement: Placement, seconds: float) -> dist.TCPStore:
     """The store stays open for the next job, whose ranks could otherwise reach it while it closes."""
     ranks = dist.rendezvous(placement.address, placement.rank, placement.size, timeout=timedelta(seconds=seconds))
-    return next(ranks)[0]
+    return cast(dist.TCPStore, next(ranks)[0])
 
 
 def free_port() -> int:

@@ -25,6 +25,7 @@ from dist_la.runtime.stop import EXIT_STOPPED, Stopped
 from dist_la.runtime.world import World
 
 _POLL_SECONDS = 0.5
+_SECONDS_TO_LEAVE = 4  # from giving up on a silent rank to the last rank's exit, at the most
 _WAKE_SIGNAL = signal.SIGURG  # harmless if it comes late, since a process ignores it by default
 _by_thread: dict[int, "Watchdog"] = {}  # of the jobs that are running
 
@@ -127,12 +128,14 @@ class Watchdog:
 
     def _keep_time(self) -> None:
         awake_since = now = time.monotonic()
+        longest_silence = max(self.limit - _SECONDS_TO_LEAVE, self.limit / 2)
         while not self._done.wait(_POLL_SECONDS):
             phase, before, now = self.phase, now, time.monotonic()
             if now - before > self.limit / 2:  # this process was suspended, by Ctrl-Z or by the scheduler
                 awake_since = now
-            if self._store and now - max(self._neighbour_seen, awake_since) > self.limit - 4 * _POLL_SECONDS:
-                self.end_job(f"rank {self._neighbour} has hung: no sign of life during '{phase.name}' (hang_seconds)")
+            if self._store and now - max(self._neighbour_seen, awake_since) > longest_silence:
+                silence = f"no sign of life during '{phase.name}' (hang_seconds)"
+                self.end_job(f"rank {self._neighbour} has hung, or the network has failed: {silence}")
             break_silence(phase.name, self._began)
             if not phase.unbounded and now - max(phase.since, awake_since) > self.limit:
                 self.end_job(f"the job has hung: no progress in '{phase.name}' for {self.limit:g} s (hang_seconds)")
@@ -172,13 +175,13 @@ class Watchdog:
 
         claiming = threading.Thread(target=claim, daemon=True)
         claiming.start()
-        claiming.join(timeout=3)
+        claiming.join(timeout=_SECONDS_TO_LEAVE - 3 * _POLL_SECONDS)
         if first == mine and failed:
             self.record_error(message)
             print(f"error: {message}", file=sys.stderr, flush=True)
         elif first == mine:
             print(message, file=sys.stderr, flush=True)
-        if self._store:
+        if self._store and not claiming.is_alive():
             time.sleep(3 * _POLL_SECONDS)  # keep the store and the connections open until everyone has heard
         os._exit(json.loads(first)[0])
 

@@ -1,7 +1,7 @@
 """The ranks of a job and their collectives. One process is a world of size one."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
@@ -19,6 +19,8 @@ class World:
     rank: int = 0
     size: int = 1
     device: torch.device = torch.device("cpu")  # noqa: RUF009 (a device is immutable)
+    # gloo, for pickled objects, where the default group is NCCL's. That would pass a whole index through GPU memory.
+    host_group: "dist.ProcessGroup | None" = field(default=None, compare=False)
 
     @classmethod
     def current(cls, device: torch.device | str | None = None) -> "World":
@@ -81,21 +83,21 @@ class World:
         """Every rank's value, in rank order, on all ranks."""
         values = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value)
+            dist.all_gather_object(values, value, group=self.host_group)
         return values
 
     def gather_to_main(self, value: Any) -> list[Any]:
         """Every rank's value on the main rank, and an empty list on the others."""
         values = [value] * self.size if self.is_main else []
         if self.size > 1:
-            dist.gather_object(value, values or None)
+            dist.gather_object(value, values or None, group=self.host_group)
         return values
 
     def broadcast_object(self, value: Any) -> Any:
         """Return the main rank's `value` on all ranks. What the others pass is ignored."""
         values = [value]
         if self.size > 1:
-            dist.broadcast_object_list(values)
+            dist.broadcast_object_list(values, group=self.host_group)
         return values[0]
 
     def any(self, flag: bool) -> bool:
