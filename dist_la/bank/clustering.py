@@ -13,6 +13,7 @@ from dist_la.bank.lloyd import Lloyd, means_of
 from dist_la.bank.memory import MemoryBank
 from dist_la.config.method import Backend
 from dist_la.errors import UsageError
+from dist_la.runtime.hardware import plain_arithmetic
 from dist_la.runtime.progress import with_progress
 
 log = logging.getLogger(__name__)
@@ -68,7 +69,7 @@ def cluster(
         shape = [len(counts), len(bank.rows)]
         raise UsageError(f"`start` must have the shape {shape}, and labels from 0 to {max(counts) - 1}")
     labels = torch.empty(len(bank.rows), len(counts), dtype=torch.int32, device=world.device).T
-    with torch.autocast(world.device.type, enabled=False):
+    with plain_arithmetic():
         {"faiss": _by_faiss, "sharded": _by_lloyd}[backend](bank, tasks, labels)
     sizes = world.reduce(torch.stack([each.bincount(minlength=max(counts)) for each in labels]))
     return Clustering(labels, sizes, counts)

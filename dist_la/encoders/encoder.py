@@ -206,6 +206,8 @@ class Encoder(nn.Module):
         try:
             with torch.no_grad(), self.evaluating():
                 yield self.mean.new_zeros(1, 3, size, width or size)
+        except torch.OutOfMemoryError:
+            raise
         except (RuntimeError, AssertionError, ValueError) as error:
             raise UsageError(f"{self.model.backbone} cannot take images of {size} px: {error}") from None
 

@@ -18,7 +18,7 @@ from dist_la.data.stream.loader import check_unreadable, load, workers_for_pass
 from dist_la.data.stream.plan import EpochSegment, Plan
 from dist_la.encoders.encoder import Encoder
 from dist_la.encoders.saved import SavedEncoder
-from dist_la.runtime.hardware import autocast, plain_arithmetic
+from dist_la.runtime.hardware import autocast, exact_features, plain_arithmetic
 from dist_la.runtime.progress import Progress
 from dist_la.runtime.watchdog import enter_phase
 from dist_la.runtime.world import World
@@ -28,7 +28,7 @@ EncoderPart = Callable[[Tensor], Sequence[Tensor]]  # from normalised images to 
 
 def images_at_once(device: torch.device, size: int) -> int:
     """How many images of `size` pixels suit one forward pass on this device."""
-    return 256 if device.type == "cuda" else min(256, max(16, (1 << 19) // size**2))
+    return min(256, max(16, (256 * 224**2 if device.type == "cuda" else 1 << 19) // size**2))
 
 
 def pooled(output: Tensor) -> Tensor:
@@ -50,6 +50,7 @@ class Extractor:
     batch_size: int | None = None  # over all ranks
     remarked: dict[str, list[int]] = field(default_factory=dict, init=False)  # ids in the latest pass, by remark
     _measured: set[str] = field(default_factory=set, init=False, repr=False, compare=False)  # sources' fingerprints
+    _halved: list[int] = field(default_factory=list, init=False, repr=False, compare=False)  # see `_run_once`
 
     @property
     def network(self) -> Encoder:
@@ -121,16 +122,23 @@ class Extractor:
         return [torch.cat(output)[order] for output in zip(*by_group, strict=True)]
 
     def _run_once(self, part: EncoderPart, pixels: Tensor) -> list[Tensor]:
-        with self._computing():
-            return [pooled(output) for output in part(self._as_input(pixels))]
+        """Each output [n, C]. Whenever the GPU's memory runs out, half as many images pass at once from then on."""
+        while True:
+            count = min([len(pixels), *self._halved])
+            try:
+                with self._computing():
+                    pieces = [[*map(pooled, part(self._as_input(piece)))] for piece in pixels.split(count)]
+                return [torch.cat(output) for output in zip(*pieces, strict=True)]
+            except torch.OutOfMemoryError:
+                if count <= 1:
+                    raise
+                self._halved.append(count // 2)
 
     @contextmanager
     def _computing(self) -> Iterator[None]:
         """No gradients, and this extractor's precision."""
-        # cuDNN's default, TF32, would make fp32 features depend on the GPU and the batch. Its search for the fastest
-        # kernels pays only where all batches have one shape.
-        exact = torch.backends.cudnn.flags(True, benchmark=self.encoder.image.framing != "whole", allow_tf32=False)
-        with torch.no_grad(), autocast(self.world.device, "bf16" if self.precision == "bf16" else "fp32"), exact:
+        exact = exact_features(one_shape=self.encoder.image.framing != "whole")
+        with torch.no_grad(), exact, autocast(self.world.device, "bf16" if self.precision == "bf16" else "fp32"):
             yield
 
     def outputs(self, images: Tensor, layers: Collection[str]) -> dict[str, Tensor]:

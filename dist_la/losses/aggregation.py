@@ -11,11 +11,13 @@ from dist_la.bank.queries import Queries
 from dist_la.config.method import MIN_TEMPERATURE, AggregationLoss
 from dist_la.errors import UsageError
 from dist_la.losses.terms import Terms, share_of_batch
+from dist_la.runtime.hardware import plain_arithmetic
 from dist_la.runtime.world import World
 
 EPSILON = 1e-7
 
 
+@plain_arithmetic()
 def local_aggregation_loss(
     embeddings: Tensor,
     ids: Tensor | Sequence[int],

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 import torch
 
 from dist_la.config import JobSettings
+from dist_la.errors import UsageError
 from dist_la.runtime.caller import current_caller
 from dist_la.runtime.hardware import choose_device, cores_per_rank, keep_freed_memory, plain_arithmetic
 from dist_la.runtime.launch import Placement, connected
@@ -51,10 +52,14 @@ def job_context(settings: JobSettings, distributed: bool = True) -> Iterator[Con
     with (
         showing_messages(warnings_only=not world.is_main),
         _tuned_torch(world.device, settings.seed),
-        connected(placement, world, watchdog) if world.size > 1 else watchdog.watching(),
+        connected(placement, world, watchdog) if world.size > 1 else watchdog.watching() as joined,
         caller.stop.catching_signals(at_once=True) if caller.owns_process else nullcontext(),
     ):
-        yield Context(world, caller.stop, watchdog, caller.after_saving)
+        try:
+            yield Context(joined or world, caller.stop, watchdog, caller.after_saving)
+        except torch.OutOfMemoryError as error:
+            advice = "Lower batch_size or the size of the images, or use more GPUs"
+            raise UsageError(f"{world.device} has run out of memory. {advice}. torch says: {error}") from None
 
 
 @contextmanager

@@ -17,6 +17,7 @@ from torch import Tensor
 from dist_la.errors import UsageError
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_BACKENDS: Any = torch.backends  # whose settings for single operators have no type annotations
 
 
 def choose_device(wanted: str) -> torch.device:
@@ -43,6 +44,8 @@ def choose_device(wanted: str) -> torch.device:
     try:
         torch.ones(1, device=device).add_(1).item()
     except RuntimeError as error:  # as when this build has no kernels for an older GPU
+        if "out of memory" in str(error):
+            raise UsageError(f"other programs have filled the memory of {device}; nvidia-smi lists them") from None
         raise _unusable(str(error).splitlines()[0]) from None
     return device
 
@@ -94,14 +97,49 @@ def autocast(device: torch.device, precision: str) -> torch.autocast:
 
 @contextmanager
 def plain_arithmetic() -> Iterator[None]:
-    """Make float32 the default type and switch autocast off, whatever the calling program has set."""
+    """Make float32 the default type, and switch off autocast and TF32 products, whatever the caller has set."""
     with ExitStack() as undo:
         undo.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(torch.float32)
         for kind in ("cpu", "cuda"):
             undo.callback(torch.set_autocast_enabled, kind, torch.is_autocast_enabled(kind))
             torch.set_autocast_enabled(kind, False)
+        if undo.enter_context(_in_full_float32(_BACKENDS.cuda.matmul, _BACKENDS.mkldnn.matmul)):
+            # torch raises where its older setting disagrees with the newer ones, so this is read and set after them.
+            undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            torch.set_float32_matmul_precision("highest")
         yield
+
+
+@contextmanager
+def exact_features(one_shape: bool = True) -> Iterator[None]:
+    """`plain_arithmetic`, also for convolutions. Their default, TF32, makes features depend on the GPU and the batch.
+
+    cuDNN's search for the fastest kernels pays only where all batches have `one_shape`.
+    """
+    cudnn = _BACKENDS.cudnn
+    with plain_arithmetic(), _in_full_float32(cudnn.conv, _BACKENDS.mkldnn.conv), ExitStack() as undo:
+        undo.callback(setattr, cudnn, "benchmark", cudnn.benchmark)
+        cudnn.benchmark = one_shape
+        yield
+
+
+@contextmanager
+def _in_full_float32(*operators: Any) -> Iterator[bool]:
+    """Keep these operators of `torch.backends` from rounding float32 to fewer bits. Yields whether any of them did."""
+    before = {operator: operator.fp32_precision for operator in operators}
+    if set(before.values()) <= {"ieee", "none"}:
+        yield False
+        return
+    for operator in operators:
+        operator.fp32_precision = "ieee"
+    try:
+        yield True
+    finally:
+        for operator, precision in before.items():
+            operator.fp32_precision = "none"  # which follows torch's general setting, as it may have done before
+            if operator.fp32_precision != precision:
+                operator.fp32_precision = precision
 
 
 def send(values: np.ndarray, device: torch.device) -> Tensor:

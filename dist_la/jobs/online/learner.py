@@ -26,7 +26,7 @@ from dist_la.errors import UsageError
 from dist_la.jobs.online.inputs import Label, as_labels, as_pixels
 from dist_la.jobs.online.reservoir import Reservoir
 from dist_la.losses.supervised import supervised_contrast
-from dist_la.runtime.hardware import autocast, choose_device
+from dist_la.runtime.hardware import autocast, choose_device, exact_features
 from dist_la.storage import files
 from dist_la.storage.checkpointer import all_finite, require_finite_loss
 from dist_la.storage.checkpoints import STATE, Part, list_checkpoints
@@ -157,6 +157,7 @@ class OnlineLearner:
         return torch.tensor([self._codes[label] for label in labels])
 
     @torch.no_grad()
+    @exact_features(one_shape=False)
     def features(self, pixels: Tensor) -> Tensor:
         """The backbone's output [B, C] for uint8 `pixels` [B, size, size, 3]."""
         parts = pixels.split(images_at_once(self.device, self.settings.image.size))
