@@ -4,19 +4,29 @@ Every rank makes each call.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dist_la.data.images.views import CentreCrop, Views
+from dist_la.config.images import AugmentSettings
+from dist_la.data.images.views import CentreCrop, RandomCrops, Views, WholeImage
 from dist_la.data.index import Index
 from dist_la.data.stream.plan import cheap_sample
+from dist_la.encoders.encoder import Encoder
 from dist_la.encoders.extractor import Extractor
 from dist_la.models.whitening import FeatureWhitening
 
 _STEM_IMAGES, _FEATURE_IMAGES = 512, 4096
+
+
+def random_crops_for(encoder: Encoder, augment: AugmentSettings, count: int) -> Views:
+    """`count` crops in the shape of the encoder's view. Two squares of a long image mostly have nothing in common."""
+    if isinstance(view := encoder.view, WholeImage):
+        return replace(view, augment=augment, count=count)
+    return RandomCrops(augment, encoder.image, count)
 
 
 def run_network(

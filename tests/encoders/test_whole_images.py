@@ -11,12 +11,14 @@ from dist_la.config.images import AugmentSettings, ImageSettings
 from dist_la.config.model import ModelSettings
 from dist_la.data.images.views import BOX_DRAWS, RandomCrops, WholeImage
 from dist_la.data.index import open_index
+from dist_la.encoders.calibration import run_network
 from dist_la.encoders.encoder import Encoder
 from dist_la.encoders.extractor import Extractor
 from dist_la.errors import UsageError
+from dist_la.jobs.train import verdict
 from dist_la.models.from_timm import preprocessing_of_weights
 from dist_la.runtime.world import World
-from tests.support import COLOURS, picture
+from tests.support import COLOURS, collectively, picture
 
 SIZES = [(64, 64), (90, 60), (40, 130), (400, 9), (1, 1), (91, 60), (700, 500)]
 
@@ -76,6 +78,25 @@ def test_a_source_and_loose_pictures_get_the_features_of_each_image_alone(backbo
     np.testing.assert_allclose(extractor.embed_pictures(loose, "pooled"), expected, atol=1e-4)
     with pytest.raises(UsageError, match="cannot read the image"):
         extractor.embed_pictures([tmp_path / "broken.png"], "pooled")
+
+
+def features_and_verdict(world, folder):
+    torch.manual_seed(0)
+    extractor = Extractor(Encoder(ModelSettings(backbone="small"), whole(32)), world, batch_size=5)
+    index, shapes = open_index(str(folder), world), set()
+    _, features = run_network(extractor, extractor.network, index, extractor.network.view, np.arange(len(index)))
+    extractor.network.register_forward_pre_hook(lambda _, images: shapes.add(images[0].shape[2:]))
+    return features.numpy(), verdict.measure(extractor, index), shapes
+
+
+def test_two_ranks_get_the_same_features_and_the_verdict_sees_images_in_their_own_shape(banners):
+    picture(0, size=(30, 60)).save(banners / "red/upright.png")
+    (banners / "red/broken.png").write_bytes(b"no image")
+    features, measures, shapes = features_and_verdict(World(), banners)
+    assert {(16, 64), (44, 22)} <= shapes and features.shape[1] == 25
+    for theirs, their_measures, _ in collectively(2, features_and_verdict, banners):
+        np.testing.assert_allclose(theirs, features, atol=1e-5)
+        assert their_measures == measures
 
 
 def test_a_network_for_squares_gets_the_whole_image_on_a_border():

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -11,10 +10,9 @@ from dist_la.bank.clustering import cluster
 from dist_la.bank.memory import MemoryBank
 from dist_la.config.optimizer import ScheduleSettings
 from dist_la.config.train import TrainSettings
-from dist_la.data.images.views import RandomCrops, Views, WholeImage
 from dist_la.data.index import Index
 from dist_la.data.stream.plan import cheap_sample
-from dist_la.encoders.calibration import run_network
+from dist_la.encoders.calibration import random_crops_for, run_network
 from dist_la.encoders.extractor import Extractor
 from dist_la.losses.aggregation import local_aggregation
 from dist_la.losses.instance import InstanceScores
@@ -45,21 +43,19 @@ def fit_adapter(extractor: Extractor, index: Index, settings: TrainSettings) -> 
 
 
 def stored_views(extractor: Extractor, index: Index, settings: TrainSettings) -> tuple[Tensor, list[Tensor]]:
-    """A sample's ids [n], and the summaries [n, C] of its centres and of each random crop. Every rank calls this."""
-    encoder, wanted, view = extractor.network, settings.adapter, extractor.network.view
+    """A sample's ids [n], and the summaries [n, C] of its images and of each crop of them. Every rank calls this."""
+    encoder, wanted = extractor.network, settings.adapter
     extractor.world.broadcast_from_main(encoder.buffers())
     sample = cheap_sample(index, wanted.images)
-    ids, (centres,) = run_network(extractor, encoder.summarise, index, view, sample)
+    ids, (uncropped,) = run_network(extractor, encoder.summarise, index, encoder.view, sample)
     if not (wanted.crops and wanted.epochs):
-        return ids, [centres]
-    # As large as the centre crop, and milder than training's, since a frozen backbone cannot learn to bear those.
+        return ids, [uncropped]
+    # As large as the usual view, and milder than training's, since a frozen backbone cannot learn to bear those.
     mild = settings.augment.model_copy(update={"size": None, "min_area": max(settings.augment.min_area, 0.4)})
-    crops: Views = RandomCrops(mild, encoder.image, wanted.crops)
-    if isinstance(view, WholeImage):
-        crops = replace(view, augment=mild, count=wanted.crops)
+    crops = random_crops_for(encoder, mild, wanted.crops)
     cropped_ids, cropped = run_network(extractor, encoder.summarise, index, crops, ids.cpu().numpy())
-    places = torch.searchsorted(ids, cropped_ids)  # an image that has become unreadable keeps its centre
-    return ids, [centres, *(centres.index_copy(0, places, each) for each in cropped)]
+    places = torch.searchsorted(ids, cropped_ids)  # an image that has become unreadable keeps its usual view
+    return ids, [uncropped, *(uncropped.index_copy(0, places, each) for each in cropped)]
 
 
 def train_adapter(adapter: Adapter, whitened: Tensor, settings: TrainSettings) -> Iterator[float]:

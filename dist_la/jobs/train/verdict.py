@@ -8,10 +8,9 @@ from typing import Any
 from torch import Tensor
 
 from dist_la.config.images import AugmentSettings
-from dist_la.data.images.views import RandomCrops
 from dist_la.data.index import Index
 from dist_la.data.stream.plan import cheap_sample
-from dist_la.encoders.calibration import run_network
+from dist_la.encoders.calibration import random_crops_for, run_network
 from dist_la.encoders.encoder import Encoder
 from dist_la.encoders.extractor import Extractor
 from dist_la.measures.crops import RECORDED_SHARES, percent_matched
@@ -24,16 +23,15 @@ MEASURED_IMAGES = 512
 _CROPS = AugmentSettings(min_area=0.25)
 # In points. Drawing similar images together may cost a little of telling them apart; damage costs far more.
 _TOLERATED_FALL = 3
-_RECORDED = ("start", "measured_images", "measures", "verdict", "result")
+_RECORDED = ("start", "measured_images", "measures", "refused", "verdict", "result")
 
 
 def measure(extractor: Extractor, index: Index) -> Measures:
     """How well the encoder recognises two crops of one image, which needs no labels. Every rank calls this."""
-    crops = RandomCrops(_CROPS, extractor.encoder.image, count=2)
+    crops = random_crops_for(extractor.network, _CROPS, count=2)
     extractor.world.broadcast_from_main(extractor.network.buffers())
     _, features = run_network(extractor, extractor.network, index, crops, cheap_sample(index, MEASURED_IMAGES))
-    measures: Measures = extractor.world.broadcast_object(crops_matched(features))
-    return measures
+    return extractor.world.broadcast_object(crops_matched(features))
 
 
 def crops_matched(features: Tensor) -> Measures:
@@ -56,7 +54,6 @@ class Verdict:
     """
 
     def __init__(self, folder: RunFolder, index: Index, facts: Mapping[str, Any]) -> None:
-        self._refused: Measures | None = None  # of the latest candidate, if it was worse
         self._folder, self._index = folder, index
         self.facts = {key: facts[key] for key in _RECORDED if key in facts}
 
@@ -75,11 +72,11 @@ class Verdict:
         """Make the extractor's encoder the run's result, unless it is worse. Returns whether it was taken."""
         found, known = measure(extractor, self._index), self.facts["measures"]
         if any(is_worse(found, earlier, len(self._index)) for earlier in known.values()):
-            self._refused = found
+            self.facts["refused"] = found
             if self.has_result:
                 self._record(extractor.world.is_main, None)
             return False
-        self._refused = None
+        self.facts["refused"] = None
         self.facts["measures"] = known | {"after": found}
         self.facts["result"] = {"encoder": "tuned" if step else "untuned", "step": step}
         extractor.network.step = step
@@ -93,23 +90,21 @@ class Verdict:
         self._record(source.world.is_main, source.network)
 
     def _record(self, is_main: bool, result: Encoder | None) -> None:
-        self.facts["verdict"] = _in_words(self.facts["result"], self.facts["measures"], self._refused)
+        self.facts["verdict"] = _in_words(self.facts["result"]["encoder"], bool(self.facts["refused"]))
         if is_main:
             if result:
                 result.save(self._folder.export)
             self._folder.update(**self.facts)
 
 
-def _in_words(result: Mapping[str, Any], measures: Mapping[str, Measures], refused: Measures | None) -> str:
-    def shown(found: Measures) -> str:
-        return " and ".join(f"{found[name]:.0f}%" for name in RECORDED_SHARES)
-
-    choice = {
-        "start": "The result is the starting encoder, unchanged",
-        "untuned": "The result is the adapter on the unchanged backbone",
-        "tuned": "The result is the tuned encoder",
-    }[result["encoder"]]
-    figures = f"{shown(measures['after'])} of crops have another crop of their image among their nearest 1% and 10%"
-    if result["encoder"] != "start":
-        figures += f", against {shown(measures['before'])} at the start"
-    return f"{choice}: {figures}" + (f"; another candidate did worse, with {shown(refused)}." if refused else ".")
+def _in_words(result: str, was_refused: bool) -> str:
+    finding = "The last stage of training did harm, and was undone" if was_refused else "Training did no harm"
+    encoder = {
+        "start": "the starting encoder, unchanged",
+        "untuned": "the adapter on the unchanged backbone",
+        "tuned": "the tuned encoder",
+    }[result]
+    return (
+        f"{finding}. The result is {encoder}. Whether it helps with your classes shows only with labels: "
+        "run `classifier fit` with it and with the starting encoder, and compare"
+    )

@@ -97,7 +97,8 @@ def test_the_run_stands_for_no_encoder_that_is_worse(words, measures, data, fini
         torch.testing.assert_close(features(name, data), wanted, atol=0, rtol=0)
     facts = record(tmp_path)
     assert (facts["result"]["encoder"], facts["measures"]) == (result, {"before": GOOD, "after": GOOD})
-    assert ("did worse, with 40% and 40%" in facts["verdict"]) == (result != "tuned")
+    assert facts["refused"] == (None if result == "tuned" else BAD)
+    assert ("did harm, and was undone" in facts["verdict"]) == (result != "tuned")
 
 
 def test_a_stopped_run_ends_like_an_unbroken_one(words, tmp_path, monkeypatch):
