@@ -56,13 +56,13 @@ class Extractor:
     def network(self) -> Encoder:
         return self.encoder.network if isinstance(self.encoder, SavedEncoder) else self.encoder
 
-    def settle_range(self, *indexes: Index, unmeasured: bool = False) -> None:
+    def settle_range(self, *indexes: Index) -> None:
         """Give the encoder the `value_range` of these sources' deep files, unless it has one. See `with_range`.
 
         Call this before recording or saving `encoder.image`.
         """
         new = [index for index in indexes if index.fingerprint not in self._measured]
-        self.encoder.image = with_range(self.encoder.image, new, self.world, unmeasured)
+        self.encoder.image = with_range(self.encoder.image, new, self.world)
         self._measured.update(index.fingerprint for index in new)
 
     def crops(self, index: Index, crop: Views, ids: np.ndarray | None = None) -> Iterator[tuple[Tensor, Tensor]]:

@@ -32,12 +32,11 @@ class MeasuredValues(NamedTuple):
     num_files: int
 
 
-def with_range(image: P, indexes: Iterable[Index], world: World, unmeasured: bool = False) -> P:
+def with_range(image: P, indexes: Iterable[Index], world: World) -> P:
     """`image`, with the `value_range` of the first source that has deep files, unless it has one. All ranks call this.
 
     A range that does not suit a source is reported.
     """
-    assert not unmeasured, "`stored.older.images` gives format 1 its range"
     for index in indexes:
         if found := measure_values(index, image, world):
             if image.value_range is None:

@@ -1,7 +1,7 @@
 """A classifier that learns from a stream, with no task boundaries and no number of classes known ahead."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from statistics import fmean
@@ -10,6 +10,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from torch import Tensor, nn
 
 from dist_la.classifiers.estimators import NCM
@@ -19,11 +20,11 @@ from dist_la.config.model import ModelSettings
 from dist_la.config.online import LearnerSettings
 from dist_la.data.images.augment import random_views
 from dist_la.data.images.colour import to_float
-from dist_la.encoders.encoder import Encoder
+from dist_la.data.images.views import CentreCrop
+from dist_la.encoders.encoder import Encoder, Transform
 from dist_la.encoders.extractor import images_at_once
 from dist_la.encoders.loading import load_encoder
 from dist_la.errors import UsageError
-from dist_la.jobs.online.inputs import Label, as_labels, as_pixels
 from dist_la.jobs.online.reservoir import Reservoir
 from dist_la.losses.supervised import supervised_contrast
 from dist_la.runtime.hardware import autocast, choose_device, exact_features
@@ -32,6 +33,7 @@ from dist_la.storage.checkpointer import all_finite, require_finite_loss
 from dist_la.storage.checkpoints import STATE, Part, list_checkpoints
 from dist_la.storage.run_folder import LEARNER, RunFolder
 
+Label = str | int
 Readout = Literal["ncm", "softmax"]
 _PAPER_RATE, _REVIEW_SHARE = 0.1, 0.1  # the review runs at this share of the rate
 _LARGEST_DEFAULT_SIZE = 224
@@ -46,8 +48,7 @@ class OnlineLearner:
 
     def __init__(self, **settings: Any) -> None:
         plain = {key: os.fspath(value) if isinstance(value, os.PathLike) else value for key, value in settings.items()}
-        wanted = build(LearnerSettings, nest(plain.items()))
-        self._set_up(*_beginning(wanted))
+        self._set_up(*_beginning(build(LearnerSettings, nest(plain.items()))))
 
     def _set_up(self, settings: LearnerSettings, encoder: Encoder) -> None:
         self.settings, self.device = settings, choose_device(settings.device)
@@ -215,10 +216,9 @@ class OnlineLearner:
         if "learner" not in about:
             raise UsageError(f"{path} does not hold an online learner")
         learner, encoder = cls.__new__(cls), Encoder.described_by(about["encoder"])
-        encoder.load_state_dict(_under("encoder.", tensors))
-        learner._set_up(
-            build(LearnerSettings, as_stored(LearnerSettings, about["learner"]), nest(changes.items())), encoder
-        )
+        encoder.load_state_dict({name: tensors[f"encoder.{name}"] for name in encoder.state_dict()})
+        settings = build(LearnerSettings, as_stored(LearnerSettings, about["learner"]), nest(changes.items()))
+        learner._set_up(settings, encoder)
         learner._encode(about["classes"])
         learner._softmax = nn.Parameter(tensors["softmax"].to(learner.device, copy=True))
         learner.buffer.restore(tensors["images"], tensors["labels"], about["seen"])
@@ -252,5 +252,18 @@ def _beginning(settings: LearnerSettings) -> tuple[LearnerSettings, Encoder]:
     return settings.model_copy(update={"lr": rate, "image": sized}), encoder
 
 
-def _under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+def as_pixels(images: Any, settings: ImageSettings) -> Tensor:
+    """uint8 [B, size, size, 3]: the centre crops of a batch of Pillow images, paths, arrays or tensors."""
+    if isinstance(images, Image.Image | str | os.PathLike) or getattr(images, "ndim", 4) != 4:
+        raise UsageError("expected several images: a list, or an array [B, H, W, 3] or [B, 3, H, W]")
+    crops = [*map(Transform(CentreCrop(settings)).pixels, images)]
+    return torch.from_numpy(np.array(crops, np.uint8).reshape(-1, settings.size, settings.size, 3))
+
+
+def as_labels(labels: Any, count: int, known: Sequence[Label]) -> list[Label]:
+    if isinstance(labels, str) or not np.iterable(labels) or len(labels := list(labels)) != count:
+        raise UsageError(f"expected a list of {count} labels, one for each image")
+    plain = [label.item() if getattr(label, "ndim", None) == 0 else label for label in labels]
+    if {type(label) for label in (*plain, *known[:1])} not in ({str}, {int}, {bool}, set()):
+        raise UsageError("labels must be all text or all integers, like those that came before")
+    return plain

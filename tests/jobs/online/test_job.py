@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from dist_la import OnlineLearner, load_encoder
 from dist_la.data.images.decode import decode
 from dist_la.errors import UsageError
-from dist_la.jobs.online.inputs import as_pixels
+from dist_la.jobs.online.learner import as_pixels
 from dist_la.jobs.online.scores import score_test, summarise
 from dist_la.runtime.stop import EXIT_STOPPED
 from tests.support import as_command_line, assert_same_checkpoint, online_words, results, run, train_words
