@@ -11,6 +11,7 @@ from dist_la.bank.memory import MemoryBank
 from dist_la.config.catalogue import COMMANDS
 from dist_la.runtime.world import World
 from tests.jobs.evaluate.test_detection import detect_words, write_voc
+from tests.jobs.train.test_large_runs import ALL_AT_ONCE
 from tests.simulated_gpu import simulated_gpus
 from tests.support import TINY, online_words, run, train_words
 from tools.ranks import Ranks
@@ -29,6 +30,7 @@ def uses_of_commands(data, folder):
         [*paper, "max_steps=7"],
         paper,  # which resumes
         train_words(shards, folder / "muon", *sampled, "batch_size=56", "clustering.warm_start=true", recipe="cifar10"),
+        train_words(shards, folder / "large", *ALL_AT_ONCE, "max_steps=2"),
         ["train", "auto", f"data={shards}", f"out={folder / 'auto'}", *TINY, "model.backbone=small", "max_steps=1"],
         ["train", "adapt", f"data={shards}", f"init_from={trained}", f"out={folder / 'adapted'}", *adapter],
         ["eval", "knn", trained],
