@@ -70,6 +70,27 @@ def own_run(finished_run, tmp_path):
     return Path(shutil.copytree(finished_run, tmp_path / "run"))
 
 
+@pytest.fixture(scope="session", params=["Chromium", "Firefox"])
+def running_browser(request, tmp_path_factory):
+    from tests import browsers  # selenium is slow to import
+
+    kind = getattr(browsers, request.param)
+    if not all(map(shutil.which, kind.programs)):
+        assert not os.environ.get("REQUIRE_BROWSER"), f"needs {kind.programs} on PATH"
+        pytest.skip(f"needs {' and '.join(kind.programs)}")
+    browser = kind(tmp_path_factory.mktemp(request.param))
+    yield browser
+    browser.driver.quit()
+
+
+@pytest.fixture
+def browser(running_browser):
+    """Each browser in turn, with a wide, light screen. The test fails if a page logs an error."""
+    running_browser.set_screen()
+    yield running_browser
+    assert not running_browser.errors()
+
+
 class _Files(BaseHTTPRequestHandler):
     def do_GET(self):
         server, path = self.server, self.server.root / urlsplit(self.path).path.lstrip("/")

@@ -20,13 +20,14 @@ _FRAME = """<!doctype html>
 """
 
 
-def framed(title: str, body: str, layout: Literal["reading", "labelling"], script: str = "") -> str:
-    """A whole page around the markup `body`. The browser will run `script`, and no other."""
+def framed(title: str, body: str, layout: Literal["reading", "labelling"], script: str = "", style: str = "") -> str:
+    """A whole page around the markup `body`. `style` adds to the style sheet. No script but `script` will run."""
     policy = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
     if script:
         policy += f"; script-src 'sha256-{base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()}'"
         body += f"<script>{script}</script>"
-    return _FRAME.format(policy=policy, title=as_text(title), style=read_asset("style.css"), layout=layout, body=body)
+    style = read_asset("style.css") + style
+    return _FRAME.format(policy=policy, title=as_text(title), style=style, layout=layout, body=body)
 
 
 def read_asset(name: str) -> str:

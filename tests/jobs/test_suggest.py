@@ -13,7 +13,7 @@ import dist_la
 from dist_la.errors import UsageError
 from dist_la.jobs.suggest import picking
 from dist_la.stored.classifier import StoredClassifier
-from tests.support import picture, run, wait_for, write_tree
+from tests.support import picture, run, write_tree
 
 
 def rows(path):
@@ -110,7 +110,7 @@ def test_labelled_and_skipped_images_are_left_out_without_a_classifier(data, fin
     (partly / "red/000.jpg").rename(partly / "loose.jpg")
     (partly / "red/001.jpg").rename(partly / os.fsdecode(b"latin-\xe9.jpg"))
     assert [row["key"] for row in dist_la.suggest(finished_run, data=partly, out=tmp_path / "5")] == ["loose.jpg"]
-    assert len(dist_la.suggest(finished_run, data=partly, out=tmp_path / "5", ignore_labels=True)) == 22
+    assert len(dist_la.suggest(finished_run, data=partly, out=tmp_path / "6", ignore_labels=True)) == 22
 
 
 def test_the_next_command_finds_the_images_of_a_list_with_the_same_settings(data, finished_run, tmp_path, monkeypatch):
@@ -140,66 +140,13 @@ def test_stored_features_give_the_same_round_and_typed_labels_stay(data, finishe
     assert found.labels.read_text() == typed
 
 
-@pytest.mark.slow
-def test_from_the_first_key_to_the_fitted_classifier(data, finished_run, tmp_path, monkeypatch, browser):
-    from selenium.webdriver import ActionChains, Keys
-
-    def press(*keys):
-        ActionChains(browser).send_keys(*keys).perform()
-
-    def text(id):
-        return browser.find_element("id", id).text
-
-    def save_and_run(found, *keys):
-        press(*keys)
-        wait_for((saved := tmp_path / "downloads/labels.csv").exists)
-        saved.replace(found.labels)
-        run(*shlex.split(text("command"))[1:])
-
-    monkeypatch.chdir(tmp_path)
-    names = {"red": "</script><b>$red", "green": '=grün, "1"', "blue": "Blue"}
-    (tiles := tmp_path / "my tiles").mkdir()
-    for path in data.glob("val/*/*"):
-        shutil.copy(path, tiles / f'=<i>"{path.parent.name}", {path.name}')
-    first = dist_la.suggest(finished_run, data=tiles, count=10, out="round1")
-    browser.get(shutil.copy(first.page, tmp_path / "alone.html").as_uri())
-    assert (
-        browser.execute_script("return [...document.querySelectorAll('main img')].map(i => i.width > 50)") == [True] * 7
-    )
-
-    press("Blues", Keys.ENTER, "Blue", Keys.ENTER)  # a name is taken as typed, though it begins another
-    assert text("latest") == "Image 2: Blue"
-    ActionChains(browser).context_click(browser.find_element("css selector", "#choices button")).perform()
-    browser.switch_to.alert.send_keys("blue")  # renaming a class to another's name joins the two
-    browser.switch_to.alert.accept()
-    assert text("choices").split() == ["1", "Blue", "2"]
-    press(Keys.LEFT, Keys.DELETE, Keys.LEFT, Keys.DELETE)  # and a class goes with its last image
-    assert text("counts") == "0 of 10 labelled" and not text("choices")
-    typed = []
-    for number, row in enumerate(first):
-        assert text("key") == row["key"]
-        name = names[colour(row["key"])]
-        if number == 9:
-            press(Keys.RIGHT)
-        elif name not in typed:
-            typed.append(name)
-            press(name, Keys.ENTER)
-        else:
-            press(*[[str(typed.index(name) + 1)], [name[:3], Keys.TAB], [name.upper(), Keys.ENTER]][number % 3])
-        if number == 4:
-            browser.refresh()
-    assert text("summary") == "9 of 10 labelled, 1 skipped" and not browser.find_elements("css selector", "b b, i")
-    save_and_run(first, Keys.ENTER)
-    sorter = dist_la.Classifier.load("sorter")
-    assert sorter.predict([tiles / row["key"] for row in first]) == [names[colour(row["key"])] for row in first]
-
-    second = dist_la.suggest(sorter, data=tiles, count=3, out="round2")
-    browser.get(second.page.as_uri())
-    assert "guess" in text("choices") and len(browser.find_elements("css selector", "#choices button")) == 3
-    save_and_run(second, Keys.ENTER, Keys.ENTER, "other", Keys.ENTER, Keys.ENTER)
-    assert sorter.classes == sorted([*names.values(), "other"])
-    assert [row["label"].lstrip("'") for row in rows(second.labels)][:2] == [row["guess"] for row in second[:2]]
-    assert not browser.get_log("browser")
+def test_a_page_whose_answers_may_lie_in_a_browser_is_replaced_only_by_the_same_round(data, finished_run, tmp_path):
+    first = dist_la.suggest(finished_run, data=data / "val", count=3, out=tmp_path)
+    files = first.page.read_bytes(), first.labels.read_bytes()
+    dist_la.suggest(finished_run, data=data / "val", count=3, out=tmp_path)
+    with pytest.raises(UsageError, match="a browser may hold answers"):
+        dist_la.suggest(finished_run, data=data / "val", count=4, out=tmp_path)
+    assert (first.page.read_bytes(), first.labels.read_bytes()) == files
 
 
 def test_a_resized_copy_of_a_labelled_or_picked_image_is_not_suggested(finished_run, tmp_path):

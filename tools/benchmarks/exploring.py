@@ -9,6 +9,7 @@ synthetic too: tight groups inside broad ones, in a space of few directions, wit
 import logging
 import os
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import faiss
@@ -46,7 +47,7 @@ def further_round(count, folder, device):
     first.labels.write_text("".join(f"{row['key']},kind {row['key'][-5]}\n" for row in first))
     sorter = dist_la.Classifier.fit(encoder, data=f"{first.labels}::{tiles}", out=folder / "sorter")
     for name, data in (("images", tiles), ("folder of embed", vectors)):
-        seconds, _ = timed(lambda data=data: dist_la.suggest(sorter, data=data, count=30, out=folder / "2"), device)
+        seconds, _ = timed(partial(dist_la.suggest, sorter, data=data, count=30, out=folder / name), device)
         print(f"suggest from a classifier, on the {name}: {seconds:.1f} s")
 
     def by_k_means():

@@ -26,11 +26,11 @@ from dist_la.features.of_images import Features
 from dist_la.jobs.suggest.picking import Doubts, Reason, pick
 from dist_la.measures.copies import Evidence, chains
 from dist_la.pages import label_page
+from dist_la.pages.label_page import LABELS, PAGE
 from dist_la.runtime.context import Context
 from dist_la.runtime.randomness import sample
 from dist_la.runtime.watchdog import enter_phase
 from dist_la.storage import outputs
-from dist_la.storage.tables import write_table
 from dist_la.stored.classifier import PreparationSteps, StoredClassifier
 from dist_la.stored.feature_folder import StoredFeatures
 from dist_la.stored.feature_space import FeatureSpace
@@ -39,7 +39,6 @@ from dist_la.stored.pictures import evidence_about, pictures_of
 
 log = logging.getLogger(__name__)
 
-LABELS, PAGE = "labels.csv", "label.html"
 _MOST_COVERING, _JUDGED_AT_ONCE = 20_000, 4096
 _UNLISTABLE = re.compile(r"^\s|\s$|[\\\r\n\ud800-\udfff]")  # what would not come back from a list as it went in
 
@@ -100,11 +99,7 @@ def run(settings: SuggestSettings, context: Context) -> Suggestions:
             each["probability"] = round(float(probabilities.max()), 3)
     _, classes = number_classes([*seen.classes, *(classifier.classes if classifier else ())])
     command = _next_command(settings, space)
-    page = label_page.render(
-        found, rows, features, pictures.take(features.ids), classes, settings.out / LABELS, command
-    )
-    write_table(settings.out / LABELS, ["key", "label"], [[each["key"], ""] for each in found], "suggest")
-    outputs.write_bytes(settings.out / PAGE, page.encode(), "suggest")
+    label_page.write(settings.out, found, rows, features, pictures.take(features.ids), classes, command)
     return Suggestions(found, settings.out, command)
 
 

@@ -1,0 +1,41 @@
+// The dialog that renames a class on all its images, or joins it to another.
+
+function startRenaming() {
+  const own = ownClasses();
+  element("old-name").replaceChildren(...own.map((name) => new Option(name, name)));
+  element("old-name").value = [offer.chosen, work.answers[cameFrom], own.at(-1)].find((name) => own.includes(name));
+  element("rename-fields").hidden = !own.length;
+  element("kept-names").hidden = !round.classes.length;
+  element("renaming").showModal();
+  offerOldName();
+  element("new-name").focus();
+}
+
+function offerOldName() {
+  element("new-name").value = element("old-name").value;
+  element("new-name").setSelectionRange(0, element("new-name").value.length);
+  checkRenaming();
+}
+
+// Say what the dialog's fields would do. Returns the old and the new name if that is allowed.
+function checkRenaming() {
+  const [old, text] = [element("old-name").value, tidy(element("new-name").value)];
+  const others = allClasses().filter((name) => name !== old);
+  const joined = classNamed(text, others);
+  const objection = joined ? null : objectionTo(text, others);
+  const isAllowed = Boolean(text) && !objection && ownClasses().includes(old);
+  element("rename-remark").textContent = joined ? `Its images will join “${joined}”.` : objection;
+  Object.assign(element("rename-now"), { disabled: !isAllowed, textContent: joined ? "Join" : "Rename" });
+  return isAllowed ? [old, joined ?? text] : null;
+}
+
+function finishRenaming(event) {
+  event.preventDefault();
+  const names = checkRenaming();
+  if (!names) return;
+  renameClass(...names);
+  store();
+  element("renaming").close();
+  draw();
+  tell(`“${names[0]}” is now “${names[1]}”.`);
+}
