@@ -40,6 +40,10 @@ def python(*words, cwd, **variables):
 def test_the_demo_beats_pixels_and_the_untrained_network(tmp_path):
     pixels, untrained, trained = map(float, re.findall(r"([\d.]+)%", python("-m", "dist_la", "demo", cwd=tmp_path)))
     assert trained > max(pixels, untrained) + 10 and (tmp_path / "runs/demo/report.html").read_text().count("<img") > 7
+    verdict = (tmp_path / "runs/demo/report.html").read_text().split("<h2")[1]
+    assert list(map(float, re.findall(r">([\d.]+) \(", verdict))) == [pixels, untrained, trained]
+    assert set(map(float, re.findall(r"(\d+\.\d)%", verdict))) == {pixels, untrained, trained}
+    assert round(results(tmp_path / "runs/demo/la", "knn")["top1"], 1) == trained
 
 
 def test_torchrun_and_the_probe_script(data, tmp_path):

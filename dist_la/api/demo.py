@@ -15,6 +15,7 @@ from dist_la.config import StrPath
 from dist_la.config.commands import DemoSettings
 from dist_la.measures import knn
 from dist_la.runtime.world import World
+from dist_la.storage.run_folder import RunFolder
 
 _CANVAS, _DIGIT = 32, 18
 _TEST_DIGITS, _TRAINING_COPIES = 500, 2
@@ -41,15 +42,13 @@ def demo(out: StrPath = "runs/demo") -> DemoResult:
                 Image.fromarray(image).save(Path(folder, str(label), f"{number}.png"))
             verbs.pack(folder, out / "shards" / name, shard_size=500)
 
-    scores = {"raw pixels": _pixel_accuracy(sets)}
-    for title, name, max_steps in [("untrained network", "untrained", 0), ("Local Aggregation", "la", None)]:
-        trained = verbs.train(
-            "demo",
-            data={"train": out / "shards/train", "val": out / "shards/test"},
-            out=out / name,
-            max_steps=max_steps,
-        )
-        scores[title] = verbs.evaluate("knn", trained)["top1"]
+    data = {"train": out / "shards/train", "val": out / "shards/test"}
+    baselines = {"raw pixels": _pixel_accuracy(sets)}
+    untrained = verbs.train("demo", data=data, out=out / "untrained", max_steps=0)
+    baselines["untrained network"] = verbs.evaluate("knn", untrained)["top1"]
+    trained = verbs.train("demo", data=data, out=out / "la")
+    scores = baselines | {"Local Aggregation": verbs.evaluate("knn", trained)["top1"]}
+    RunFolder(out / "la").update(baselines=baselines)  # so that the report opens with the same figures
     verbs.evaluate("linear", trained, layers=["conv1", "conv2", "conv3", "pooled"])
     verbs.evaluate("ncm", trained, methods="ncm")
     return DemoResult(scores, verbs.report(trained, out=out))

@@ -4,6 +4,7 @@ import base64
 import io
 import warnings
 from collections.abc import Iterable, Sequence
+from itertools import zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -16,6 +17,10 @@ if TYPE_CHECKING:  # slow to import, and only the report draws charts
     from matplotlib.figure import Figure
 
 _LOSSLESS_PIXELS = 96 * 96  # a thumbnail of up to this many is a PNG
+# Goes into each chart, and turns its pure white and black into a dark page's colours. Pictures stay as they are.
+_IN_THE_DARK = b"""<style>@media (prefers-color-scheme: dark) { svg { fill: #e8eaed }
+[style*="fill: #ffffff"] { fill: #1e2228 !important } [style*="stroke: #000000"] { stroke: #e8eaed !important }
+}</style></svg>"""
 
 
 class Chart(NamedTuple):
@@ -84,16 +89,16 @@ class Page:
         if isinstance(block, Headline):
             return f'<p class="headline{" alarm" if block.alarm else ""}">{as_text(block.text)}</p>'
         if isinstance(block, Table):
-            lines = [_row("th", block.header), *(_row("td", row) for row in block.rows)]
+            lines = [_row("th", block.header), *(_row("td", row, block.header) for row in block.rows)]
             table = "\n".join(['<div class="table"><table>', *lines, "</table></div>"])
             return f"<details><summary>{as_text(block.folded)}</summary>{table}</details>" if block.folded else table
         if isinstance(block, Group):
             thumbnails = "".join(map(_thumbnail, block.thumbnails))
             return f'<fieldset class="group"><legend>{as_text(block.title)}</legend>{thumbnails}</fieldset>'
         self._save(block, "png")
-        source = "data:image/svg+xml;base64," + base64.b64encode(self._save(block, "svg")).decode()
-        caption, name = as_text(block.caption), as_text(block.name)
-        return f'<figure class="chart"><img src="{source}" alt="{name}"><figcaption>{caption}</figcaption></figure>'
+        drawing = base64.b64encode(self._save(block, "svg").replace(b"</svg>", _IN_THE_DARK)).decode()
+        image = f'<img src="data:image/svg+xml;base64,{drawing}" alt="{as_text(block.name)}">'
+        return f'<figure class="chart"><div>{image}</div><figcaption>{as_text(block.caption)}</figcaption></figure>'
 
     def _save(self, chart: Chart, kind: str) -> bytes:
         with warnings.catch_warnings():
@@ -117,12 +122,12 @@ def inline(pictures: Pictures, rows: Iterable[int], side: int) -> dict[int, str]
     return pictures.convert(rows, address)
 
 
-def _row(tag: str, cells: Sequence[object]) -> str:
-    """A short cell, such as a figure with its interval, is never broken over lines."""
+def _row(tag: str, cells: Sequence[object], headings: Sequence[str] = ()) -> str:
+    """A short cell is never broken over lines. Each carries its heading, which a narrow window shows above it."""
     markup = "<tr>"
-    for cell in cells:
-        start = f'<{tag} class="short">' if len(str(cell)) <= 24 else f"<{tag}>"
-        markup += f"{start}{as_text(cell)}</{tag}>"
+    for cell, heading in zip_longest(cells, headings, fillvalue=""):
+        kind = "short" if len(str(cell)) <= 24 else "long"
+        markup += f'<{tag} class="{kind}" data-heading="{as_text(heading)}">{as_text(cell)}</{tag}>'
     return markup + "</tr>"
 
 

@@ -1,3 +1,4 @@
+import io
 import json
 import re
 import shutil
@@ -7,6 +8,7 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import dist_la
 from dist_la.config.data import MovedData
@@ -110,9 +112,29 @@ def test_before_is_the_encoder_that_the_run_began_with(own_run, finished_run, tm
     assert re.match(
         r"a: training has raised the accuracy from 3\d\.\d% to 100\.0% with 5 labels a class, on 23", verdict
     )
-    assert (
-        "within the nearest 1% of images (%) 20.0 30.5 +10.5 101" in verdict and "blind.safetensors at 16 px" in verdict
-    )
+    assert "among the most alike 1% (%) 20.0 30.5 +10.5 101" in verdict and "blind.safetensors at 16 px" in verdict
+
+
+@pytest.mark.parametrize(
+    ("kept", "sentence"), [("untuned", "training did no harm. Whether"), ("start", "training did not improve")]
+)
+def test_without_labels_the_verdict_is_one_plain_sentence(own_run, kept, sentence):
+    measures = {when: {"crops_among_nearest_1_percent": 20} for when in ("before", "after")}
+    RunFolder(own_run).update(result={"encoder": kept}, measures=measures, verdict="20% of crops have another crop")
+    verdict = verdict_of(own_run, 0)
+    assert verdict.startswith(f"a: {sentence}") and verdict.count("a:") == 1 and "crop" not in verdict
+
+
+def test_the_vote_of_a_random_bank_is_not_drawn_as_the_untrained_networks_accuracy(finished_run):
+    series = Records("a", RunFolder(finished_run)).series
+    assert series["features/view_agreement"][0, 0] == 0 and series["knn/top1"][0, 0] >= 1
+
+
+def test_the_groups_cover_all_images(finished_run):
+    (chart,) = cluster_images(samples.TrainingSample(StoredRun(finished_run)), "")
+    shares = [float(label.get_text().partition("%")[0]) for label in chart.figure.axes[0].get_yticklabels()]
+    assert sum(shares) == pytest.approx(100, abs=0.6) and shares == sorted(shares, reverse=True)
+    assert chart.caption.startswith("All 101 images") and f"into {len(shares)} groups" in chart.caption
 
 
 def test_no_copy_votes(finished_run, tmp_path):
@@ -164,7 +186,8 @@ def test_without_labels_and_then_without_the_images(data, tmp_path):
     run("report", out)
     always = {"curves", "speed", "phases", "density"}
     assert set(figures(out / "report-figures")) == always | {"nearest-some", "map", "clusters"}
-    assert "Images matched to another crop of themselves" in (out / "report.html").read_text()
+    opening = words((out / "report.html").read_text().partition("<details>")[0])
+    assert re.search(r"run: the encoder tells images apart [a-z ]+ than at first\. Whether it helps with your", opening)
     (tmp_path / "photos").rename(tmp_path / "moved")
     run("report", out)  # which replaces its own page, and drops the figures that it no longer has
     assert set(figures(out / "report-figures")) == always
@@ -208,4 +231,12 @@ def test_the_page_in_a_browser(page, browser, tmp_path):
     assert len(widths) == 15 and min(widths) > 900
     assert browser.js("return document.documentElement.scrollWidth <= innerWidth")
     assert browser.js("return [document.title, document.querySelector('b, script')]") == ["<b>la, er, sorter", None]
-    assert browser.js("return document.querySelector('table').getBoundingClientRect().bottom < 800")
+    assert browser.js("return document.querySelector('table').getBoundingClientRect().bottom < innerHeight")
+
+    browser.set_screen(390, 700, dark=True)
+    browser.js("for (const each of document.querySelectorAll('details')) each.open = true")
+    cells = "[...document.querySelectorAll('td, p, figcaption')].map((each) => each.getBoundingClientRect().right)"
+    assert browser.js(f"return Math.max(document.documentElement.scrollWidth, ...{cells})") <= 390
+    browser.js("document.querySelector('img[alt=curves]').scrollIntoView()")
+    screen = np.asarray(Image.open(io.BytesIO(browser.driver.get_screenshot_as_png())).convert("L"))[:300, :370]
+    assert np.median(screen) < 50 and screen.max() > 200  # light lines on a dark chart

@@ -24,7 +24,7 @@ def sheet(tmp_path):
 
 def test_names_stay_text(sheet):
     html = sheet.read_text()
-    assert "<script" not in html and html.count("&lt;script&gt;") == 12 and "caf\ufffd.jpg" in html
+    assert "<script" not in html and html.count("&lt;script&gt;") == 18 and "caf\ufffd.jpg" in html
 
 
 @pytest.mark.slow

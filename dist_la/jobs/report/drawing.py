@@ -15,8 +15,8 @@ from sklearn.manifold import smacof
 
 from dist_la.pages.frame import legible
 
-# Okabe and Ito's, which stay apart under the common kinds of colour blindness.
-COLOURS = ("#0072b2", "#e69f00", "#009e73", "#000000", "#cc79a7", "#56b4e9", "#d55e00", "#f0e442")
+# Okabe and Ito's, which stay apart under the common kinds of colour blindness. Grey stands in for their black.
+COLOURS = ("#0072b2", "#e69f00", "#009e73", "#808080", "#cc79a7", "#56b4e9", "#d55e00", "#f0e442")
 THUMBNAIL = 64
 STYLE: Any = {
     "svg.fonttype": "none",
@@ -62,11 +62,11 @@ def shortened(name: object, most: int) -> str:
 def image_rows(rows: Sequence[Sequence[np.ndarray]], titles: Sequence[str], xlabel: str, apart: bool = False) -> Figure:
     """Thumbnails with a title for each row. With `apart`, a gap follows the first column."""
     pitch, columns = THUMBNAIL + 4, max(map(len, rows))
-    sheet = np.full((len(rows) * pitch, columns * pitch + 16 * apart, 3), 255, np.uint8)
+    sheet = np.zeros((len(rows) * pitch, columns * pitch + 16 * apart, 4), np.uint8)  # clear, for a dark page too
     for line, row in enumerate(rows):
         for column, image in enumerate(row):
             top, left = line * pitch + 2, column * pitch + 2 + 16 * (apart and column > 0)
-            sheet[top : top + THUMBNAIL, left : left + THUMBNAIL] = image
+            sheet[top : top + THUMBNAIL, left : left + THUMBNAIL] = np.insert(image, 3, 255, axis=2)
     figure, (axes,) = panels(1, height=0.68 * len(rows))
     axes.imshow(sheet, interpolation="none")
     axes.set_yticks((np.arange(len(rows)) + 0.5) * pitch, titles)
@@ -85,7 +85,7 @@ def image_map(vectors: np.ndarray, images: Sequence[np.ndarray], groups: Sequenc
     scale = (side - THUMBNAIL) / max(np.ptp(places, axis=0).max(), 1e-6)
     corners = ((places - places.min(axis=0)) * scale).astype(int)
     width, height = (corners.max(axis=0) + THUMBNAIL).tolist()
-    sheet = Image.new("RGB", (width, height), "white")
+    sheet = Image.new("RGBA", (width, height))
     for place in np.random.default_rng(0).permutation(len(images)):  # so that no group lies on top of the others
         framed = ImageOps.expand(
             Image.fromarray(images[place]).resize((THUMBNAIL - 10,) * 2), 5, colours[groups[place]]
@@ -108,7 +108,7 @@ def draw_confusions(axes: Axes, shares: np.ndarray, num_classes: int, names: Seq
         axes.set_yticks(range(num_classes), ticks)
     for (true, predicted), share in np.ndenumerate(shares) if num_classes <= 12 else ():
         if share > 0.5:
-            colour = "white" if share > 40 else "black"
+            colour = "#fafafa" if share > 40 else "#111111"  # a dark page would change pure white and black
             axes.text(predicted, true, f"{share:.0f}", color=colour, fontsize=9, ha="center", va="center")
     return scale
 

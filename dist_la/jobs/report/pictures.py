@@ -16,7 +16,7 @@ from dist_la.runtime.randomness import sample
 from dist_la.stored.run import StoredRun
 
 _TESTED_IMAGES, _MAPPED_IMAGES, _CLUSTERED_IMAGES, _GALLERY_IMAGES = 200, 150, 20_000, 500
-_ROWS, _COLUMNS = 6, 10
+_ROWS, _COLUMNS, _GROUPS = 6, 10, 12
 _VOTERS, _CANDIDATES = 20, 30  # nearest images that vote, and that are searched for, since some may be copies
 
 
@@ -94,20 +94,13 @@ def class_map(rows: TrainingSample, prefix: str, wanted: Sequence[str]) -> Itera
 
 
 def cluster_images(rows: TrainingSample, prefix: str) -> Iterator[Block]:
-    run = rows.run
-    if run.has_bank and (labels := run.clusters) is not None:
-        ids, origin = np.arange(run.size), "the run's latest clustering"
-    else:
-        ids = sample(rows.ids, _CLUSTERED_IMAGES)
-        origin = f"{len(ids):,} images, made for this page"
-        (labels,) = k_means(rows.vectors(ids), -(-len(ids) // 40))
-    numbers = labels.cpu().numpy()
-    sizes = np.bincount(numbers)
-    by_size = np.argsort(-sizes, kind="stable")[: np.count_nonzero(sizes)]
-    shown = by_size[np.unique(np.linspace(0, 0.75 * (len(by_size) - 1), 2 * _ROWS).round().astype(int))]
-    members = [sample(ids[numbers == number], _COLUMNS).tolist() for number in shown]
-    images = thumbnails(run.train, [id for row in members for id in row], run.encoder.image)
-    titles = [f"cluster {number}\n{sizes[number]:,} images" for number in shown]
-    figure = image_rows([[images[id] for id in row] for row in members], titles, "members, drawn at random")
-    caption = f"{len(shown)} of the {len(by_size):,} clusters of {origin}, from large to small."
-    yield Chart(f"{prefix}clusters", figure, caption)
+    """A few groups that cover all the images. Training's own clusters are too many and too small to show."""
+    run, ids = rows.run, sample(rows.ids, _CLUSTERED_IMAGES)
+    (numbers,) = k_means(rows.vectors(ids), min(_GROUPS, -(-len(ids) // _COLUMNS)))
+    groups = sorted((ids[numbers.cpu().numpy() == number] for number in numbers.unique().tolist()), key=len)[::-1]
+    shown = [sample(group, _COLUMNS).tolist() for group in groups]
+    images = thumbnails(run.train, [id for row in shown for id in row], run.encoder.image)
+    titles = [f"{len(group) / len(ids):.1%} of the images" for group in groups]
+    figure = image_rows([[images[id] for id in row] for row in shown], titles, "members, drawn at random")
+    which = f"All {len(ids):,} images" if len(ids) == len(run.train) else f"A sample of {len(ids):,} images"
+    yield Chart(f"{prefix}clusters", figure, f"{which}, sorted by the encoder into {len(groups)} groups of like ones.")

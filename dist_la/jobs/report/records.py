@@ -16,15 +16,15 @@ from dist_la.storage.results import in_words, results_of
 from dist_la.storage.run_folder import RunFolder
 
 LABEL_FREE = {
-    "features/view_agreement": "Images matched to another crop of themselves (%)",
-    "features/effective_rank": "Directions that the features use (effective rank)",
+    "features/view_agreement": "Parts whose other part is the most alike (%)",
+    "features/effective_rank": "Variety of the features (effective rank)",
 }
 _CURVES = {
     "loss": "loss",
     "losses/aggregation": "LA's part of the loss",
-    "knn/top1": "sampled kNN top-1 (%)",
+    "knn/top1": "quick kNN estimate (%)",
     "features/effective_rank": "effective rank",
-    "features/view_agreement": "crops matched (%)",
+    "features/view_agreement": "parts matched (%)",
     "neighbours/close": "close neighbours",
     "lr": "learning rate",
 }
@@ -43,12 +43,18 @@ class Records:
         return self.folder.read_record()
 
     @cached_property
+    def config(self) -> dict[str, Any]:
+        return read_yaml(self.folder.config)
+
+    @cached_property
     def series(self) -> dict[str, np.ndarray]:
         """[n, 2] epochs and values, by metric."""
         points = defaultdict(list)
         for record in read_metrics(self.folder.path):
             for name, value in record.items():
-                points[name].append((record["epoch"], value))
+                # In a new network's first epoch the bank is still random, and its vote says nothing of the network.
+                if not name.startswith("knn/") or record["epoch"] >= 1 or self.config.get("init_from"):
+                    points[name].append((record["epoch"], value))
         return {name: np.array(pairs, float) for name, pairs in points.items()}
 
     @cached_property
@@ -68,7 +74,7 @@ class Records:
 def overview(runs: list[Records]) -> Iterator[Block]:
     rows = []
     for run in (run for run in runs if run.facts):
-        config, hardware = read_yaml(run.folder.config), run.facts["hardware"]
+        config, hardware = run.config, run.facts["hardware"]
         images, machine = f"{run.facts['data']['images']:,}", f"{hardware['ranks']} × {hardware['device']}"
         rows.append([run.name, config["method"].upper(), config["model"]["backbone"], images, run.steps, machine])
     if rows:
@@ -79,8 +85,12 @@ def curves(runs: list[Records]) -> Iterator[Block]:
     others = {
         name: f"{name} (%)" for run in runs for name in run.series if name.endswith("/top1") and name not in _CURVES
     }
-    caption = "When Local Aggregation begins, the loss changes its meaning and may jump."
-    caption = caption if any("losses/aggregation" in run.series for run in runs) else "Figures during the training."
+    remarks = {
+        "losses/aggregation": " When Local Aggregation begins, the loss changes its meaning and may jump.",
+        "knn/top1": " The kNN estimate uses the embedding of the moment, so it differs from the tests above.",
+    }
+    caption = "Figures during the training."
+    caption += "".join(remark for name, remark in remarks.items() if any(name in run.series for run in runs))
     yield from _over_epochs("curves", _CURVES | others, runs, caption)
 
 

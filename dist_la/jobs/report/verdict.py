@@ -27,8 +27,9 @@ from dist_la.stored.run import StoredRun
 log = logging.getLogger(__name__)
 _SHOTS, _VOTERS, _IMAGES_PER_CLASS = 5, 20, 20
 _CROP_MEASURES = {
-    name: f"Crops matched within the nearest {share:.0%} of images (%)" for name, share in RECORDED_SHARES.items()
+    name: f"Parts whose other part is among the most alike {share:.0%} (%)" for name, share in RECORDED_SHARES.items()
 }
+_ABOUT_PARTS = "Measures without labels: two parts are cut from each image, and a good encoder finds them alike"
 
 
 class _Score(NamedTuple):
@@ -51,35 +52,67 @@ def of_stream(run: Records) -> Iterator[Block]:
 def of_training(run: Records, stored: StoredRun, most_images: int) -> Iterator[Block]:
     """Compare the run's encoder with the one that it began with, on up to `most_images` of each labelled set."""
     yield from _state(run)
-    (before, after), notes = _without_labels(run), []
+    if run.facts.get("baselines") and "knn" in run.results:
+        yield from _against_baselines(run)
+        return
+    unlabelled, is_judged = _without_labels(run), False
     try:
         if most_images and stored.labelled:
             sets = _Sets(stored, stored.labelled, most_images)
             start, start_name = _start(run, stored, most_images)
-            first, last = sets.measure(start), sets.measure(stored.encoder)
-            yield Headline(f"{run.name}: {_in_a_sentence(first, last)}")
-            before, after = first | before, last | after
-            notes += [f"Before is {start_name}, and after is the run's encoder.", sets.describe()]
-        elif most_images:
-            notes.append("There are no labels to test on; data.val= gives the report some.")
+            before, after, is_judged = sets.measure(start), sets.measure(stored.encoder), True
+            yield Headline(f"{run.name}: {_in_a_sentence(before, after)}")
+            yield _table(run, before, after)
+            advice = " These are quick tests: publish the figures under Evaluations." if run.results else ""
+            yield f"Before is {start_name}, and after is the run's encoder. {sets.describe()}{advice}"
     except UsageError as error:
         log.warning("the report cannot measure %s on labels: %s", run.name, error)
-        notes.append(f"Left out: the accuracy before and after, since {error}.")
-    if rows := [_row(name, before[name], after[name]) for name in after]:
-        yield Table([f"{run.name} (higher is better)", "Before", "After", "Change", "Images"], rows)
-    if notes:
-        yield " ".join(notes)
+        yield f"Left out: the accuracy before and after, since {error}."
+    if all(unlabelled):
+        if not is_judged and run.facts.get("state") != "collapsed" and not _kept_its_start(run):
+            yield Headline(f"{run.name}: {_in_plain_words(run, *unlabelled)}")
+        yield _table(run, *unlabelled)._replace(folded=_ABOUT_PARTS)
 
 
 def _state(run: Records) -> Iterator[Block]:
-    state, verdict = run.facts.get("state"), run.facts.get("verdict")
-    if state == "collapsed":
-        yield Headline(f"{run.name} was given up, and its encoder should not be used: {verdict}", alarm=True)
-        return
-    if state != "done":
+    if (state := run.facts.get("state")) == "collapsed":
+        reason = run.facts.get("verdict")
+        yield Headline(f"{run.name} was given up, and its encoder should not be used: {reason}", alarm=True)
+    elif state != "done":
         yield Headline(f"{run.name} has not finished. It is at step {run.steps}.", alarm=True)
-    if verdict:
-        yield Headline(f"{run.name}: {verdict}")
+    if _kept_its_start(run):
+        yield Headline(f"{run.name}: training did not improve the encoder, so the run kept the one that it began with.")
+
+
+def _kept_its_start(run: Records) -> bool:
+    return bool(run.facts.get("result", {}).get("encoder") == "start")
+
+
+def _against_baselines(run: Records) -> Iterator[Block]:
+    """The result of `eval knn` beside those that the demo has measured in the same way, and has printed."""
+    found, baselines = run.results["knn"], run.facts["baselines"]
+    top1, count = found["top1"], found["queries"]
+    others = " and ".join(f"{score:.1f}% for the {title}" for title, score in baselines.items())
+    yield Headline(f"{run.name}: {top1:.1f}% of {count:,} unseen images are classified rightly, against {others}.")
+    scores = {**baselines, "Local Aggregation": top1}
+    rows = [[title, with_interval(score, accuracy_interval(score, count))] for title, score in scores.items()]
+    yield Table(["Features", "kNN accuracy (%)"], rows)
+    yield "Training saw no labels. An image gets the class of its nearest training images. Ranges are 95% intervals."
+
+
+def _in_plain_words(run: Records, before: _Scores, after: _Scores) -> str:
+    """Say as much as the first of the measures without labels allows."""
+    (old, *_), (new, *_) = before.values(), after.values()
+    low, high = accuracy_interval(old.value, new.num_images or 1)
+    how = "better" if new.value > high else "less well" if new.value < low else "no better"
+    # A run with a `result` keeps an encoder only if it is no worse than the start.
+    found = "training did no harm" if "result" in run.facts else f"the encoder tells images apart {how} than at first"
+    return f"{found}. Whether it helps with your classes shows only with labels, which data.val= gives the report."
+
+
+def _table(run: Records, before: _Scores, after: _Scores) -> Table:
+    rows = [_row(name, before[name], after[name]) for name in after]
+    return Table([f"{run.name} (higher is better)", "Before", "After", "Change", "Images"], rows)
 
 
 def _row(name: str, before: _Score, after: _Score) -> list[str]:
