@@ -24,6 +24,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import _CheckpointFrame
 
 CPU = torch.device("cpu")
 _MOVES = {"to", "cpu", "cuda", "type_as"}
@@ -227,11 +228,20 @@ def _cuda_stand_ins(node):
     """Pairs of a module or class and the attributes to replace in it."""
     generators = [torch.Generator() for _ in range(node.count)]
     stream = SimpleNamespace(record_event=lambda: SimpleNamespace(synchronize=lambda: None))
-    start_autocast, run_thread = torch.autocast.__init__, threading.Thread.run
+    start_autocast, start_frame = torch.autocast.__init__, _CheckpointFrame.__init__
 
-    def run_simulated(thread):
-        with _Operations(node):
-            run_thread(thread)
+    def simulated(function):
+        """For what runs out of sight of the simulation: a new thread, or a forward pass within a backward one."""
+
+        def call(*args):
+            with _Operations(node):
+                return function(*args)
+
+        return call
+
+    def start_simulated_frame(frame, recompute, early_stop, on_error, describe):
+        """The two passes are compared without their devices, which the backward pass does not see."""
+        start_frame(frame, simulated(recompute), early_stop, on_error, lambda tensor: describe(tensor) | {"device": 0})
 
     def index_on_gpu(resources, gpu, index):
         if gpu != node.current():
@@ -256,7 +266,8 @@ def _cuda_stand_ins(node):
         (torch.cuda, cuda),
         (torch.accelerator, {"is_available": lambda: False, "current_accelerator": lambda check_available=False: None}),
         (torch.autocast, {"__init__": lambda self, device_type, *a, **k: start_autocast(self, "cpu", *a, **k)}),
-        (threading.Thread, {"run": run_simulated}),
+        (threading.Thread, {"run": simulated(threading.Thread.run)}),
+        (_CheckpointFrame, {"__init__": start_simulated_frame}),
         (faiss, {"get_num_gpus": lambda: node.count, "StandardGpuResources": object, "index_cpu_to_gpu": index_on_gpu}),
     ]
 
@@ -291,5 +302,6 @@ def _nccl_stand_ins(node):
     groups = {"init_process_group": start_gloo, "get_backend": lambda: "nccl" if node.default_group_is_nccl else "gloo"}
     return [
         (dist, groups | {name: checked(getattr(dist, name)) for name in _OBJECT_COLLECTIVES}),
-        (DistributedDataParallel, {"__init__": start_ddp_on_cpu}),
+        (DistributedDataParallel, {"__init__": start_ddp_on_cpu, "_passing_sync_batchnorm_handle": mock.Mock()}),
+        (torch.nn.SyncBatchNorm, {"forward": torch.nn.BatchNorm2d.forward}),  # its own kernels are CUDA's alone
     ]

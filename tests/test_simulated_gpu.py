@@ -25,12 +25,14 @@ def uses_of_commands(data, folder):
     paper = train_words(shards, trained, f"data.val={data / 'val'}", "epochs=2", "ir.loss=nce", "data.workers=1")
     sampled = ["la.loss=neighbours", "la.views=all", "la.search_share=0.5", "clustering.backend=sharded"]
     adapter = ["model.hidden=16", "model.dim=16", "adapter.epochs=1", "epochs=1", "batch_size=52"]
+    vit = ["model.backbone=timm:test_vit", "image.size=32", "augment.size=32", "monitor.images=0", "max_steps=2"]
     uses = [
         ["pack", data / "val", folder / "packed"],
         [*paper, "max_steps=7"],
         paper,  # which resumes
         train_words(shards, folder / "muon", *sampled, "batch_size=56", "clustering.warm_start=true", recipe="cifar10"),
-        train_words(shards, folder / "large", *ALL_AT_ONCE, "max_steps=2"),
+        train_words(shards, folder / "large", *ALL_AT_ONCE, "batch_size=56", "sync_batchnorm=true", "max_steps=2"),
+        [word for word in train_words(shards, folder / "vit", *vit, "optimizer.kind=adamw") if "widths" not in word],
         ["train", "auto", f"data={shards}", f"out={folder / 'auto'}", *TINY, "model.backbone=small", "max_steps=1"],
         ["train", "adapt", f"data={shards}", f"init_from={trained}", f"out={folder / 'adapted'}", *adapter],
         ["eval", "knn", trained],
@@ -40,13 +42,14 @@ def uses_of_commands(data, folder):
         ["eval", "clustering", trained, "repeats=2"],
         ["eval", "linear", trained],
         ["eval", "linear", trained, "recipe=paper", "layers=conv1,pooled", "epochs=1", "batch_size=56"],
-        ["eval", "ncm", trained],
+        ["eval", "ncm", trained, "methods=ncm,ncmc"],
         detect_words(trained, folder / "voc", folder / "detected", "epochs=1", "batch_size=6"),
         ["compare", trained, folder / "adapted", val, f"out={folder / 'compared'}"],
         ["embed", trained, val, f"out={folder / 'features'}"],
         ["embed", folder / "adapted", val, f"out={folder / 'whole'}", "image.framing=whole", "precision=bf16"],
         ["export", trained, f"out={folder / 'encoder.safetensors'}"],
         ["classifier", "fit", trained, val, f"out={classifier}", "folds=2"],
+        ["classifier", "fit", trained, f"data={folder / 'features'}", f"out={folder / 'lmnn'}", "method=lmnn"],
         ["classifier", "eval", classifier, f"data={shards}"],
         ["suggest", trained, val, "count=4", "ignore_labels=true", f"out={folder / 'first'}"],
         ["suggest", classifier, f"data={shards}", "count=4", "ignore_labels=true", f"out={folder / 'second'}"],
@@ -56,6 +59,7 @@ def uses_of_commands(data, folder):
         online_words(data, folder / "scr", "images_per_class=10", "replay_size=4"),
         online_words(data, folder / "er", "images_per_class=10", "method=er"),
         ["report", trained, "images=30"],
+        ["report", folder / "scr"],
         ["neighbours", trained, data / "val/red/000.jpg"],
         ["clusters", trained, "num_clusters=3", f"out={folder / 'clusters.csv'}"],
         ["duplicates", trained, val, f"against={shards}", "min_cosine=0.9", f"out={folder / 'copies.csv'}"],
