@@ -24,7 +24,7 @@ test: install
 test-slow: install
 	$(BIN)/pytest -q -rs -m slow
 
-# The CUDA tests and the benchmarks, within ten minutes on one GPU. Writes gpu-check.md.
+# The CUDA tests and the benchmarks, on a node's GPUs. Writes gpu-check.md.
 check-gpu: install
 	$(BIN)/python -m tools.check_gpu
 

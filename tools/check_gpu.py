@@ -33,7 +33,7 @@ PARTS = [
     ("tools.benchmarks.loader", "--batch 4 --batches 1 --rounds 1 --warm-up 0", 60),
     ("tools.benchmarks.online", "--rounds 1", 30),
     ("tools.benchmarks.scale --ranks 1,2", "--rows 40000 --steps 1", 40),
-    ("pytest -q -rs tests/test_gpu.py -k cuda -m slow", "pytest -q tests/test_gpu.py -k compile --collect-only", 3000),
+    ("pytest -q -rs tests/test_gpu.py -k cuda -m slow", "pytest -q tests/test_gpu.py -k whole_and_once", 3000),
 ]
 
 
