@@ -77,8 +77,16 @@ class Classifier(os.PathLike[str]):
 
     @property
     def cross_validation(self) -> dict[str, Any] | None:
-        """The accuracy that the latest `fit` or `add` measured, with `top1`, `interval`, `classes` and `confusions`."""
+        """The accuracy that the latest `fit` or `add` measured, with `top1`, `interval`, `classes` and `confusions`.
+
+        It is no forecast if any of the tested images were `suggested`.
+        """
         return self._stored().cross_validation
+
+    @property
+    def promises(self) -> list[dict[str, Any]]:
+        """Each recall that `calibrate` has promised: the `label`, `recall`, `confidence` and `threshold`."""
+        return [promise._asdict() for promise in self._stored().promises]
 
     @with_settings_of("classifier add")
     def add(
@@ -96,6 +104,18 @@ class Classifier(os.PathLike[str]):
         """Forget one class or several, with their examples."""
         names = [classes] if isinstance(classes, str) else [str(name) for name in classes]
         _tell(call("classifier remove", folder=self.folder, classes=names).describe())
+        return self
+
+    @with_settings_of("classifier calibrate")
+    def calibrate(
+        self,
+        images: Images | None = None,
+        labels: Iterable[object] | None = None,
+        **settings: Unpack[keywords.ClassifierCalibrate],
+    ) -> Classifier:
+        """Make the probabilities true of a random sample of labelled images. `recall={"faulty": 0.9}` promises that."""
+        with _source(images, labels, settings) as given:
+            _tell(self._call("calibrate", given).describe())
         return self
 
     @with_settings_of("classifier eval")

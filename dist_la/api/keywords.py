@@ -477,6 +477,8 @@ class Suggest(TypedDict, total=False):
     image: _ImageChanges
     layer: StrPath | None
     out: StrPath
+    purpose: Literal["learn", "test", "mistakes", "find"]
+    label: StrPath | None
     count: int
     data: StrPath | Iterable[object] | _SourceSettings
     exclude: StrPath | Sequence[StrPath]
@@ -515,6 +517,17 @@ class ClassifierRemove(TypedDict, total=False):
     classes: StrPath | Sequence[StrPath]
 
 
+class ClassifierCalibrate(TypedDict, total=False):
+    seed: int
+    device: Literal["auto", "cpu", "cuda"]
+    precision: Literal["auto", "fp32", "bf16"]
+    hang_seconds: float
+    batch_size: int | None
+    data: StrPath | Iterable[object] | _SourceSettings
+    recall: StrPath | dict | None
+    confidence: float
+
+
 class ClassifierEval(TypedDict, total=False):
     seed: int
     device: Literal["auto", "cpu", "cuda"]
@@ -523,6 +536,7 @@ class ClassifierEval(TypedDict, total=False):
     batch_size: int | None
     data: StrPath | Iterable[object] | _SourceSettings
     min_probability: float
+    out: StrPath | None
 
 
 class ClassifierPredict(TypedDict, total=False):

@@ -94,6 +94,11 @@ class MeanClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixin, Transform
         return np.concatenate([logits.softmax(1).cpu().numpy() for logits in self._logits(X)])
 
     @plain_arithmetic()
+    def predict_log_proba(self, X: Any) -> np.ndarray:
+        """The logarithms of `predict_proba`, which stay finite where that rounds to 0."""
+        return np.concatenate([logits.log_softmax(1).cpu().numpy() for logits in self._logits(X)])
+
+    @plain_arithmetic()
     def predict_top(self, X: Any, k: int = 5) -> tuple[np.ndarray, np.ndarray]:
         """Labels and probabilities [N, min(k, C)] of the most probable classes, best first, without holding [N, C]."""
         checks.check_count("k", k, 1)
@@ -116,11 +121,11 @@ class MeanClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixin, Transform
         return self.current_model().nearest_mean_distance(checks.check_features(X, self))
 
     @plain_arithmetic()
-    def as_module(self) -> nn.Module:
-        """A torch module from float32 features [B, D] to the probabilities [B, C], on this estimator's device."""
+    def as_module(self, log: bool = False) -> nn.Module:
+        """A torch module from float32 features [B, D] to the probabilities [B, C] or their `log`, on its device."""
         model = self.current_model()
         center, weight = model.tensor(model.center).float(), model.tensor(model.components).float()
-        return Probabilities(center, weight, model.logit_function())
+        return Probabilities(center, weight, model.logit_function(), log)
 
     def checked_options(self) -> EstimatorOptions:
         checks.check_device(self.device)

@@ -103,6 +103,7 @@ def cross_validate_per_class(
     seed: int = 0,
     groups: Any = None,
     extend: bool = False,
+    scored: np.ndarray | None = None,
 ) -> dict[str, Any]:
     """Test every example once, by a fit that has not seen it. Returns what `scores.score` does, and `copies`.
 
@@ -111,6 +112,7 @@ def cross_validate_per_class(
     Args:
         groups: [N] equal for copies of one example. They stay in one fold, and only the first is tested.
         extend: add each fold's training examples to the fitted `estimator`, in place of fitting afresh.
+        scored: [N] a mask of the examples that may be tested. The others stay in every fit.
     """
     checks.check_count("folds", folds, 2)
     x, y = _labelled(x, y)
@@ -122,6 +124,8 @@ def cross_validate_per_class(
     testable = np.bincount(codes)[codes] > 1
     if extend:
         testable |= np.isin(y[first], estimator.classes_[estimator.counts_ > 0])
+    if scored is not None:
+        testable &= scored[first]
     fold_of, num_folds = np.full(len(first), -1), min(folds, testable.sum())
     fold_of[testable] = deal_folds(np.flatnonzero(testable), codes[testable], folds, seed)
     predicted, tested = y.astype(object), np.zeros(len(y), bool)

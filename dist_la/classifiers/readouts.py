@@ -80,14 +80,15 @@ def _nearest_voters(z: Tensor, gallery: Tensor, k: int) -> tuple[Tensor, Tensor]
 
 
 class Probabilities(nn.Module):
-    """Features [B, D] -> probabilities [B, C], for export."""
+    """Features [B, D] -> probabilities [B, C] or their logarithms, for export."""
 
-    def __init__(self, center: Tensor, weight: Tensor, logits: Callable[[Tensor], Tensor]) -> None:
+    def __init__(self, center: Tensor, weight: Tensor, logits: Callable[[Tensor], Tensor], log: bool) -> None:
         super().__init__()
-        self.center, self.weight, self.logits = nn.Buffer(center), nn.Buffer(weight), logits
+        self.center, self.weight, self.logits, self.log = nn.Buffer(center), nn.Buffer(weight), logits, log
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.logits(project(self.weight, x - self.center)).softmax(1)
+        logits = self.logits(project(self.weight, x - self.center))
+        return logits.log_softmax(1) if self.log else logits.softmax(1)
 
 
 def project(weight: Tensor, x: Tensor) -> Tensor:

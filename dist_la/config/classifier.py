@@ -1,5 +1,7 @@
 """The settings of the `classifier` commands and their estimators."""
 
+import re
+import unicodedata
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field, PositiveInt
@@ -82,6 +84,34 @@ class RemoveSettings(Settings):
 class TestSettings(UseSettings):
     min_probability: Share = MIN_PROBABILITY
     """An image is marked `unsure` if its likeliest class has a lower probability than this."""
+
+
+class ClassifierEvalSettings(TestSettings):
+    out: Location | None = None
+    """The CSV file that lists every wrong image; by default mistakes.csv in the classifier's folder."""
+
+
+def _parse_recalls(given: str | dict[str, float]) -> dict[str, float]:
+    if isinstance(given, str):
+        one = r"(.+?):\s*(\d*\.?\d+)\s*(?:,|$)"  # a class's own name may have commas and colons in it
+        if given != "none" and (len(given) > 2000 or re.sub(one, "", given)):
+            raise ValueError("write a class and its recall as faulty:0.9, and several with commas between")
+        given = {label: float(recall) for label, recall in re.findall(one, given)}
+    if not all(0 < recall < 1 for recall in given.values()):
+        raise ValueError("a recall lies between 0 and 1, such as 0.9. No sample can promise all of a class")
+    return {unicodedata.normalize("NFC", label.strip()): recall for label, recall in given.items()}
+
+
+class CalibrateSettings(UseSettings):
+    recall: Annotated[str | dict[str, float], AfterValidator(_parse_recalls)] | None = None
+    """The share of a class that must be predicted so or doubted, as faulty:0.9, or several with commas between.
+    By default the classifier's earlier promises are renewed, and `none` withdraws them."""
+    confidence: float = Field(0.95, ge=0.5, lt=1)
+    """How likely it must be that a promised recall is kept, given that the sample is only one of many possible."""
+
+    @property
+    def recalls(self) -> dict[str, float]:
+        return _parse_recalls(self.recall or {})
 
 
 class PredictSettings(TestSettings):

@@ -2,7 +2,6 @@
 
 import json
 import warnings
-from collections.abc import Sequence
 from typing import Any, no_type_check
 
 import onnx
@@ -35,7 +34,7 @@ class _Network(nn.Module):
         return (features,) if self.classifier is None else (features, self.classifier(features).float())
 
 
-def to_onnx(encoder: Encoder, layer: str, classifier: nn.Module | None = None, classes: Sequence[str] = ()) -> bytes:
+def to_onnx(encoder: Encoder, layer: str, classifier: nn.Module | None = None, **metadata: Any) -> bytes:
     """The file's content. `classifier` maps the layer's features [B, D] to the probabilities [B, classes]."""
     network, view = _Network(encoder, layer, classifier).eval(), encoder.view
     example = view(Image.new("RGB", (200, 100)), [])[0].shape[:2]
@@ -64,7 +63,7 @@ def to_onnx(encoder: Encoder, layer: str, classifier: nn.Module | None = None, c
     front = view_model(view, core.ir_version)
     model = onnx.compose.merge_models(front, core, [(front.graph.output[0].name, "crops")], producer_name="dist_la")
     about = {"backbone": encoder.model.backbone, "layer": layer, "image": json.dumps(encoder.image.identity())}
-    onnx.helper.set_model_props(model, about | ({"classes": json.dumps(list(classes))} if classes else {}))
+    onnx.helper.set_model_props(model, about | {name: json.dumps(value) for name, value in metadata.items()})
     return bytes(model.SerializeToString())
 
 

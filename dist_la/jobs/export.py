@@ -63,7 +63,12 @@ def _write_onnx(subject: Encoder | StoredClassifier, path: Path) -> str:
 
     if isinstance(subject, StoredClassifier):
         encoder, gives = subject.encoder.network, "`features` and `probabilities`, whose `classes` are in its metadata"
-        path.write_bytes(to_onnx(encoder, subject.layer, subject.as_module(), subject.classes))
+        promises = [promise._asdict() for promise in subject.promises]
+        path.write_bytes(
+            to_onnx(encoder, subject.layer, subject.as_module(), classes=subject.classes, promises=promises)
+        )
+        for label, *_, threshold in subject.promises:
+            gives += f". For the promised recall, look at every image whose {label} has {threshold:.3g} or more"
     else:
         encoder, gives = subject, "`features`"
         path.write_bytes(to_onnx(encoder, POOLED))

@@ -2,9 +2,10 @@
 
 classifier.json           has the latest cross-validation. Renaming it into place commits a change.
 encoder.safetensors       an export
-classifier.safetensors    the estimator and the list of examples
+classifier.safetensors    the estimator and the list of examples, and any correction with its fair sample
 examples-*.npy            the examples' features, with their sketches in sketches-*.npy
-evaluation.json           the latest result of `classifier eval`
+evaluation.json           the latest result of `classifier eval`, with its wrong images in mistakes.csv
+rounds/                   which images were suggested for learning, and which for tests
 estimator.safetensors     if there is one, an estimator of examples that are not listed. It is never changed.
 """
 
@@ -37,6 +38,7 @@ from dist_la.runtime.importing import importing
 from dist_la.runtime.world import World
 from dist_la.storage import changes, files
 from dist_la.storage.locks import locked
+from dist_la.stored.correction import Correction, Promise
 from dist_la.stored.examples import KnownExamples, remove_other_parts
 from dist_la.stored.feature_folder import StoredFeatures
 from dist_la.stored.given_data import Data, features_of
@@ -48,15 +50,22 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 SUMMARY, ENCODER, FITTED = "classifier.json", "encoder.safetensors", "classifier.safetensors"
-EVALUATION, UNLISTED = "evaluation.json", "estimator.safetensors"
+EVALUATION, MISTAKES, UNLISTED = "evaluation.json", "mistakes.csv", "estimator.safetensors"
+UNSURE, UNFAMILIAR = "unsure", "unfamiliar"
 _PLAIN_FIELDS = ("layer", "changes", "unlisted", "measures_range", "only_fitted")  # which JSON holds as they are
 
 
 class Judgement(NamedTuple):
+    """A `doubt` is the first of these that applies, or else "".
+
+    may be X: the image is not predicted as X, but must be looked at to keep the promised recall of X.
+    unfamiliar: the distance is greater than that of about 99% of the classes' images.
+    unsure: no class is probable enough.
+    """
+
     probabilities: np.ndarray  # [n, C] in the order of the classes
     distance: np.ndarray  # [n] to the nearest class, where 1 is typical of that class's images
-    unsure: np.ndarray  # [n] whether no class is probable enough
-    unfamiliar: np.ndarray  # [n] whether the distance is greater than that of about 99% of the classes' images
+    doubt: np.ndarray  # [n] str objects
 
 
 class PreparationSteps(NamedTuple):
@@ -94,6 +103,7 @@ class StoredClassifier:
     measures_range: bool = True  # whether files of over 8 bits get a measured range, or else that of their type
     only_fitted: bool = False  # whether it is as `fit` made it, so that another `fit` may replace it
     cross_validation: dict[str, Any] | None = None  # of the latest change, as `classifiers.scores.score` gives it
+    correction: Correction | None = None  # if it has been calibrated
 
     @staticmethod
     def lies_in(folder: str | Path) -> bool:
@@ -126,6 +136,8 @@ class StoredClassifier:
             examples = KnownExamples.from_tensors(folder, tensors, estimator.classes_, state["parts"])
             facts = {name: state[name] for name in _PLAIN_FIELDS}
             facts["cross_validation"] = state.get("cross_validation", about.get("cross_validation"))
+            if state.get("correction"):
+                facts["correction"] = Correction.from_stored(folder, tensors, state["correction"], estimator.classes_)
             steps = PreparationSteps(**state["preparing"])
             return cls(folder, encoder, steps=steps, estimator=estimator, examples=examples, **facts)
         except (KeyError, IndexError, TypeError, UnicodeDecodeError) as error:
@@ -139,6 +151,9 @@ class StoredClassifier:
         tensors |= self.examples.as_tensors(self.estimator.classes_)
         state |= {name: getattr(self, name) for name in _PLAIN_FIELDS}
         state |= {"weights": self.encoder.fingerprint(), "preparing": self.steps._asdict()}
+        if self.correction:
+            of_sample, state["correction"] = self.correction.as_stored(self.estimator.classes_)
+            tensors |= of_sample
         about = {"layer": self.layer, "cross_validation": self.cross_validation}
         with changes.staging(self.folder / SUMMARY, about) as staged:
             files.write_tensors(staged / FITTED, tensors, parts=self.examples.parts, **state)
@@ -168,14 +183,19 @@ class StoredClassifier:
         return names
 
     @property
+    def promises(self) -> Sequence[Promise]:
+        return self.correction.promises if self.correction else ()
+
+    @property
     def device(self) -> torch.device:
         return self.encoder.device
 
     @property
     def fingerprint(self) -> str:
         """Changes whenever the predictions may."""
-        shares = sorted((self.estimator.shares or {}).items())
-        return fingerprint_of([self.classes, self.layer, *shares], self.estimator.means_, self.estimator.components_)
+        facts: list[Any] = [self.classes, self.layer, *sorted((self.estimator.shares or {}).items())]
+        facts += [self.correction.sharpness, self.correction.offsets, self.promises] if self.correction else []
+        return fingerprint_of(facts, self.estimator.means_, self.estimator.components_)
 
     @property
     def evaluation(self) -> dict[str, Any] | None:
@@ -201,15 +221,30 @@ class StoredClassifier:
 
     def judge(self, vectors: np.ndarray, min_probability: float = MIN_PROBABILITY) -> Judgement:
         """From the `layer`'s features [n, D]. Give many in pieces, since the result holds n × C numbers."""
-        x = self.prepared(vectors).read()
-        probabilities, distance = self.estimator.predict_proba(x), self.estimator.nearest_mean_distance(x)
-        return Judgement(
-            probabilities, distance, probabilities.max(1) < min_probability, distance > self.estimator.reach_
-        )
+        return self.judge_prepared(self.prepared(vectors).read(), min_probability)
+
+    def judge_prepared(self, x: np.ndarray, min_probability: float = MIN_PROBABILITY) -> Judgement:
+        probabilities, distance = self.probabilities(x), self.estimator.nearest_mean_distance(x)
+        doubt = np.full(len(x), "", object)
+        for promise in self.promises:
+            code = self.classes.index(promise.label)
+            rows = (probabilities[:, code] >= promise.threshold) & (probabilities.argmax(1) != code)
+            doubt[rows] = [f"{said} or {promise.label}" if said else f"may be {promise.label}" for said in doubt[rows]]
+        doubt[(doubt == "") & (distance > self.estimator.reach_)] = UNFAMILIAR
+        doubt[(doubt == "") & (probabilities.max(1) < min_probability)] = UNSURE
+        return Judgement(probabilities, distance, doubt)
+
+    def probabilities(self, x: np.ndarray | LazyRows) -> np.ndarray:
+        """[n, C] from prepared features [n, D]."""
+        if not self.correction:
+            return self.estimator.predict_proba(x)
+        corrected: Tensor = self.correction.as_module()(torch.from_numpy(self.estimator.predict_log_proba(x)))
+        return corrected.numpy()
 
     def as_module(self) -> nn.Module:
         """A torch module from the `layer`'s features [B, D] to the probabilities [B, C]."""
-        return nn.Sequential(self.preparation, self.estimator.as_module()).eval()
+        rest = [self.correction.as_module().to(self.device)] if self.correction else []
+        return nn.Sequential(self.preparation, self.estimator.as_module(log=bool(rest)), *rest).eval()
 
 
 @contextmanager
@@ -222,8 +257,8 @@ def changing(folder: Path) -> Iterator[None]:
         finally:
             with suppress(UsageError, KeyError):  # a damaged classifier keeps all that it has
                 changes.settle(folder / SUMMARY)
-                parts = files.read_tensors(folder / FITTED)[1]["parts"] if (folder / FITTED).exists() else []
-                remove_other_parts(folder, parts)
+                state = files.read_tensors(folder / FITTED)[1] if (folder / FITTED).exists() else {"parts": []}
+                remove_other_parts(folder, [*state["parts"], *state.get("correction", {}).get("parts", [])])
 
 
 class _HeadOfPooled(nn.Module):

@@ -13,7 +13,9 @@ import torch
 from torch import Tensor
 
 from dist_la.classifiers.rows import LazyRows, Stacked
+from dist_la.data.digests import NO_DIGEST, digest_of
 from dist_la.errors import UsageError
+from dist_la.features.of_images import Features
 from dist_la.measures.copies import Evidence
 from dist_la.measures.sketches import SKETCH_BYTES
 from dist_la.runtime.randomness import uniform
@@ -149,6 +151,14 @@ class KnownExamples:
         except (OSError, ValueError, EOFError) as error:
             raise UsageError(f"cannot read the examples of {self.folder}: {error}") from None
         return values
+
+
+def identities(found: Features) -> np.ndarray:
+    """[N] the images' digests. Where a folder of format 1 does not know the files, the features stand for them."""
+    digests = found.digests.copy()
+    for row in np.flatnonzero(digests == NO_DIGEST):
+        digests[row] = digest_of(found.vectors[row].tobytes())
+    return digests
 
 
 def remove_other_parts(folder: Path, parts: Sequence[str]) -> None:

@@ -13,6 +13,7 @@ from dist_la.jobs.classifier.learning import Change, counted, with_examples_repl
 from dist_la.runtime.context import Context
 from dist_la.stored.classifier import StoredClassifier, changing
 from dist_la.stored.given_data import Data, open_data
+from dist_la.stored.rounds import Rounds
 
 
 def check(settings: AddSettings, context: Context) -> Data:
@@ -47,7 +48,8 @@ def run(settings: AddSettings, context: Context) -> Change:
             examples = examples.relabelled(positions[corrected], labels[corrected])
             examples = examples.extended(given.images.select(positions < 0))
             unlabelled = sample_unlabelled(extractor, settings.data, old, examples.digests)
-            new = with_examples_replaced(new, examples, settings.refit, settings.folds, settings.seed, unlabelled)
+            folds, rounds = settings.folds, Rounds.around([folder], settings.data.source)
+            new = with_examples_replaced(new, examples, settings.refit, folds, settings.seed, unlabelled, rounds)
             new.save(with_encoder=new.encoder.image != image)  # its first files of over 8 bits set their range
     return Change.to(new, [*_remarks(old, new, *counts), *given.remarks()])
 

@@ -1,101 +1,136 @@
 """`dist-la classifier eval`: how good a classifier is on labelled images that it has not learned from."""
 
 import logging
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from dist_la.classifiers.scores import accuracy_figures, accuracy_in_words, as_table, score
-from dist_la.config.classifier import TestSettings
+from dist_la.classifiers.scores import NO_FORECAST, accuracy_figures, accuracy_in_words, as_table, score
+from dist_la.config.classifier import ClassifierEvalSettings
+from dist_la.config.locations import split_list
 from dist_la.data.labels.class_names import some
-from dist_la.data.labels.matching import require_classes, require_same_naming
 from dist_la.errors import UsageError
-from dist_la.jobs.classifier.inputs import DistinctImages, extractor_for
+from dist_la.jobs.classifier.held_out import HeldOut, left_out_in_words, open_labelled
+from dist_la.jobs.classifier.inputs import extractor_for
 from dist_la.jobs.classifier.learning import counted
-from dist_la.jobs.classifier.predict import Predictions
+from dist_la.jobs.classifier.outcomes import Outcomes, promise_in_words
+from dist_la.pages.page import inline
 from dist_la.runtime.context import Context
+from dist_la.runtime.watchdog import enter_phase
 from dist_la.storage import files, outputs
-from dist_la.stored.classifier import EVALUATION, StoredClassifier
-from dist_la.stored.given_data import Data, open_data
+from dist_la.storage.tables import write_table
+from dist_la.stored.classifier import EVALUATION, MISTAKES, StoredClassifier
+from dist_la.stored.given_data import Data
+from dist_la.stored.pictures import pictures_of
 
 log = logging.getLogger(__name__)
 
 _COMMAND = "classifier eval"
+_COLUMNS = ("key", "label", "predicted", "probability", "doubt")
+_MOST_SHOWN, _SIDE = 60, 320
 
 
 class Evaluation(dict[str, Any]):
-    """What evaluation.json holds: the figures of `classifiers.scores.score`, and these.
+    """The figures of `classifiers.scores.score`, and these. evaluation.json also has the `mistakes`' `pictures`.
 
     mean_probability: of the likeliest class, in percent. It is near `top1` if the probabilities are honest.
     undoubted: `top1`, `interval` and `tested` of the images that `predict` would not mark.
+    workload: for up to 30 classes, pairs of a share of the images to look at and the recall that it gives, in percent.
+    promises: those of `calibrate`, each with the share of the images that is `looked_at` and the recall that is `kept`.
+    mistakes: the 60 most confident. `mistakes_file` lists all `num_mistakes`.
     unknown_classes: those of the images that the classifier lacks. Their images count as mistakes.
-    left_out: how many images were `examples` of the classifier, `copies` of another, `contradicted` or `unreadable`.
+    untested: the classifier's classes that have no image here.
+    left_out: how many images were `examples`, `copies`, `contradicted`, `unreadable` or `suggested`.
+    suggested: how many of the tested images were chosen for learning. With any, the figures are no forecast.
+    warnings: sentences on what limits the figures.
     """
 
     def describe(self) -> str:
-        lines = [as_table(self, "accuracy"), f"The likeliest class has {self['mean_probability']:.1f}% on average."]
-        if (undoubted := self["undoubted"])["tested"]:
-            part, rest = 1 - undoubted["tested"] / self["tested"], accuracy_in_words(undoubted)
-            lines.append(f"`predict` doubts {part:.0%} of the images. On the rest it scores {rest}.")
-        if self["unknown_classes"]:
-            lines.append(f"The classifier lacks {some(self['unknown_classes'])}, whose images count as mistakes.")
-        reasons = {
-            "examples": "that the classifier has learned from",
-            "copies": "that repeat another",
-            "contradicted": "whose copies have other labels",
-            "unreadable": "that cannot be read",
-        }
-        lines += [f"Left out {counted(n, 'image')} {reasons[why]}." for why, n in self["left_out"].items() if n]
-        return "\n".join(lines)
+        columns = {"precision": _precision_in_words, "to find 90%, look at": self._workload_in_words}
+        lines = [as_table(self, "recall", columns)]
+        if not self["suggested"]:
+            balanced = accuracy_in_words({"top1": self["mean_per_class"], "interval": self["balanced_interval"]})
+            lines.append(f"Accuracy is {accuracy_in_words(self)}, and with all classes weighted alike {balanced}.")
+            lines.append(f"The likeliest class has {self['mean_probability']:.1f}% on average.")
+            if (undoubted := self["undoubted"])["tested"]:
+                part, rest = 1 - undoubted["tested"] / self["tested"], accuracy_in_words(undoubted)
+                lines.append(f"`predict` doubts {part:.0%} of the images. On the rest it scores {rest}.")
+            lines += map(promise_in_words, self["promises"])
+        if self["mistakes_file"]:
+            lines.append(f"{self['mistakes_file']} lists its {counted(self['num_mistakes'], 'mistake')}.")
+        return "\n".join([*lines, *left_out_in_words(self["left_out"]), *self["warnings"]])
+
+    def _workload_in_words(self, row: dict[str, Any]) -> str:
+        curve = self["workload"].get(row["label"], [])
+        return next((f"{looked_at:.1f}% of all" for looked_at, recall in curve if recall >= 90), "")
 
 
-def check(settings: TestSettings, context: Context) -> Data:
+def check(settings: ClassifierEvalSettings, context: Context) -> Data:
     StoredClassifier.require(settings.folder)
     outputs.check(settings.folder / EVALUATION, _COMMAND)
-    data = open_data(settings.data.source, context.world, settings.data)
-    require_classes(data)
-    return data
+    outputs.check(_mistakes_file(settings), _COMMAND, filter(None, split_list(settings.data.source)))
+    return open_labelled(settings, context.world)
 
 
-def run(settings: TestSettings, context: Context) -> Evaluation:
+def run(settings: ClassifierEvalSettings, context: Context) -> Evaluation:
     data, folder = check(settings, context), settings.folder
     classifier = StoredClassifier.open(folder, context.world.device)
-    if not settings.data.trust_labels:
-        require_same_naming(data, classifier.classes, str(folder))
-    if set(data.classes).isdisjoint(classifier.classes):
-        raise UsageError(f"{data.source} has the classes {some(data.classes)}, and {folder} {some(classifier.classes)}")
-    classifier.warn_of_unlisted()
     extractor = extractor_for(classifier, settings, context.world)
-    found = classifier.features_of(extractor, data, labelled_only=True)
-    given = DistinctImages.of(extractor, data, found, classifier)
-    known, repeated = np.isin(given.images.groups, given.example_groups), np.ones(len(given.positions), bool)
-    repeated[np.unique(given.images.groups, return_index=True)[1]] = False
-    if known.all():
-        raise UsageError(
-            f"{folder} has learned from every labelled image of {data.source}, so they cannot test it. "
-            "Use other images, or the cross-validated accuracy that `fit` and `add` print"
-        )
-    test = given.images.select(~known & ~repeated)
-    vectors, ids = found.vectors[test.x.rows], np.arange(len(test.x))
-    predictions = Predictions.of(classifier, test.keys.tolist(), vectors, ids, 1, settings.min_probability)
-    predicted, undoubted = predictions.classes[:, 0].astype(str), predictions.doubt == ""
-    result = Evaluation(
-        score(test.labels, predicted),
-        mean_probability=100 * float(predictions.probabilities.mean()),
-        undoubted=accuracy_figures(int((predicted == test.labels)[undoubted].sum()), int(undoubted.sum())),
-        unknown_classes=sorted(set(test.labels.tolist()) - set(classifier.classes)),
-        left_out={
-            "examples": int(known.sum()),
-            "copies": given.copies + int((repeated & ~known).sum()),
-            "contradicted": given.contradicted,
-            "unreadable": len(found.unreadable),
-        },
-        source=found.source,
-        classifier=classifier.fingerprint,
-    )
+    test = HeldOut.of(classifier, extractor, data, settings)
+    enter_phase("classifying", unbounded=True)
+    found = Outcomes.of(classifier, test.images, settings.min_probability)
+    wrong = np.flatnonzero(~found.is_right)
+    wrong = wrong[np.argsort(-found.probability[wrong], kind="stable")]
+    columns = test.images.keys, found.labels, found.predicted, found.probability.round(4), found.doubt
+    mistakes = [*zip(*(column[wrong].tolist() for column in columns), strict=True)]
+    result = _figures(classifier, test, found)
+    result["mistakes"] = [dict(zip(_COLUMNS, row, strict=True)) for row in mistakes[:_MOST_SHOWN]]
+    result |= {"num_mistakes": len(wrong), "mistakes_file": None}
+    ids = test.found.ids[test.images.x.rows[wrong[:_MOST_SHOWN]]].tolist()
+    pictures = inline(pictures_of(extractor, data), ids, _SIDE) if ids else {}
     try:
+        write_table(_mistakes_file(settings), _COLUMNS, mistakes, _COMMAND)
+        result["mistakes_file"] = str(_mistakes_file(settings))
         with outputs.writing(folder / EVALUATION, _COMMAND) as path:
-            files.write_json(path, result)
+            files.write_json(path, result | {"pictures": [*map(pictures.get, ids)]})
     except UsageError as error:  # the folder may be a colleague's, and the figures are still worth having
         log.warning("the result is not stored: %s", error)
     return result
+
+
+def _figures(classifier: StoredClassifier, test: HeldOut, found: Outcomes) -> Evaluation:
+    present, known = set(found.labels.tolist()), set(classifier.classes)
+    unknown, untested, undoubted = sorted(present - known), sorted(known - present), found.is_right[found.doubt == ""]
+    promises = [found.of_promise(promise) for promise in classifier.promises]
+    warnings = [*test.warnings, *([NO_FORECAST] if test.suggested else found.false_probabilities())]
+    if unknown:
+        warnings.append(f"The classifier lacks {some(unknown)}, whose images count as mistakes.")
+    if untested:
+        warnings.append(f"No image tests {some(untested)}.")
+    for each in () if test.suggested else promises:
+        if each["kept"]["tested"] and each["kept"]["interval"][1] < 100 * each["recall"]:
+            warnings.append(f"The promised recall of {each['label']} is not kept. Calibrate on images like these.")
+    return Evaluation(
+        score(found.labels, found.predicted),
+        mean_probability=100 * float(found.probability.mean()),
+        undoubted=accuracy_figures(int(undoubted.sum()), len(undoubted)),
+        workload=found.workloads(),
+        promises=promises,
+        unknown_classes=unknown,
+        untested=untested,
+        left_out=test.left_out,
+        suggested=test.suggested,
+        warnings=warnings,
+        source=test.found.source,
+        classifier=classifier.fingerprint,
+    )
+
+
+def _mistakes_file(settings: ClassifierEvalSettings) -> Path:
+    return settings.out or settings.folder / MISTAKES
+
+
+def _precision_in_words(row: dict[str, Any]) -> str:
+    figures = {"top1": row.get("precision"), "interval": row.get("precision_interval")}
+    return "" if figures["top1"] is None else accuracy_in_words(figures)

@@ -19,6 +19,7 @@ from dist_la.stored.classifier import ENCODER, FITTED, PreparationSteps, StoredC
 from dist_la.stored.examples import KnownExamples
 from dist_la.stored.feature_folder import StoredFeatures
 from dist_la.stored.given_data import Data, encoder_for, features_of, open_data
+from dist_la.stored.rounds import Rounds
 
 
 def check(settings: FitSettings, context: Context) -> tuple[SavedEncoder, Data, str]:
@@ -48,7 +49,8 @@ def run(settings: FitSettings, context: Context) -> Change:
         if len(lost := earlier.keys[~np.isin(earlier.digests, [*found.digests, *given.images.digests])]):
             raise _refusal(out, f"with {len(lost)} examples that this fit lacks, such as {lost[0]}")
         examples = empty.examples.extended(given.images)
-        classifier = with_examples_replaced(empty, examples, True, settings.folds, settings.seed, unlabelled)
+        rounds = Rounds.around([out], settings.data.source)
+        classifier = with_examples_replaced(empty, examples, True, settings.folds, settings.seed, unlabelled, rounds)
         classifier.save(with_encoder=True)
     return Change.to(classifier, given.remarks())
 

@@ -10,7 +10,6 @@ from dist_la.classifiers.rows import LazyRows
 from dist_la.config.classifier import UseSettings
 from dist_la.config.data import SourceSettings
 from dist_la.config.locations import split_list
-from dist_la.data.digests import NO_DIGEST, digest_of
 from dist_la.data.labels.class_names import some
 from dist_la.encoders.extractor import Extractor
 from dist_la.errors import UsageError
@@ -19,7 +18,7 @@ from dist_la.measures.copies import chains, originals
 from dist_la.runtime.randomness import sample
 from dist_la.runtime.world import World
 from dist_la.stored.classifier import StoredClassifier
-from dist_la.stored.examples import LabelledImages
+from dist_la.stored.examples import LabelledImages, identities
 from dist_la.stored.given_data import Data, open_data
 from dist_la.stored.pictures import evidence_about, pictures_of
 
@@ -49,9 +48,7 @@ class DistinctImages:
         """From the features `found` of `data`. `label` is the class of all the images, in place of their own."""
         if not len(found):
             raise UsageError(f"no labelled image of {found.source} can be read")
-        labels, digests = np.full(len(found), label) if label else found.class_names(), found.digests.copy()
-        for row in np.flatnonzero(digests == NO_DIGEST):  # features whose files are not known stand for those
-            digests[row] = digest_of(found.vectors[row].tobytes())
+        labels, digests = np.full(len(found), label) if label else found.class_names(), identities(found)
         examples, x = classifier.examples, classifier.prepared(found.vectors)
         old = examples.evidence()
         new = replace(evidence_about(data, pictures_of(extractor, data), found.ids), digests=digests, vectors=x)

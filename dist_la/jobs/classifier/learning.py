@@ -11,18 +11,20 @@ from sklearn.base import clone
 from dist_la.classifiers.estimators import MeanClassifier
 from dist_la.classifiers.options import refit_is_due
 from dist_la.classifiers.protocols import cross_validate_per_class
-from dist_la.classifiers.scores import as_table
+from dist_la.classifiers.scores import NO_FORECAST, as_table
 from dist_la.errors import UsageError
+from dist_la.jobs.classifier.correcting import corrected_again
 from dist_la.jobs.classifier.inputs import UnlabelledSample
 from dist_la.jobs.classifier.shares import shares_from_labels, shares_from_unlabelled
 from dist_la.runtime.watchdog import enter_phase
 from dist_la.stored.classifier import StoredClassifier
 from dist_la.stored.examples import KnownExamples
+from dist_la.stored.rounds import Rounds, fair_part
 
 
 @dataclass(frozen=True)
 class Change:
-    """What `fit`, `add` or `remove` did."""
+    """What `fit`, `add`, `remove` or `calibrate` did."""
 
     folder: Path
     summary: str
@@ -32,6 +34,8 @@ class Change:
     def to(cls, classifier: StoredClassifier, remarks: list[str]) -> "Change":
         images = counted(classifier.estimator.counts_.sum(), "image")
         knows = f"{classifier.folder} knows {counted(len(classifier.classes), 'class')} from {images}."
+        if classifier.correction:
+            knows += f" It is calibrated on {len(classifier.correction.sample):,} others."
         return cls(classifier.folder, " ".join([*remarks, knows]), classifier.cross_validation)
 
     def describe(self) -> str:
@@ -39,6 +43,10 @@ class Change:
             return self.summary
         title = "cross-validated accuracy" + ("" if checked["whole"] else " of the changed examples")
         lines = [as_table(checked, title)]
+        if checked["suggested"]:
+            lines.append(NO_FORECAST)
+        if checked["untested_suggested"]:
+            lines.append(f"Not tested: {counted(checked['untested_suggested'], 'image')} that `suggest` chose.")
         if checked["copies"]:
             lines.append(f"{checked['copies']:,} images are so like another that only one of them was tested.")
         return "\n".join([*lines, self.summary])
@@ -51,10 +59,12 @@ def with_examples_replaced(
     folds: int = 0,
     seed: int = 0,
     unlabelled: UnlabelledSample | None = None,
+    rounds: Rounds | None = None,
 ) -> StoredClassifier:
     """The classifier with these `examples` in place of its own, and the cross-validation of what has changed.
 
     Unless `refit` says otherwise, the metric is learned again only where that is quick or overdue.
+    `rounds` say which examples were suggested.
     """
     enter_phase("fitting the classifier", unbounded=True)
     shares = shares_from_labels(old, examples.labels)
@@ -73,12 +83,20 @@ def with_examples_replaced(
         start = copy.copy(old.estimator).remove_classes(np.setdiff1d(old.classes, examples.labels))
         start.model_ = start.model_.with_classes(start.classes_, emptied)
         wanted = examples.select(arrived | np.isin(examples.labels, emptied))
-    estimator, checked = _add_and_validate(start.set_params(shares=shares), wanted, folds, seed, unlabelled)
-    return replace(old, estimator=estimator, examples=examples, changes=changes, cross_validation=checked)
+    rounds = rounds or Rounds()
+    estimator, checked = _add_and_validate(start.set_params(shares=shares), wanted, folds, seed, unlabelled, rounds)
+    rounds.keep_in(old.folder, examples.digests)
+    new = replace(old, estimator=estimator, examples=examples, changes=changes, cross_validation=checked)
+    return corrected_again(old, new)
 
 
 def _add_and_validate(
-    start: MeanClassifier, examples: KnownExamples, folds: int, seed: int, unlabelled: UnlabelledSample | None
+    start: MeanClassifier,
+    examples: KnownExamples,
+    folds: int,
+    seed: int,
+    unlabelled: UnlabelledSample | None,
+    rounds: Rounds,
 ) -> tuple[MeanClassifier, dict[str, Any] | None]:
     """Add the `examples` to a copy of `start`, which may be unfitted, and cross-validate that."""
     if not len(examples):
@@ -94,10 +112,12 @@ def _add_and_validate(
         start.shares = estimator.shares = shares_from_unlabelled(estimator, unlabelled)
     if not folds:
         return estimator, None
-    extend = hasattr(start, "classes_")
+    extend, is_chosen = hasattr(start, "classes_"), rounds.chose(firsts.digests)
+    fair, num_chosen = fair_part(firsts.labels, is_chosen), int(is_chosen.sum())
     checked = cross_validate_per_class(
-        start, firsts.x, firsts.labels, folds=folds, seed=seed, groups=firsts.groups, extend=extend
+        start, firsts.x, firsts.labels, folds=folds, seed=seed, groups=firsts.groups, extend=extend, scored=fair
     )
+    checked |= {"suggested": num_chosen * (fair is None), "untested_suggested": num_chosen * (fair is not None)}
     return estimator, checked | {"whole": not extend, "copies": checked["copies"] + len(others)}
 
 

@@ -22,12 +22,11 @@ from dist_la.runtime.watchdog import enter_phase
 from dist_la.runtime.world import World
 from dist_la.storage import outputs
 from dist_la.storage.tables import write_table
-from dist_la.stored.classifier import StoredClassifier
+from dist_la.stored.classifier import UNFAMILIAR, UNSURE, StoredClassifier
 from dist_la.stored.feature_folder import StoredFeatures
 from dist_la.stored.given_data import Data, open_data
 
 _COMMAND = "classifier predict"
-UNSURE, UNFAMILIAR = "unsure", "unfamiliar"
 
 
 @dataclass(frozen=True)
@@ -38,7 +37,7 @@ class Predictions:
     classes: np.ndarray  # [N, top] names, the likeliest first
     probabilities: np.ndarray  # [N, top]
     distance: np.ndarray  # [N] to the nearest class, where 1 is typical of that class's images
-    doubt: np.ndarray  # [N] "unfamiliar" if far from every class, "unsure" if no class is probable enough, or ""
+    doubt: np.ndarray  # [N] as in a `Judgement`
     file: Path | None = None
 
     @classmethod
@@ -60,8 +59,7 @@ class Predictions:
             rows, found = ids[span], classifier.judge(values, min_probability)
             best = torch.from_numpy(found.probabilities).topk(shape[1])
             classes[rows], probabilities[rows] = names[best.indices.numpy()], best.values.numpy()
-            distance[rows] = found.distance
-            doubt[rows] = np.select([found.unfamiliar, found.unsure], [UNFAMILIAR, UNSURE], "")
+            distance[rows], doubt[rows] = found.distance, found.doubt
         return cls(keys, classes, probabilities, distance, doubt)
 
     def columns(self) -> dict[str, Sequence[Any]]:
@@ -79,10 +77,11 @@ class Predictions:
 
     def describe(self) -> str:
         doubts = Counter(self.doubt.tolist())
+        promised = sorted(doubts.keys() - {None, "", UNSURE, UNFAMILIAR})
         summary = (
             f"{counted(len(self.keys) - doubts[None], 'prediction')}{f' in {self.file}' if self.file else ''}, of "
             f"which {doubts[UNSURE]:,} are marked {UNSURE} and {doubts[UNFAMILIAR]:,} {UNFAMILIAR}."
-        )
+        ) + "".join(f" {doubts[doubt]:,} are marked `{doubt}`." for doubt in promised)
         lines = [] if self.file else map(_line, self.keys, self.classes[:, 0], self.probabilities[:, 0], self.doubt)
         return "\n".join([*lines, summary])
 

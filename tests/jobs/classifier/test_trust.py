@@ -1,0 +1,235 @@
+"""A fair test, calibration, promised recalls, mistakes and rare classes, on shades of which a tenth are faulty."""
+
+import csv
+import json
+import shlex
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import dist_la
+from dist_la.classifiers.scores import NO_FORECAST
+from dist_la.errors import UsageError
+from dist_la.stored.classifier import StoredClassifier
+from tests.support import picture, run
+
+
+def truth(key):
+    return key.split("-")[0]
+
+
+def write_list(path, labels):
+    path.write_text("key,label\n" + "".join(f"{key},{label}\n" for key, label in labels.items()))
+    return path
+
+
+def answer(found):
+    write_list(found.labels, {row["key"]: truth(row["key"]) for row in found})
+    return [row["key"] for row in found]
+
+
+def next_command(found):
+    return run(*shlex.split(found.describe().splitlines()[-1])[1:])
+
+
+@pytest.fixture(scope="module")
+def cells(finished_run, tmp_path_factory):
+    """Features of 600 images, and a classifier that takes both classes for equally common, from 15 others of each."""
+    folder, random = tmp_path_factory.mktemp("cells"), np.random.default_rng(0)
+    for part, names in (("images", ["faulty"] * 60 + ["sound"] * 540), ("shown", ["faulty", "sound"] * 15)):
+        for number, name in enumerate(names):
+            (path := folder / part / (name * (part == "shown")) / f"{name}-{number}.png").parent.mkdir(
+                0o777, True, True
+            )
+            red = random.normal(150 if name == "faulty" else 110, 20)
+            picture([number, len(part)], (red, 128, 128), (16, 16)).save(path)
+    dist_la.embed(finished_run, data=folder / "images", out=folder / "vectors", image={"framing": "whole"})
+    dist_la.Classifier.fit(finished_run, data=folder / "shown", out=folder / "sorter", folds=0)
+    return folder
+
+
+@pytest.fixture
+def sorter(cells, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "tiles").symlink_to(cells / "vectors")
+    return dist_la.Classifier.load(shutil.copytree(cells / "sorter", tmp_path / "sorter"))
+
+
+def labelled(cells, name, keep=lambda number: True):
+    """A source of those images whose numbers pass, with their true labels."""
+    keys = [path.name for path in sorted((cells / "images").iterdir()) if keep(int(path.stem.split("-")[1]))]
+    return f"{write_list(cells / name, {key: truth(key) for key in keys})}::{cells / 'vectors'}"
+
+
+def test_a_test_is_random_shows_no_guess_and_is_never_suggested_for_learning(sorter, cells, tmp_path):
+    test = dist_la.suggest(sorter, data="tiles", purpose="test", out="far/away/check")
+    drawn = answer(test)
+    assert len(set(drawn)) == 200 and 10 <= sum(truth(key) == "faulty" for key in drawn) <= 30
+    assert not any(row["guess"] for row in test) and "200 labels measure" in test.describe()
+    result = next_command(test)
+    assert result["tested"] == 200 and not result["suggested"]
+    further = dist_la.suggest(sorter, data="tiles", purpose="test", count=9, exclude="far/away/check", out="more")
+    assert not {*answer(further)} & {*drawn}
+
+    write_list(test.labels, {key: truth(key) * (number > 4) for number, key in enumerate(drawn)})
+    assert "5 have no label" in next_command(test).describe()
+    shutil.rmtree("far")
+    for purpose in ({"purpose": "learn"}, {"purpose": "find", "label": "faulty"}):
+        found = dist_la.suggest(sorter, data="tiles", count=60, out=purpose["purpose"], **purpose)
+        assert len(found) == 60 and not {*answer(found)} & {*drawn}
+
+
+def test_a_test_embeds_only_a_sample_and_may_come_before_any_classifier(finished_run, data, tmp_path, monkeypatch):
+    monkeypatch.setenv("DIST_LA_CACHE", str(tmp_path / "cache"))
+    from dist_la.stored import given_data
+
+    sizes, embed = [], given_data.features_of_images
+    monkeypatch.setattr(given_data, "features_of_images", lambda *args: sizes.append(len(args[1])) or embed(*args))
+    test = dist_la.suggest(finished_run, data=data / "val", purpose="test", count=8, out=tmp_path / "check")
+    assert sizes == [12]
+    rest = dist_la.suggest(finished_run, data=data / "val", out=tmp_path / "round1")
+    assert len({row["key"] for row in [*test, *rest]}) == len(test) + len(rest) == 23
+
+
+def test_suggested_labels_give_no_forecast_wherever_their_list_has_gone(finished_run, cells, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    answer(first := dist_la.suggest(finished_run, data=cells / "vectors", count=40, out="rounds/1"))
+    fitted = next_command(first)
+    assert fitted.cross_validation["suggested"] and NO_FORECAST in fitted.describe() and "%" not in fitted.describe()
+    shutil.rmtree("rounds")
+    answer(second := dist_la.suggest("sorter", data=cells / "vectors", count=40, out="rounds/2"))
+    moved = f"data={shutil.move(second.labels, 'download.csv')}::{cells / 'vectors'}"
+    shutil.rmtree("rounds")
+    assert "%" not in run("classifier", "eval", "sorter", moved).describe()
+    with pytest.raises(UsageError, match="Draw a fair sample"):
+        run("classifier", "calibrate", "sorter", moved)
+    assert run("classifier", "add", "sorter", moved).cross_validation["suggested"] == 80
+
+    mixed = run("classifier", "add", "sorter", f"data={labelled(cells, 'third.csv', lambda n: n % 3 == 0)}")
+    total = len(StoredClassifier.open("sorter").examples)
+    assert mixed.cross_validation["tested"] == total - 80 and "%" in mixed.describe()
+
+
+def test_calibrating_mends_the_probabilities_and_keeps_its_promise_on_other_images(sorter, cells):
+    sample, others = (labelled(cells, f"{half}.csv", lambda n, half=half: n % 2 == half) for half in (0, 1))
+    before = sorter.evaluate(data=others)
+    assert any("Where it is predicted, faulty has" in warning for warning in before["warnings"])
+    said = run("classifier", "calibrate", sorter, f"data={sample}", "recall=faulty:0.9").describe()
+    assert "at least 90% of faulty" in said and StoredClassifier.open(sorter.folder).evaluation is None
+    after = sorter.evaluate(data=others)
+    assert abs(after["mean_probability"] - after["top1"]) < 3 and after["top1"] > before["top1"] + 3
+    assert not after["warnings"] and after["classes"][0]["top1"] < 70
+
+    found, (promise,) = sorter.predict_details(data=others), after["promises"]
+    is_shown = (found.classes[:, 0] == "faulty") | (found.doubt == "may be faulty")
+    recall = 100 * is_shown[[truth(key) == "faulty" for key in found.keys]].mean()
+    assert promise["kept"]["top1"] == pytest.approx(recall) and recall >= 90
+    assert promise["looked_at"]["top1"] == pytest.approx(100 * is_shown.mean()) and is_shown.mean() < 0.7
+    assert "are marked `may be faulty`" in found.describe()
+
+    own = sorter.evaluate(data=sample)  # whose images are judged without their own part in the calibration
+    plain = 100 * sorter.predict_details(data=sample).probabilities[:, 0].mean()
+    assert not own["promises"][0]["kept"]["tested"] and 1e-3 < abs(own["mean_probability"] - plain) < 2
+
+
+def test_a_change_calibrates_again_unless_the_sample_is_spoilt(sorter, cells, caplog):
+    sample = labelled(cells, "even.csv", lambda n: n % 2 == 0)
+    (first,) = sorter.calibrate(data=sample, recall={"faulty": 0.8}, confidence=0.9).promises
+    assert sorter.calibrate(data=sample).promises == [first]
+    (second,) = sorter.add(data=labelled(cells, "odd.csv", lambda n: n % 10 == 1), folds=0).promises
+    assert second["threshold"] != first["threshold"] and sorter.calibrate(data=sample).promises == [second]
+    assert len([*sorter.folder.glob("examples-*.npy")]) == 2
+
+    spare = dist_la.Classifier.load(shutil.copytree(sorter.folder, "spare"))
+    assert not spare.add([picture(1)], label="other", folds=0).promises and "classes have changed" in caplog.text
+    Image.open(cells / "images/faulty-0.png").save("copy.bmp")
+    assert not sorter.add(["copy.bmp"], label="faulty", folds=0).promises and "recall=faulty:0.8" in caplog.text
+    assert not StoredClassifier.open(sorter.folder).correction and len([*sorter.folder.glob("examples-*.npy")]) == 1
+
+
+def test_a_promise_that_cannot_be_made_is_refused_and_changes_nothing(sorter, cells):
+    few, tiny = (f"data={labelled(cells, f'{step}.csv', lambda n, step=step: n % step == 0)}" for step in (6, 30))
+    for words, message in [
+        ([few, "recall=faulty:0.9"], "needs 29 images of faulty, so about 290 .* has 10.* recall=faulty:0.74"),
+        ([tiny], "20 new images of known classes, and needs 30"),
+        ([few, "recall=cracked:0.9"], "no class 'cracked'"),
+        ([few, "recall=faulty:90"], "between 0 and 1"),
+        ([few, "recall=0.9"], "as faulty:0.9"),
+    ]:
+        with pytest.raises(UsageError, match=message):
+            run("classifier", "calibrate", sorter, *words)
+    assert not StoredClassifier.open(sorter.folder).correction
+    run("classifier", "calibrate", sorter, few, "recall=faulty:0.74, sound:.9")
+    assert [each["label"] for each in sorter.promises] == ["faulty", "sound"]
+    assert not sorter.calibrate(data=few.removeprefix("data="), recall="none").promises
+
+
+def test_eval_lists_every_mistake_and_relates_recall_to_workload(sorter, cells):
+    result, found = sorter.evaluate(data=(source := labelled(cells, "all.csv"))), sorter.predict_details(data=source)
+    labels, predicted = np.array([*map(truth, found.keys)]), found.classes[:, 0]
+    rows = list(csv.DictReader((sorter.folder / "mistakes.csv").read_text().splitlines()))
+    assert sorted(row["key"] for row in rows) == sorted(np.array(found.keys)[labels != predicted])
+    assert (stated := [float(row["probability"]) for row in rows]) == sorted(stated, reverse=True)
+    stored = json.loads((sorter.folder / "evaluation.json").read_text())
+    assert [each["key"] for each in stored["mistakes"]] == [row["key"] for row in rows[:60]] and len(rows) > 60
+    assert len(set(stored["pictures"])) == 60
+    assert result["classes"][0]["precision"] == pytest.approx(100 * (labels[predicted == "faulty"] == "faulty").mean())
+    of_faulty = np.where(predicted == "faulty", found.probabilities[:, 0], found.probabilities[:, 1])
+    recalls = 100 * (labels[np.argsort(-of_faulty)] == "faulty").cumsum() / 60
+    for looked_at, recall in result["workload"]["faulty"]:
+        assert recalls[round(6 * looked_at) - 1] == pytest.approx(recall, abs=0.01)
+
+    (sorter.folder / "mistakes.csv").write_text("my notes")
+    with pytest.raises(UsageError, match="choose another `out`"):
+        sorter.evaluate(data=source)
+    only_sound = sorter.evaluate(data=labelled(cells, "sound.csv", lambda n: n > 570), out="other.csv")
+    assert only_sound["untested"] == ["faulty"] and "No image tests faulty." in only_sound.describe()
+
+
+def test_wrong_labels_come_first_and_add_corrects_them(data, finished_run, tmp_path):
+    images = shutil.copytree(data / "train", tmp_path / "images")
+    moves = {"red/000.jpg": "blue/x.jpg", "blue/000.jpg": "green/y.jpg", "green/000.jpg": "red/z.jpg"}
+    for old, new in moves.items():
+        (images / old).rename(images / new)
+    sorter = dist_la.Classifier.fit(finished_run, data=images, out=tmp_path / "sorter", folds=0)
+    found = dist_la.suggest(sorter, data=images, purpose="mistakes", count=3, out=tmp_path / "review")
+    expected = {(new, new.split("/")[0], old.split("/")[0]) for old, new in moves.items()}
+    assert {(row["key"], row["label"], row["guess"]) for row in found} == expected
+    write_list(found.labels, {row["key"]: row["guess"] for row in found})
+    change = next_command(found)
+    assert "Corrected 3 labels" in change.summary and change.cross_validation["tested"] == 101
+
+
+def test_find_needs_no_example_of_any_other_class(data, finished_run, tmp_path):
+    images = shutil.copytree(data / "train", tmp_path / "images")
+    for path in sorted(images.glob("green/*"))[5:]:
+        path.unlink()
+    sorter = dist_la.Classifier.fit(finished_run, [data / "val/green/000.jpg"], ["green"], out=tmp_path / "sorter")
+    found = dist_la.suggest(sorter, data=images, purpose="find", label="green", count=5, out=tmp_path / "more")
+    assert [row["key"][:5] for row in found] == ["green"] * 5
+    for encoder, settings, message in [
+        (sorter, {"purpose": "find"}, "go together"),
+        (sorter, {"label": "green"}, "go together"),
+        (sorter, {"purpose": "find", "label": "grey"}, "no example of 'grey'. It has green"),
+        (finished_run, {"purpose": "mistakes"}, "needs a classifier"),
+        (sorter, {"purpose": "mistakes", "ignore_labels": True}, "leave out ignore_labels"),
+    ]:
+        with pytest.raises(UsageError, match=message):
+            dist_la.suggest(encoder, data=images, out=tmp_path / "other", **settings)
+
+
+@pytest.mark.slow
+def test_the_onnx_file_keeps_the_promise(sorter, cells):
+    import onnxruntime
+
+    sorter.calibrate(data=labelled(cells, "even.csv", lambda n: n % 2 == 0), recall="faulty:0.9")
+    session = onnxruntime.InferenceSession(dist_la.export(sorter, format="onnx", out="sorter.onnx"))
+    (promise,) = json.loads(session.get_modelmeta().custom_metadata_map["promises"])
+    paths = sorted((cells / "images").iterdir())[::5]
+    _, probabilities = session.run(None, {"images": np.stack([Image.open(path) for path in paths])})
+    found = sorter.predict_details(paths)
+    np.testing.assert_allclose(probabilities.max(1), found.probabilities[:, 0], atol=1e-3)
+    is_shown = (found.classes[:, 0] == "faulty") | (found.doubt == "may be faulty")
+    assert ((probabilities[:, 0] >= promise["threshold"]) == is_shown).all() and 0 < is_shown.mean() < 1
