@@ -126,7 +126,7 @@ def test_typing_labels_nothing_until_enter(browser, later_round, width):
     assert page.answers() == ["1231s housing…"] and page.text("#counts") == "0 of 6 labelled"
     page.press(ENTER)
     page.enter("2", " 9")
-    assert "No class has the key 9" in page.text("#status") and page.text("#counts") == "2 of 6 labelled"
+    assert "No class has the number 9" in page.text("#status") and page.text("#counts") == "2 of 6 labelled"
     page.press(Keys.ESCAPE, "bl", Keys.TAB)
     assert page.typed() == "blue" and page.text("#counts") == "2 of 6 labelled"
     page.press(ENTER)
@@ -160,8 +160,12 @@ def test_an_image_that_was_not_seen_gets_no_label(browser, later_round, width):
     assert page.answers() == ["blue", "skipped", later_round[2]["guess"]]
     page.tap("#similar button")
     wait_for(lambda: page.is_open("enlarging"))
-    page.press("1", ENTER)  # meant for the enlarged image, which gets no label
-    assert len(page.answers()) == 3
+    page.press(ENTER)  # which ends the enlargement, and does not take the guess for the image behind it
+    assert len(page.answers()) == 3 and not page.is_open("enlarging")
+    page.tap("#picture")
+    wait_for(lambda: page.is_open("enlarging"))
+    page.press("sea lake")
+    assert page.typed() == "sea lake" and not page.is_open("enlarging")
 
 
 def test_an_image_without_a_picture_can_only_be_skipped(browser, data, finished_run, tmp_path):
@@ -195,11 +199,13 @@ def test_keys_stay_and_back_returns_to_the_corrected_image(browser, first_round)
 @wide_and_narrow
 def test_only_new_classes_are_renamed_also_by_touch(browser, later_round, width):
     page = Labeller(browser, later_round, width)
-    page.enter("red", "pnik")
+    page.enter("red")
+    page.press(Keys.F2, "dark red", ENTER)
+    assert "would split it" in page.text("#rename-remark") and page.answers() == ["red"]
+    page.press(Keys.ESCAPE)
+    page.enter("pnik")
     page.tap("#rename")
     wait_for(lambda: page.is_open("renaming"))
-    assert page.js("return document.getElementById('old-name').textContent") == "pnik"
-    assert "examples elsewhere" in page.text("#kept-names")
     page.enter("?")
     assert "means no label" in page.text("#rename-remark") and page.is_open("renaming")
     page.press(Keys.BACKSPACE, "pink")

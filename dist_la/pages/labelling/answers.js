@@ -18,7 +18,7 @@ function restore() {
   } catch {
     isStored = false;
   }
-  const own = ownClasses();
+  const own = allClasses().filter((name) => !round.classes.includes(name));
   for (const name of round.classes.filter((each) => !work.slots.includes(each))) {
     const typedBefore = classNamed(name, own);
     if (typedBefore) renameClass(typedBefore, name);
@@ -36,8 +36,6 @@ function store() {
 }
 
 const allClasses = () => work.slots.filter((name) => name !== null);
-// Only these can be renamed. The others have examples elsewhere, which would keep the old name.
-const ownClasses = () => allClasses().filter((name) => !round.classes.includes(name));
 const labels = () => work.answers.map((answer) => answer ?? "");
 const hasChanges = () =>
   work.drafts.some(tidy) || labels().some((label, place) => label !== (work.saved?.labels[place] ?? ""));

@@ -13,11 +13,12 @@ function offerFor(text, place) {
   const named = classNamed(text, classes);
   const keyed = /^[1-9]\d*$/.test(text) && hasKeys() ? work.slots[text - 1] : null;
   const objection = named ? null : objectionTo(text, classes);
-  const names = [...new Set([keyed, named ?? (objection ? null : text), ...completions(text, classes)])].filter(Boolean);
+  const asTyped = objection ? null : (named ?? text);
+  const names = [...new Set([keyed, asTyped, ...completions(text, classes)])].filter(Boolean);
   if (named || keyed) return { names, chosen: named ?? keyed };
   if (objection) return { names, remark: objection };
   if (isNumber(text) && !classes.every(isNumber)) {
-    return { names, remark: `No class has the key ${text}. To make a class of that name, choose it in the list.` };
+    return { names, remark: `No class has the number ${text}. To make a class of that name, choose it in the list.` };
   }
   return { names, chosen: text }; // never a longer name: `bee` must not become `beetle`
 }

@@ -7,7 +7,7 @@ function save() {
   if (unfinished >= 0) {
     // It may be half a name, so it can neither be saved nor left out unasked.
     if (unfinished !== position) show(unfinished);
-    return warn(`Not saved yet: “${tidy(work.drafts[unfinished])}” is still typed here. Enter it or delete it first.`);
+    return warn(`Not saved yet: “${tidy(work.drafts[unfinished])}” is typed here. Enter it or delete it first.`);
   }
   const now = new Date();
   const time = new Date(now - 60e3 * now.getTimezoneOffset()).toISOString().slice(0, 19).replaceAll(":", "");
@@ -32,7 +32,7 @@ async function load(file) {
     for (const [place, label] of found) setAnswer(place, label);
     store();
     show(nextOpen(0));
-    const others = numOthers ? ` Labels of images that are not on this page: ${numOthers}. Keep the file for those.` : "";
+    const others = numOthers ? ` Labels of images not on this page: ${numOthers}. Keep the file for those.` : "";
     (numOthers ? warn : tell)(`Labels loaded from ${file.name}: ${found.size}.${others}`);
   } catch (error) {
     warn(`Nothing was loaded from ${file.name}: ${error.message.replace(/\.$/, "")}.`);

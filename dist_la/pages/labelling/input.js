@@ -12,7 +12,7 @@ function go(place, from = null) {
 // The one way in which an image gets a label or is skipped. The second half of a double click never counts.
 function answer(label, event) {
   if (event.detail > 1 || event.timeStamp < sight.since || document.querySelector("dialog[open]")) {
-    typed.select(); // so that the next key does not lengthen what was typed too early
+    if (typed.value) typed.select(); // so that the next key does not lengthen what was typed too early
     return warn(`Too quick: image ${position + 1} had only just come up, and is unchanged.`);
   }
   if (label && !sight.hasPicture) return warn("Without its picture, this image can only be skipped.");
@@ -70,6 +70,9 @@ function actionOf({ key, ctrlKey, metaKey, altKey, shiftKey, target }) {
 
 document.addEventListener("keydown", (event) => {
   const isComposing = event.isComposing || event.keyCode === 229; // an input method's Enter only ends a word
+  // AltGr, with which some characters are typed, counts as both Ctrl and Alt.
+  const isCharacter = /^(\S|Dead)$/u.test(event.key) && !event.metaKey && event.ctrlKey === event.altKey;
+  if (isCharacter) element("enlarging").close(); // or the start of a name would be lost
   if (isComposing || document.querySelector("dialog[open]")) return;
   const action = actionOf(event);
   if (event.repeat && ["Enter", " "].includes(event.key) && event.target !== typed) {
@@ -77,8 +80,8 @@ document.addEventListener("keydown", (event) => {
   } else if (action) {
     event.preventDefault();
     if (!event.repeat || ["ArrowUp", "ArrowDown", "ArrowLeft"].includes(event.key)) action(event);
-  } else if (/^(\S|Dead)$/u.test(event.key) && !event.metaKey && event.ctrlKey === event.altKey) {
-    typed.focus({ preventScroll: true }); // AltGr is Ctrl with Alt
+  } else if (isCharacter) {
+    typed.focus({ preventScroll: true });
   }
 });
 // A button that kept the focus after a click would take the next Enter for itself.

@@ -1,11 +1,8 @@
 // The dialog that renames a class on all its images, or joins it to another.
 
 function startRenaming() {
-  const own = ownClasses();
-  element("old-name").replaceChildren(...own.map((name) => new Option(name, name)));
-  element("old-name").value = [offer.chosen, work.answers[cameFrom], own.at(-1)].find((name) => own.includes(name));
-  element("rename-fields").hidden = !own.length;
-  element("kept-names").hidden = !round.classes.length;
+  element("old-name").replaceChildren(...allClasses().map((name) => new Option(name, name)));
+  element("old-name").value = work.answers[position] || work.answers[cameFrom] || allClasses().at(-1) || "";
   element("renaming").showModal();
   offerOldName();
   element("new-name").focus();
@@ -21,12 +18,14 @@ function offerOldName() {
 function checkRenaming() {
   const [old, text] = [element("old-name").value, tidy(element("new-name").value)];
   const others = allClasses().filter((name) => name !== old);
-  const joined = classNamed(text, others);
-  const objection = joined ? null : objectionTo(text, others);
-  const isAllowed = Boolean(text) && !objection && ownClasses().includes(old);
-  element("rename-remark").textContent = joined ? `Its images will join “${joined}”.` : objection;
+  const isKnown = round.classes.includes(old);
+  const joined = !isKnown && classNamed(text, others);
+  const keepsName = `“${old}” has examples from before this round, so a new name would split it in two.`;
+  const objection = isKnown ? keepsName : !joined && objectionTo(text, others);
+  const isAllowed = Boolean(old && text) && !objection;
+  element("rename-remark").textContent = joined ? `Its images will join “${joined}”.` : objection || "";
   Object.assign(element("rename-now"), { disabled: !isAllowed, textContent: joined ? "Join" : "Rename" });
-  return isAllowed ? [old, joined ?? text] : null;
+  return isAllowed ? [old, joined || text] : null;
 }
 
 function finishRenaming(event) {

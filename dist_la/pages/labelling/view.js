@@ -75,7 +75,6 @@ function draw() {
   if (position === items.length) return drawFinish();
   if (typed.value !== work.drafts[position]) typed.value = work.drafts[position];
   element("skip-word").textContent = work.answers[position] === OPEN ? "Skip" : "Next";
-  element("rename").disabled = !allClasses().length;
   offer = offerFor(tidy(typed.value), position);
   drawChoices();
 }
@@ -99,7 +98,7 @@ function drawChoices() {
   });
   element("choices").replaceChildren(...buttons);
   element("choices").querySelector(".chosen")?.scrollIntoView({ block: "nearest" });
-  typed.placeholder = allClasses().length && showsKeys ? "Type a name or a key, then Enter" : "Type a name, then Enter";
+  typed.placeholder = `Type a name${allClasses().length && showsKeys ? " or a number" : ""}, then Enter`;
 }
 
 function drawProgress() {
