@@ -1,6 +1,6 @@
-# Fit a pretrained encoder to unlabelled images: first an adapter on its features, then its last layers.
+# Fit a pretrained encoder to unlabelled images: an adapter on its features, and with `epochs` its last layers too.
 # Those features already group the images, so Local Aggregation needs no warm-up. The starting encoder, the image
-# size, the loss, the clusterings, the rate and the epochs are chosen at the start, and printed.
+# size, the loss, the clusterings and the rate are chosen at the start, and printed.
 derive: adapt
 freeze_batchnorm: true
 ir_epochs: 0

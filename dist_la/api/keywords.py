@@ -66,6 +66,7 @@ class _ModelSettings(TypedDict, total=False):
     whiten: float
     features: Literal["backbone", "joined", "adapted"]
     adapter_maps: StrPath | Sequence[StrPath]
+    arithmetic: Literal["fp32", "bf16", "int8"]
 
 
 class _AdapterSettings(TypedDict, total=False):
@@ -285,6 +286,7 @@ class _Model(TypedDict, total=False):
     whiten: float
     features: Literal["backbone", "joined", "adapted"]
     adapter_maps: StrPath | Sequence[StrPath]
+    arithmetic: Literal["fp32", "bf16", "int8"]
 
 
 class _OnlineData(TypedDict, total=False):

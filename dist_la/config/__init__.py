@@ -98,7 +98,8 @@ class JobSettings(Settings):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """Where to compute: cpu, cuda, or auto, which takes a GPU where there is one."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
-    """The network's arithmetic: fp32 or bf16. `auto` is fp32, except for training on hardware that has bf16."""
+    """The network's arithmetic: fp32 or bf16. `auto` trains in bf16 where the hardware has it. It computes features in
+    fp32, unless the encoder's `model.arithmetic` allows a quicker kind, as `adapt`'s does."""
     hang_seconds: float = Field(1800, ge=4)
     """End the job when it makes no progress for this many seconds. Clustering and fitting may take longer."""
 

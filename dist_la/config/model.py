@@ -39,7 +39,11 @@ class ModelSettings(Settings):
     """What the encoder returns: the backbone's pooled vector; that vector `joined` with the embedding, which suits few
     labels better; or the output of an adapter, a small network that `adapt` fits on top of a pretrained backbone."""
     adapter_maps: Many[str] = ()
-    """The backbone's feature maps, such as conv3,conv4, whose averages the adapter reads beside the pooled vector."""
+    """The backbone's feature maps that the adapter reads beside the pooled vector. `block6` is that map's average,
+    `block6.max` its maximum and `block6.std` its standard deviation."""
+    arithmetic: Literal["fp32", "bf16", "int8"] = "fp32"
+    """The coarsest arithmetic in which `precision=auto` computes this encoder's features. With bf16 or int8 it takes
+    bf16 where the hardware has it. On other x86 CPUs, int8 has a transformer multiply in 8 bits."""
 
     def of_backbone(self) -> dict[str, Any]:
         """The settings that another network needs in order to take this one's backbone."""

@@ -66,9 +66,9 @@ class AdapterSettings(Settings):
     epochs: NonNegativeInt = 6
     """Passes over the stored features that train the adapter. With 0 it only whitens them."""
     images: PositiveInt = 20_000
-    """The most images whose features are stored to train the adapter."""
-    crops: int = Field(1, ge=0, le=16)
-    """How many random crops of each image are stored beside its centre. Each costs one pass through the backbone."""
+    """The most images whose features train the adapter."""
+    crops: int = Field(0, ge=0, le=16)
+    """How many random crops of each image also train the adapter. Each costs one more pass through the backbone."""
     lr: PositiveFloat = 0.003
     """The adapter's peak learning rate, under AdamW."""
 

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,12 @@ from dist_la.storage import files
 from dist_la.storage.checkpoints import Part
 
 BACKBONE = "backbone"  # the backbone's pooled vector, with no whitening or adapter
+SUMMARY = "summary"  # what `Encoder.summarise` gives. It is cached, and is no layer for users.
+_STATISTICS = {  # of a feature map [B, C, H, W], by the end of its name in `model.adapter_maps`
+    "": partial(torch.mean, dim=(2, 3)),
+    "max": partial(torch.amax, dim=(2, 3)),
+    "std": partial(torch.std, dim=(2, 3), correction=0),
+}
 # In joined features, the embedding's length beside a unit vector. More helps with few labels, and costs kNN accuracy.
 _JOINED_EMBEDDING = 0.5
 
@@ -90,18 +96,22 @@ class Encoder(nn.Module):
         self.whitening = FeatureWhitening(self.backbone.num_features, model.whiten) if whitened else nn.Identity()
         self.register_buffer("mean", torch.tensor(image.mean)[:, None, None], persistent=False)
         self.register_buffer("std", torch.tensor(image.std)[:, None, None], persistent=False)
-        self._maps = model.adapter_maps if model.features == "adapted" else ()
+        # Each map that the adapter reads, with the name of its statistic.
+        self._read = [name.partition(".")[::2] for name in model.adapter_maps if model.features == "adapted"]
+        self._maps = {name for name, _ in self._read}
         self.adapter = self._build_adapter() if model.features == "adapted" else None
 
     def _build_adapter(self) -> Adapter:
         model, known = self.model, self.backbone.map_names()
-        if unknown := [name for name in model.adapter_maps if name not in known]:
-            choices = f"Its maps: {', '.join(known)}" if known else "It offers none"
-            raise UsageError(f"model.adapter_maps: {model.backbone} has no feature map {unknown[0]!r}. {choices}")
+        for given, (name, statistic) in zip(model.adapter_maps, self._read, strict=True):
+            if name not in known or statistic not in _STATISTICS:
+                choices = f"Its maps, which may end in .max or .std: {', '.join(known)}" if known else "It offers none"
+                raise UsageError(f"model.adapter_maps: {model.backbone} has no feature map {given!r}. {choices}")
         with self._trying_size(self.image.size) as blank:
-            maps = self.backbone.outputs(blank, [POOLED, *model.adapter_maps])
-        widths = [maps[name].shape[1] for name in (POOLED, *model.adapter_maps)]
-        return Adapter(widths, model.hidden, model.dim, model.whiten)
+            maps = self.backbone.outputs(blank, {POOLED, *self._maps})
+        widths = [maps[POOLED].shape[1], *(maps[name].shape[1] for name, _ in self._read)]
+        earlier = [place for place, (name, _) in enumerate(self._read, 1) if name != known[-1]]
+        return Adapter(widths, model.hidden, model.dim, model.whiten, earlier)
 
     @classmethod
     def described_by(cls, about: Mapping[str, Any], image: Mapping[str, Any] | None = None) -> "Encoder":
@@ -144,23 +154,24 @@ class Encoder(nn.Module):
         return self.adapter.num_features if self.adapter else self.backbone.num_features + joined
 
     def forward(self, images: Tensor) -> Tensor:
-        return self._features(self.summarise(images))
+        return self.features_from(self.summarise(images))
 
     def embed(self, images: Tensor) -> Tensor:
         """[B, D] unit vectors in float32: what the bank holds."""
         return self._embedding(self.summarise(images))
 
     def summarise(self, images: Tensor) -> Tensor:
-        """[B, C] the backbone's pooled vector, followed by the averages of the maps that the adapter reads, if any."""
+        """[B, C] the backbone's pooled vector, and then the statistics of the maps that the adapter reads, if any."""
         if not self._maps:
             return self.backbone(images)
         return self._summary(self.backbone.outputs(images, {POOLED, *self._maps}))
 
     def _summary(self, found: Mapping[str, Tensor]) -> Tensor:
-        averages = [found[name].mean(dim=(2, 3)).float() for name in self._maps]
-        return torch.cat([found[POOLED].float(), *averages], dim=1) if averages else found[POOLED]
+        statistics = [_STATISTICS[statistic](found[name].float()) for name, statistic in self._read]
+        return torch.cat([found[POOLED].float(), *statistics], dim=1) if statistics else found[POOLED]
 
-    def _features(self, summary: Tensor) -> Tensor:
+    def features_from(self, summary: Tensor) -> Tensor:
+        """The rest of `forward`, after `summarise`."""
         if self.adapter:
             return self.adapter(summary)
         if self.model.features == "backbone":
@@ -213,8 +224,8 @@ class Encoder(nn.Module):
 
     def outputs(self, images: Tensor, layers: Collection[str]) -> dict[str, Tensor]:
         """Several layers from one pass: feature maps [B, C, H, W], `backbone`, `pooled` and `embedding`."""
-        from_summary = {POOLED: self._features, EMBEDDING: self._embedding}
-        needed = {POOLED if layer in (BACKBONE, EMBEDDING) else layer for layer in layers}
+        from_summary = {POOLED: self.features_from, EMBEDDING: self._embedding, SUMMARY: Tensor.float}
+        needed = {POOLED if layer in (BACKBONE, EMBEDDING, SUMMARY) else layer for layer in layers}
         found = self.backbone.outputs(images, needed.union(self._maps if from_summary.keys() & layers else ()))
         return {
             layer: from_summary[layer](self._summary(found))

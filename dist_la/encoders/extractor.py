@@ -1,7 +1,7 @@
 """Run an encoder over a source, or over loose pictures."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -18,7 +18,8 @@ from dist_la.data.stream.loader import check_unreadable, load, workers_for_pass
 from dist_la.data.stream.plan import EpochSegment, Plan
 from dist_la.encoders.encoder import Encoder
 from dist_la.encoders.saved import SavedEncoder
-from dist_la.runtime.hardware import autocast, exact_features, plain_arithmetic
+from dist_la.runtime.eight_bits import EightBitProducts, has_eight_bits
+from dist_la.runtime.hardware import autocast, exact_features, has_bf16, plain_arithmetic
 from dist_la.runtime.progress import Progress
 from dist_la.runtime.watchdog import enter_phase
 from dist_la.runtime.world import World
@@ -46,8 +47,9 @@ class Extractor:
     encoder: Encoder | SavedEncoder
     world: World
     loader: LoaderSettings = field(default_factory=LoaderSettings)
-    precision: str = "auto"  # auto means fp32, so that a result does not depend on the hardware
+    precision: str = "auto"  # see `arithmetic`
     batch_size: int | None = None  # over all ranks
+    progress: Progress | None = None  # counts views for a job that makes several passes. Else each pass has a bar.
     remarked: dict[str, list[int]] = field(default_factory=dict, init=False)  # ids in the latest pass, by remark
     _measured: set[str] = field(default_factory=set, init=False, repr=False, compare=False)  # sources' fingerprints
     _halved: list[int] = field(default_factory=list, init=False, repr=False, compare=False)  # see `_run_once`
@@ -55,6 +57,16 @@ class Extractor:
     @property
     def network(self) -> Encoder:
         return self.encoder.network if isinstance(self.encoder, SavedEncoder) else self.encoder
+
+    @property
+    def arithmetic(self) -> str:
+        """fp32, bf16 or int8. `auto` is the quickest that the encoder allows, which for most is only fp32."""
+        allowed, device = self.encoder.model.arithmetic, self.world.device
+        if self.precision != "auto":
+            return self.precision
+        if allowed != "fp32" and has_bf16(device):
+            return "bf16"
+        return "int8" if allowed == "int8" and has_eight_bits(device) else "fp32"
 
     def settle_range(self, *indexes: Index) -> None:
         """Give the encoder the `value_range` of these sources' deep files, unless it has one. See `with_range`.
@@ -81,15 +93,18 @@ class Extractor:
         unreadable = 0
         self.remarked.clear()
         enter_phase("extracting features")
-        with load(plan, crop, world, workers) as batches, Progress("features", plan.num_steps, unit="batch") as bar:
-            for batch in batches:
+        progress = (
+            nullcontext(self.progress) if self.progress else Progress("features", count * crop.count, unit="image")
+        )
+        with load(plan, crop, world, workers) as batches, progress as bar:
+            for step, batch in enumerate(batches):
                 unreadable += int(world.reduce(torch.tensor([len(batch.unreadable)], device=world.device)))
                 check_unreadable(self.loader, unreadable, index)
                 for remark, remarked in batch.remarks.items():
                     self.remarked.setdefault(remark, []).extend(remarked)
                 yield batch.images.flatten(0, 1), batch.ids.where(batch.weights > 0, -1)
                 enter_phase("extracting features")
-                bar.advance()
+                bar.advance(min(batch_size, count - step * batch_size) * crop.count)
 
     def _as_input(self, pixels: Tensor) -> Tensor:
         return self.network.normalise(to_float(pixels, self.world.device))
@@ -138,7 +153,8 @@ class Extractor:
     def _computing(self) -> Iterator[None]:
         """No gradients, and this extractor's precision."""
         exact = exact_features(one_shape=self.encoder.image.framing != "whole")
-        with torch.no_grad(), exact, autocast(self.world.device, "bf16" if self.precision == "bf16" else "fp32"):
+        products = EightBitProducts() if self.arithmetic == "int8" else nullcontext()
+        with torch.no_grad(), exact, autocast(self.world.device, self.arithmetic), products:
             yield
 
     def outputs(self, images: Tensor, layers: Collection[str]) -> dict[str, Tensor]:

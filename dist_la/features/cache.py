@@ -24,6 +24,7 @@ from dist_la.data.labels.class_names import some
 from dist_la.data.sources.scan import fingerprint_of
 from dist_la.data.sources.scan_cache import cache_folder
 from dist_la.data.stream.loader import check_unreadable, report_once
+from dist_la.encoders.encoder import SUMMARY, digest_of_weights
 from dist_la.encoders.extractor import Extractor
 from dist_la.errors import UsageError
 from dist_la.runtime.watchdog import enter_phase
@@ -39,15 +40,16 @@ _ABANDONED_SECONDS = 3600
 FeatureBlock = tuple[np.ndarray, np.ndarray]  # ids or digests [n], and features [n, D]
 
 
-def precision_of(extractor: Extractor) -> str:
-    return "bf16" if extractor.precision == "bf16" else "fp32"
-
-
 def embedding_digest(extractor: Extractor, layer: str) -> str:
     """A digest of all that decides an image's features, except its bytes. Features are reused only if it is equal."""
     encoder = extractor.encoder
-    network = [encoder.fingerprint(), encoder.model.model_dump(mode="json"), layer, precision_of(extractor)]
-    return fingerprint_of([network, encoder.image.identity(), __version__, PIL.__version__])
+    if layer == SUMMARY:  # which no adapter changes
+        weights = digest_of_weights(extractor.network.backbone.state_dict(), encoder.model)
+        network = [weights, encoder.model.of_backbone(), encoder.model.adapter_maps]
+    else:
+        network = [encoder.fingerprint(), encoder.model.model_dump(mode="json")]
+    way = [network, layer, extractor.arithmetic, encoder.image.identity()]
+    return fingerprint_of([*way, __version__, PIL.__version__])
 
 
 class FeatureCache:
@@ -149,7 +151,8 @@ def feature_blocks(
     rank runs this to its end, but only the main rank is given anything.
     """
     world, wanted, cache = extractor.world, Wanted(digests), FeatureCache(embedding_digest(extractor, layer))
-    remarks = FeatureCache([cache.folder.name, "remarks"])  # whose rows are text, for images that are not decoded again
+    # The rows of this one are text, for the images that are not decoded again.
+    remarks = FeatureCache([extractor.encoder.image.identity(), "remarks"])
     done = np.zeros(len(index), bool)
     enter_phase("looking up features", unbounded=True)
     for remarked, text in remarks.blocks_with(wanted.digests) if world.is_main else ():
@@ -161,6 +164,8 @@ def feature_blocks(
             yield ids, vectors
     # The loader is also sent to the missing files, so that it names them.
     new = world.broadcast_object(np.union1d(wanted.one_of_each(), np.flatnonzero(digests == NO_DIGEST)))
+    if extractor.progress:
+        extractor.progress.skip(len(index) - len(new))
 
     def store_remarks() -> None:
         for remark, ids in extractor.remarked.items() if len(new) and remarks.limit > 0 else ():

@@ -18,7 +18,7 @@ from dist_la.data.stream.loader import check_unreadable
 from dist_la.encoders.extractor import Extractor
 from dist_la.encoders.loading import absolute_name
 from dist_la.errors import UsageError
-from dist_la.features.cache import FeatureBlock, digests_of, embedding_digest, precision_of
+from dist_la.features.cache import FeatureBlock, digests_of, embedding_digest
 from dist_la.features.of_images import Features, features_of_images
 from dist_la.measures.sketches import sketch_all
 from dist_la.runtime.context import Context
@@ -73,7 +73,7 @@ def _update(out: Path, extractor: Extractor, index: Index, layer: str, named: Ma
         "model": encoder.model.model_dump(mode="json"),
         "image": encoder.image.identity(),
         "layer": layer,
-        "precision": precision_of(extractor),
+        "precision": extractor.arithmetic,
         "embedding": embedding_digest(extractor, layer),
         "index": index.fingerprint,
     }

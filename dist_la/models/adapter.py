@@ -9,22 +9,38 @@ from torch import Tensor, nn
 from dist_la.models.whitening import whitened_directions
 
 _MOST_DIRECTIONS = 512
+_POOLED_WEIGHT = 4  # of the pooled vector, where a summary of the backbone's last map has 1
+_EARLIER_SHARES = 0.15, 0.85  # the least and the most. Neither part is dropped, so that labels can still call on it.
+
+
+def earlier_share(pooled: Tensor) -> float:
+    """How much of a summary's variance should come from earlier layers, given the unit `pooled` vectors [n, C].
+
+    On images like those that a backbone has learned from, its output points many ways, and the colours and textures
+    of its earlier layers only distract. On others its output is much the same for all, and varies in few directions.
+    """
+    covariance = torch.cov(pooled.T).view(pooled.shape[1], -1)
+    mean_cosine = 1 - covariance.trace()
+    num_directions = covariance.trace().square() / covariance.square().sum()  # the participation ratio
+    odds = 100 * mean_cosine / num_directions
+    return float((odds / (1 + odds)).nan_to_num(1).clamp(*_EARLIER_SHARES))
 
 
 class Adapter(nn.Module):
     """Turns a backbone's summary of an image into features that suit few labels as well as many.
 
-    A summary [B, C] holds several of the backbone's layers side by side, of the given `widths`. `whiten` puts it on
-    the images' principal directions, and `embed` is the trained network that draws similar images together.
+    A summary [B, C] holds several of the backbone's layers side by side, of the given `widths`. The first is its
+    pooled vector, and those at the places `earlier` come from before its last map. `whiten` puts a summary on the
+    images' principal directions, and `embed` is the trained network that draws similar images together.
     """
 
     gains: Tensor
     centre: Tensor
     projection: Tensor
 
-    def __init__(self, widths: Sequence[int], hidden: int, dim: int, power: float) -> None:
+    def __init__(self, widths: Sequence[int], hidden: int, dim: int, power: float, earlier: Sequence[int] = ()) -> None:
         super().__init__()
-        self.widths, self.power = list(widths), power
+        self.widths, self.power, self.earlier = list(widths), power, list(earlier)
         num_directions = min(sum(widths), _MOST_DIRECTIONS)
         self.num_features = dim + num_directions + 1
         self.register_buffer("gains", torch.ones(sum(widths)))
@@ -41,12 +57,14 @@ class Adapter(nn.Module):
         layers = self._unit_layers(summaries)
         if len(summaries) < 2 or not (summaries.isfinite().all() and torch.cat(layers, dim=1).var(dim=0).any()):
             return
-        spreads = [layer.var(dim=0).sum().clamp(min=1e-8).sqrt().expand(layer.shape[1]) for layer in layers]
-        self.gains.copy_(1 / torch.cat(spreads))  # so that the images differ as much in each layer as in any other
-        balanced = torch.cat(layers, dim=1) * self.gains
-        directions, gains = whitened_directions(balanced, self.power)
+        spreads = torch.stack([layer.var(dim=0).sum() for layer in layers]).clamp(min=1e-8).cpu()
+        gains = (self._shares(layers[0]) / spreads).sqrt()
+        self.gains.copy_(gains.repeat_interleave(torch.tensor(self.widths)))
+        balanced = torch.cat(layers, dim=1).mul_(self.gains)
         self.centre.copy_(balanced.mean(dim=0))
-        self.projection.copy_((directions * gains).flip(1)[:, : self.projection.shape[1]])
+        basis = _leading_subspace(balanced.sub_(self.centre), self.projection.shape[1])
+        directions, gains = whitened_directions(balanced @ basis, self.power)
+        self.projection.copy_(basis @ (directions * gains).flip(1).float())
 
     def whiten(self, summaries: Tensor) -> Tensor:
         """Unit vectors in float32, with the strongest direction first."""
@@ -57,7 +75,8 @@ class Adapter(nn.Module):
     def embed(self, whitened: Tensor) -> Tensor:
         """[B, D] unit vectors in float32."""
         inputs = whitened * whitened.shape[1] ** 0.5
-        return F.normalize((self.linear(inputs) + self.mlp(inputs)).float())
+        with torch.autocast(whitened.device.type, enabled=False):
+            return F.normalize(self.linear(inputs) + self.mlp(inputs))
 
     def forward(self, summaries: Tensor) -> Tensor:
         """[B, num_features] unit vectors: the embedding, the whitened summary and a constant.
@@ -69,6 +88,15 @@ class Adapter(nn.Module):
         whitened = self.whiten(summaries)
         return F.normalize(torch.cat([self.embed(whitened), whitened, torch.ones_like(whitened[:, :1])], dim=1))
 
+    def _shares(self, pooled: Tensor) -> Tensor:
+        """[layers] the variance that each layer is given."""
+        shares = torch.ones(len(self.widths))
+        shares[0], shares[self.earlier] = _POOLED_WEIGHT, 0
+        share = earlier_share(pooled) if self.earlier else 0
+        shares *= (1 - share) / shares.sum()
+        shares[self.earlier] = share / max(1, len(self.earlier))
+        return shares
+
     def _unit_layers(self, summaries: Tensor) -> list[Tensor]:
         return [F.normalize(layer) for layer in summaries.float().split(self.widths, dim=1)]
 
@@ -77,3 +105,13 @@ class Adapter(nn.Module):
         nn.init.eye_(self.linear.weight)
         for parameter in (self.linear.bias, *self.mlp[-1].parameters()):
             nn.init.zeros_(parameter)
+
+
+def _leading_subspace(centred: Tensor, count: int) -> Tensor:
+    """Orthonormal columns [C, count] that hold most of the variance of `centred` [n, C], by subspace iteration."""
+    basis = torch.randn(centred.shape[1], count, generator=torch.Generator().manual_seed(0)).to(centred)
+    if count == len(basis):
+        return torch.eye(count).to(centred)
+    for _ in range(2):
+        basis = torch.linalg.qr(centred.T @ (centred @ basis) / len(centred) + 1e-6 * basis).Q
+    return basis

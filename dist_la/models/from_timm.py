@@ -108,8 +108,9 @@ class TimmBackbone(Backbone):
     def outputs(self, x: Tensor, names: Collection[str]) -> dict[str, Tensor]:
         if set(names) == {POOLED}:
             return {POOLED: self(x)}
-        last, maps = self.net.forward_intermediates(self._whole_patches(x), indices=len(self.map_names()))
-        found = {**dict(zip(self.map_names(), maps, strict=True)), POOLED: self.net.forward_head(last)}
+        wanted = {place: name for place, name in enumerate(self.map_names()) if name in names}
+        last, maps = self.net.forward_intermediates(self._whole_patches(x), indices=list(wanted))
+        found = {**dict(zip(wanted.values(), maps, strict=True)), POOLED: self.net.forward_head(last)}
         return {name: found[name] for name in names}
 
     def _whole_patches(self, x: Tensor) -> Tensor:

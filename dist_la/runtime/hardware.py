@@ -82,7 +82,7 @@ def has_bf16(device: torch.device) -> bool:
     """Whether bf16 runs in hardware. Emulated, it is slower than fp32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+    return torch.backends.cpu.get_cpu_capability() == "AVX512" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 def precision_of_training(device: torch.device, precision: str) -> str:

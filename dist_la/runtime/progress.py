@@ -48,7 +48,7 @@ class Progress:
     def advance(self, count: int = 1, seconds_left: float | None = None) -> None:
         """Without `seconds_left`, the work that remains is taken to go at the pace so far."""
         global _last_shown
-        self._done, now = self._done + count, time.monotonic()
+        self._done, now = min(self._done + count, self._total or sys.maxsize), time.monotonic()
         if self._bar.disable and now - self._logged < LOG_SECONDS:
             return
         words = [f"{self._unit} {self._done}"]
@@ -57,10 +57,15 @@ class Progress:
                 seconds_left = (now - self._start) / max(1, self._done - self._first) * (self._total - self._done)
             words = [f"{words[0]} of {self._total}", f"{tqdm.format_interval(seconds_left)} left"]
         self._bar.unit = text = ", ".join(filter(None, [*words, self.note]))
-        self._bar.update(count)
+        self._bar.update(self._done - self._bar.n)
         self._logged = _last_shown = now
         if self._bar.disable:
             log.info("%s: %s", self._title, text)
+
+    def skip(self, count: int) -> None:
+        """Count work that turns out to be done already, which says nothing of the pace."""
+        self._first += count
+        self.advance(count)
 
     def close(self) -> None:
         self._bar.close()

@@ -53,13 +53,30 @@ def test_a_transformer_loads_at_another_size_and_takes_any(tmp_path, size):
         torch.testing.assert_close(encoder(images), theirs(images[:, :, :whole, :whole]))
 
 
-def test_the_adapter_weighs_its_layers_alike_and_starts_on_their_strongest_directions():
+@pytest.mark.parametrize(("offset", "share"), [(0, 0.15), (3, 0.85)])
+def test_earlier_layers_count_more_where_the_pooled_vectors_are_much_alike(offset, share):
     torch.manual_seed(0)
-    summaries = torch.cat([1000 * torch.randn(500, 6), 5 + torch.randn(500, 3)], dim=1)
-    (adapter := Adapter([6, 3], hidden=4, dim=2, power=0)).calibrate(summaries)
+    summaries = torch.cat([1000 * (offset + torch.randn(2000, 6)), 5 + torch.randn(2000, 3)], dim=1)
+    (adapter := Adapter([6, 3], hidden=4, dim=2, power=0, earlier=[1])).calibrate(summaries)
+    balanced = torch.cat([nn.functional.normalize(layer) for layer in summaries.split([6, 3], dim=1)], dim=1)
+    assert (balanced * adapter.gains).var(dim=0)[6:].sum() == pytest.approx(share, abs=1e-3)
+
+
+def test_a_wide_summary_keeps_its_strongest_directions():
+    torch.manual_seed(0)
+    summaries = torch.randn(300, 600) * torch.cat([torch.ones(597), torch.full((3,), 30)])
+    (adapter := Adapter([600], hidden=4, dim=2, power=0)).calibrate(summaries)
+    assert adapter.projection[-3:, :3].square().sum() > 2.9
+    torch.testing.assert_close(adapter.projection.T @ adapter.projection, torch.eye(512), atol=1e-4, rtol=0)
+
+
+def test_the_adapter_weighs_a_layer_whatever_its_scale_and_starts_on_the_strongest_directions():
+    torch.manual_seed(0)
+    summaries = torch.cat([1000 * torch.randn(500, 16), 5 + torch.randn(500, 3)], dim=1)
+    (adapter := Adapter([16, 3], hidden=4, dim=2, power=0)).calibrate(summaries)
     whitened = adapter.whiten(summaries)
-    assert whitened.var(dim=0)[:2].min() > 1.5 * whitened.var(dim=0)[2:].max()
-    assert adapter.projection[6:, :2].square().sum() > 1.9  # the small layer has as much variance in two directions
+    assert whitened.var(dim=0)[:2].min() > 1.2 * whitened.var(dim=0)[2:].max()
+    assert adapter.projection[16:, :2].square().sum() > 1.8  # the small layer has its fifth in two directions
     torch.testing.assert_close(adapter.embed(whitened), nn.functional.normalize(whitened[:, :2]))
     assert Adapter([6, 3], 4, 2, 0.25)(torch.zeros(1, 9)).isfinite().all()
 

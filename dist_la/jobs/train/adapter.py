@@ -1,8 +1,9 @@
-"""Train an encoder's adapter on features that are extracted once. That takes seconds, as the backbone is not run."""
+"""Train an encoder's adapter on one pass of the backbone over the images, which later commands find in the cache."""
 
 import math
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,10 +14,14 @@ from dist_la.config.train import TrainSettings
 from dist_la.data.index import Index
 from dist_la.data.stream.plan import cheap_sample
 from dist_la.encoders.calibration import random_crops_for, run_network
+from dist_la.encoders.encoder import SUMMARY
 from dist_la.encoders.extractor import Extractor
+from dist_la.features.cache import FeatureCache, digests_of, embedding_digest
+from dist_la.features.of_images import Features, features_of_images
 from dist_la.losses.aggregation import local_aggregation
 from dist_la.losses.instance import InstanceScores
 from dist_la.models.adapter import Adapter
+from dist_la.models.backbone import POOLED
 from dist_la.optim.optimizer import set_rate
 from dist_la.runtime.watchdog import enter_phase
 from dist_la.runtime.world import World
@@ -24,38 +29,75 @@ from dist_la.runtime.world import World
 _BATCH_SIZE, _FEWEST_BATCHES = 256, 8
 _SEARCHED_ROWS = 10_000  # in each step; the rows of a larger sample take turns
 _KMEANS_ITERATIONS = 5
+_ROWS_AT_ONCE = 4096
+_VIEWS_PER_STEP = 2  # a backbone sees about so many in the time of one step of the adapter
 
 
-def fit_adapter(extractor: Extractor, index: Index, settings: TrainSettings) -> tuple[Tensor, Tensor]:
-    """Train the adapter on a sample of the images. Returns their ids [n] and the adapter's embeddings [n, D].
+def views_to_fit(settings: TrainSettings, num_images: int) -> int:
+    """The work of `fit_adapter`, counted in views that pass through the backbone."""
+    wanted, num_rows = settings.adapter, min(num_images, settings.adapter.images)
+    crops = num_rows * wanted.crops if wanted.epochs else 0
+    return num_images + crops + _VIEWS_PER_STEP * wanted.epochs * _steps_per_epoch(num_rows)
 
-    Every rank calls this. They share the extraction, and then each trains on the whole sample.
+
+def fit_adapter(extractor: Extractor, index: Index, bank: MemoryBank, settings: TrainSettings) -> None:
+    """Train the adapter on a sample of the images, and fill the `bank` with the embeddings of all.
+
+    Every rank calls this. They share the pass over the images, and the main rank trains.
     """
     adapter, world = extractor.network.adapter, extractor.world
     assert adapter
-    ids, summaries = stored_views(extractor, index, settings)
-    adapter.calibrate(summaries[0])
-    for _ in train_adapter(adapter, torch.stack([adapter.whiten(view) for view in summaries]), settings):
-        enter_phase("training the adapter")
-    world.broadcast_from_main(adapter.state_dict().values())  # on GPUs, the ranks' copies drift apart
-    with torch.no_grad():
-        return ids, adapter.embed(adapter.whiten(summaries[0]))
+    world.broadcast_from_main(extractor.network.buffers())
+    digests = digests_of(index, world)
+    summaries = features_of_images(extractor, index, SUMMARY, digests)
+    views = _sample_views(extractor, index, summaries, settings)
+    enter_phase("training the adapter", unbounded=True)
+    if world.is_main:
+        adapter.calibrate(views[0])
+        for _ in train_adapter(adapter, torch.stack([adapter.whiten(view) for view in views]), settings):
+            if extractor.progress:
+                extractor.progress.advance(_VIEWS_PER_STEP)
+        if not settings.epochs:
+            _cache_features(extractor, digests.stored)
+    world.broadcast_from_main(adapter.state_dict().values())
+    for start in range(0, world.broadcast_object(len(summaries)), _ROWS_AT_ONCE):
+        rows = slice(start, start + _ROWS_AT_ONCE)
+        ids = torch.tensor(world.broadcast_object(summaries.ids[rows]), device=world.device)
+        embeddings = torch.empty(len(ids), settings.model.dim, device=world.device)
+        if world.is_main:
+            embeddings = adapter.embed(adapter.whiten(_on(world, summaries.vectors[rows]))).detach()
+        bank.absorb(ids, world.broadcast(embeddings), torch.ones_like(ids, dtype=torch.bool), mix=1)
 
 
-def stored_views(extractor: Extractor, index: Index, settings: TrainSettings) -> tuple[Tensor, list[Tensor]]:
-    """A sample's ids [n], and the summaries [n, C] of its images and of each crop of them. Every rank calls this."""
-    encoder, wanted = extractor.network, settings.adapter
-    extractor.world.broadcast_from_main(encoder.buffers())
-    sample = cheap_sample(index, wanted.images)
-    ids, (uncropped,) = run_network(extractor, encoder.summarise, index, encoder.view, sample)
+def _sample_views(extractor: Extractor, index: Index, summaries: Features, settings: TrainSettings) -> list[Tensor]:
+    """On the main rank, the summaries [n, C] of a sample's images, and of each crop of them. Every rank calls this."""
+    encoder, wanted, world = extractor.network, settings.adapter, extractor.world
+    rows = np.isin(summaries.ids, cheap_sample(index, wanted.images))
+    uncropped = _on(world, summaries.vectors[rows])
     if not (wanted.crops and wanted.epochs):
-        return ids, [uncropped]
+        return [uncropped]
     # As large as the usual view, and milder than training's, since a frozen backbone cannot learn to bear those.
     mild = settings.augment.model_copy(update={"size": None, "min_area": max(settings.augment.min_area, 0.4)})
-    crops = random_crops_for(encoder, mild, wanted.crops)
-    cropped_ids, cropped = run_network(extractor, encoder.summarise, index, crops, ids.cpu().numpy())
-    places = torch.searchsorted(ids, cropped_ids)  # an image that has become unreadable keeps its usual view
-    return ids, [uncropped, *(uncropped.index_copy(0, places, each) for each in cropped)]
+    ids, crops = world.broadcast_object(summaries.ids[rows]), random_crops_for(encoder, mild, wanted.crops)
+    cropped_ids, cropped = run_network(extractor, encoder.summarise, index, crops, ids)
+    places = torch.searchsorted(_on(world, ids), cropped_ids)  # an image that has become unreadable keeps its view
+    return [uncropped, *(uncropped.index_copy(0, places, each) for each in cropped if world.is_main)]
+
+
+@torch.no_grad()
+def _cache_features(extractor: Extractor, digests: np.ndarray) -> None:
+    """Put the trained encoder's features beside the cached summaries, so that later commands need no network."""
+    summaries, features = (FeatureCache(embedding_digest(extractor, layer)) for layer in (SUMMARY, POOLED))
+    for found, vectors in summaries.blocks_with(np.unique(digests)):
+        features.add(found, extractor.network.features_from(_on(extractor.world, vectors)).cpu().numpy())
+
+
+def _on(world: World, values: np.ndarray) -> Tensor:
+    return torch.as_tensor(values, device=world.device)
+
+
+def _steps_per_epoch(num_rows: int) -> int:
+    return max(_FEWEST_BATCHES, math.ceil(num_rows / _BATCH_SIZE))
 
 
 def train_adapter(adapter: Adapter, whitened: Tensor, settings: TrainSettings) -> Iterator[float]:
@@ -70,7 +112,7 @@ def train_adapter(adapter: Adapter, whitened: Tensor, settings: TrainSettings) -
     with torch.no_grad():
         bank = MemoryBank(adapter.embed(whitened[0]), num_rows, world)
     optimizer = torch.optim.AdamW(adapter.parameters(), weight_decay=0, fused=True)
-    steps_per_epoch = max(_FEWEST_BATCHES, math.ceil(num_rows / _BATCH_SIZE))
+    steps_per_epoch = _steps_per_epoch(num_rows)
     schedule = ScheduleSettings(kind="linear", ramp_epochs=10 / steps_per_epoch)
     counts = [min(count, num_rows) for count in settings.clustering.cluster_counts(num_rows)]
     torch.manual_seed(settings.seed)

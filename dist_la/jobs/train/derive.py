@@ -3,39 +3,31 @@
 import logging
 import math
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass
-from statistics import median_low
 from typing import Any
 
 import torch
-from torch.utils.flop_counter import FlopCounterMode
 
 from dist_la.config import build, flatten, nest
 from dist_la.config.images import changed_image
 from dist_la.config.model import TIMM, ModelSettings
 from dist_la.config.train import TrainSettings
-from dist_la.data.images.decode import FULL_SIZE, Unreadable, decode
-from dist_la.data.images.depth import readable_files
 from dist_la.data.index import Index
-from dist_la.data.stream.plan import cheap_sample
 from dist_la.encoders.encoder import Encoder
 from dist_la.encoders.loading import load_encoder
 from dist_la.jobs.train.fit import MIN_IMAGES_PER_RANK
-from dist_la.jobs.train.verdict import MEASURED_IMAGES
 from dist_la.models.backbone import Backbone
 from dist_la.models.build import build_backbone, takes_any_size
 from dist_la.runtime.world import World
 
 log = logging.getLogger(__name__)
 
-DEFAULT_START = "timm:vit_small_patch14_dinov2.lvd142m"
+DEFAULT_STARTS = {"cpu": "timm:vit_small_patch14_dinov2.lvd142m", "cuda": "timm:vit_base_patch14_dinov2.lvd142m"}
+# Even small images gain from being enlarged. On a CPU, a transformer's 182 px cost two thirds of 224 and lose little.
+_SIZE, _TRANSFORMER_SIZE_ON_CPU = 224, 182
 _TUNED_SHARE = 0.4
-# The arithmetic that each rank may spend on tuning a backbone. On a CPU that is two to four minutes of one core.
-_TUNING_FLOPS = {"cpu": 2e13, "cuda": 2e16}
 _MOST_CLUSTERS = 30_000
 _SEARCHED_ROWS = 160_000  # of a large bank, in each step
-_SIZED_IMAGES = 15
 _NOT_PRINTED = (
     "image.mean",
     "image.std",
@@ -52,7 +44,6 @@ class Workload:
     """What the choices depend on."""
 
     num_images: int
-    side: int | None  # the shorter side of a typical image, if that is known
     world: World
 
     @property
@@ -62,10 +53,7 @@ class Workload:
 
 def derive(settings: TrainSettings, index: Index, world: World) -> TrainSettings:
     """The settings of a new run on `index`, completed as `settings.derive` says. This makes no collective call."""
-    if not settings.derive:
-        return settings
-    side = _typical_side(index, settings) if settings.derive == "adapt" else None
-    return complete(settings, Workload(len(index), side, world))
+    return complete(settings, Workload(len(index), world)) if settings.derive else settings
 
 
 def complete(settings: TrainSettings, load: Workload) -> TrainSettings:
@@ -81,20 +69,6 @@ def complete(settings: TrainSettings, load: Workload) -> TrainSettings:
     ranks = f"{load.world.size} × {load.world.device.type}"
     log.info("chosen for %d images on %s: %s", load.num_images, ranks, " ".join(spelt))
     return build(TrainSettings, nest(choices.items()), nest(given.items()))
-
-
-def describe_duration(settings: TrainSettings, num_images: int, seconds_per_view: float) -> str:
-    """Roughly how long a run from `init_from` takes, given the time to load one view and run the network over it."""
-    steps = settings.last_step(steps_per_epoch := math.ceil(num_images / settings.batch_size))
-    trained_views = steps / steps_per_epoch * num_images * settings.num_views
-    measured_views = 2 * min(num_images, MEASURED_IMAGES) * (4 if steps else 2)
-    stored_crops = min(num_images, settings.adapter.images) * settings.adapter.crops
-    views = num_images + stored_crops + measured_views + trained_views * (1.3 + 2.5 * settings.tuned_share)
-    adapter_seconds = 2e-4 * min(num_images, settings.adapter.images) * settings.adapter.epochs
-    minutes = (views * seconds_per_view + adapter_seconds) / 60
-    if minutes < 1.5:
-        return "a minute or less"
-    return f"about {minutes:.0f} minutes" if minutes < 120 else f"about {minutes / 60:.0f} hours"
 
 
 def _from_scratch(given: Mapping[str, Any], load: Workload) -> dict[str, Any]:
@@ -136,23 +110,19 @@ def _from_scratch(given: Mapping[str, Any], load: Workload) -> dict[str, Any]:
 
 
 def _to_adapt(given: Mapping[str, Any], load: Workload) -> dict[str, Any]:
-    name = given.get("init_from", DEFAULT_START)
+    name = given.get("init_from", DEFAULT_STARTS[load.world.device.type])
     if not name:
         return {"keep_best": True}  # which `check_fit` refuses without a start
     start = load_encoder(name, {"size": given["image.size"]} if "image.size" in given else None)
     image = start.image.model_dump(exclude={"value_range"})
     if "image.size" not in given and takes_any_size(start.model.backbone):
-        image["size"] = _size_to_adapt(start, load.side)
+        image["size"] = _size_to_adapt(start, load)
     asked = {name: given[f"image.{name}"] for name in ("framing", "crop_fraction", "bands") if f"image.{name}" in given}
     image = changed_image(image if "framing" in asked else changed_image(image, {"framing": "whole"}), asked)
 
     has_adapter = given.get("model.features", "adapted") == "adapted"
     head = given.get("model.head", "adapter" if has_adapter else "linear")
-    tuned_share = given.get("tuned_share", _TUNED_SHARE)
-    flops_per_view = _flops(start, given.get("augment.size") or image["size"]) * (1 + 2 * tuned_share)
-    paid_for = _TUNING_FLOPS[load.world.device.type] * load.world.size / load.num_images / flops_per_view
-    affordable = max(math.floor(paid_for), int(paid_for >= 0.5))  # the first epoch gains most, and may cost double
-    epochs = given.get("epochs", min(10 if load.on_gpus else 4, max(affordable, 0 if head == "adapter" else 1)))
+    epochs = given.get("epochs", 0 if head == "adapter" else 1)
     batch_size = given.get("batch_size", _batch_size(load, 64))
     # Networks without BatchNorm, such as transformers, are ruined by the rate that suits the others.
     rate = 3e-4 if any(hasattr(module, "running_mean") for module in start.backbone.modules()) else 5e-5
@@ -165,6 +135,8 @@ def _to_adapt(given: Mapping[str, Any], load: Workload) -> dict[str, Any]:
             "keep_best": True,
             "model.features": "adapted" if head == "adapter" else "backbone",
             "model.adapter_maps": _maps_to_read(start.backbone),
+            # Other transformers have outliers that 8 bits may not bear.
+            "model.arithmetic": "int8" if start.model.backbone == DEFAULT_STARTS["cpu"] else "bf16",
             "model.head": head,
             "model.dim": 256,
             "model.hidden": 512,
@@ -174,7 +146,7 @@ def _to_adapt(given: Mapping[str, Any], load: Workload) -> dict[str, Any]:
             "la.k": min(load.num_images, 4096),
             "la.search_share": _search_share(load.num_images, _SEARCHED_ROWS),
             "clustering.repeats": 2,
-            "tuned_share": tuned_share,
+            "tuned_share": _TUNED_SHARE,
             "batch_size": batch_size,
             "epochs": epochs,
             "optimizer.lr": _rounded(rate * math.sqrt(min(batch_size, 512) / 64)),
@@ -196,31 +168,26 @@ def _search_share(num_images: int, rows: int) -> float:
     return max(1 / 128, _rounded(min(1, rows / num_images), digits=3))
 
 
-def _size_to_adapt(start: Encoder, side: int | None) -> int:
-    """The images' own size in whole patches, between the least that a network needs and the encoder's own size."""
-    patch_size, is_ours = start.backbone.patch_size, start.step is not None
-    most = start.image.size if is_ours or patch_size == 1 else min(start.image.size, 224)
-    wanted = max(side or most, 64, 6 * patch_size)
-    return min(most, math.ceil(wanted / patch_size) * patch_size)
-
-
-def _typical_side(index: Index, settings: TrainSettings) -> int | None:
-    sides = []
-    for content in readable_files(index, cheap_sample(index, _SIZED_IMAGES)):
-        with suppress(Unreadable):  # the loader names it
-            picture = decode(content, 8, settings.image)
-            sides.append(min(picture.info.get(FULL_SIZE, picture.size)))
-    return median_low(sides) if sides else None
+def _size_to_adapt(start: Encoder, load: Workload) -> int:
+    """In whole patches, and no larger than the encoder's own size. An encoder that was trained here keeps its own."""
+    patch_size = start.backbone.patch_size
+    wanted = _TRANSFORMER_SIZE_ON_CPU if patch_size > 1 and not load.on_gpus else _SIZE
+    if start.step is not None:
+        return start.image.size
+    return min(start.image.size, math.ceil(wanted / patch_size) * patch_size)
 
 
 def _maps_to_read(backbone: Backbone) -> tuple[str, ...]:
-    """The feature maps that tell an adapter most beyond the pooled vector.
+    """What tells an adapter most beyond the pooled vector.
 
-    For a transformer that is its last block's patches, and else the two stages before the last, which hold the
-    textures that matter in images unlike the backbone's own.
+    Earlier layers hold the textures that matter in images unlike the backbone's own, and a maximum shows a small
+    detail that an average would drown.
     """
     names = backbone.map_names()
-    return tuple(names[-1:] if backbone.patch_size > 1 else names[-3:-1])
+    if backbone.patch_size == 1 or not names:
+        return tuple(names[-3:-1])
+    early, middle, late, last = (names[math.ceil(len(names) * quarter / 4) - 1] for quarter in (1, 2, 3, 4))
+    return tuple(dict.fromkeys([early, middle, f"{middle}.max", f"{middle}.std", late, last, f"{last}.max"]))
 
 
 def _patch_size(backbone: str, size: int) -> int:
@@ -228,14 +195,6 @@ def _patch_size(backbone: str, size: int) -> int:
         return 1
     with torch.random.fork_rng(devices=[]):
         return build_backbone(ModelSettings(backbone=backbone), size).patch_size
-
-
-def _flops(encoder: Encoder, size: int) -> int:
-    """The arithmetic of a forward pass over one image, which unlike its time is the same on every machine."""
-    encoder.requires_grad_(False)  # or the counter fails on a parameter that is passed to a module as its input
-    with FlopCounterMode(display=False) as counter:
-        encoder.check_size(size)
-    return max(1, counter.get_total_flops())
 
 
 def _batch_size(load: Workload, on_cpu: int) -> int:

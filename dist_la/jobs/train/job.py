@@ -1,7 +1,6 @@
 """Start or resume a run, and export its encoder at the end."""
 
 import logging
-import time
 from contextlib import closing
 from dataclasses import dataclass, replace
 
@@ -14,17 +13,19 @@ from dist_la.encoders.extractor import Extractor
 from dist_la.encoders.loading import absolute_name, load_encoder
 from dist_la.errors import UsageError
 from dist_la.jobs.train import resuming
-from dist_la.jobs.train.derive import derive, describe_duration
+from dist_la.jobs.train.derive import derive
+from dist_la.jobs.train.duration import describe_duration, time_one_view, views_to_start
 from dist_la.jobs.train.fit import check_fit
 from dist_la.jobs.train.journal import Journal
 from dist_la.jobs.train.loop import Loop
 from dist_la.jobs.train.monitor import Monitor
 from dist_la.jobs.train.start import build_encoder, start_from_images
 from dist_la.jobs.train.state import State
-from dist_la.jobs.train.verdict import Verdict
+from dist_la.jobs.train.verdict import Verdict, num_measured
 from dist_la.runtime.caller import current_caller
 from dist_la.runtime.context import Context
 from dist_la.runtime.hardware import precision_of_training
+from dist_la.runtime.progress import Progress
 from dist_la.runtime.stop import Stopped
 from dist_la.runtime.watchdog import enter_phase
 from dist_la.storage import files
@@ -94,7 +95,9 @@ class _Job:
         self.settings, self.index = settings, index = prepared.settings, prepared.index
         self.state = State.around(prepared.encoder, settings, index, self.world)
         self.last_step = settings.last_step(self.state.cursor.steps_per_epoch)
-        precision = precision_of_training(self.world.device, settings.precision)
+        precision: str = settings.precision  # as later commands will have it, so that they can share the features
+        if settings.model.arithmetic == "fp32" and settings.model.head != "adapter":
+            precision = precision_of_training(self.world.device, precision)
         self.extractor = Extractor(prepared.encoder, self.world, settings.data, precision)
         self.verdict: Verdict | None = None
 
@@ -146,13 +149,16 @@ class _Job:
 
     def _start(self, source: Encoder | None) -> None:
         settings, index = self.settings, self.index
-        if settings.keep_best:
-            began = time.perf_counter()
-            name = absolute_name(str(settings.init_from))
-            self.verdict = Verdict.begin(self.folder, index, self._extractor_of(source), name)
-            seconds_per_view = (time.perf_counter() - began) / (2 * self.verdict.facts["measured_images"])
-            log.info("this will take %s", describe_duration(settings, len(index), seconds_per_view))
-        start_from_images(self.extractor, source, self.state.bank, settings, index)
+        if not settings.keep_best:
+            start_from_images(self.extractor, source, self.state.bank, settings, index)
+            return
+        with Progress("adapting", views_to_start(settings, len(index))) as progress:
+            own, first = (replace(each, progress=progress) for each in (self.extractor, self._extractor_of(source)))
+            duration = describe_duration(settings, len(index), time_one_view(own, index))
+            log.info("this will take %s. Features that are cached already shorten that", duration)
+            name, count = absolute_name(str(settings.init_from)), num_measured(settings, len(index))
+            self.verdict = Verdict.begin(self.folder, index, own, first, name, count)
+            start_from_images(own, source, self.state.bank, settings, index)
 
     def _record_start(self) -> None:
         index, facts = self.index, self.verdict.facts if self.verdict else {}

@@ -75,7 +75,7 @@ class Loop:
         cursor, settings = self.cursor, self.settings
         if settings.method == "la" and settings.clustering.backend == "faiss":
             try_faiss(self.world.device)
-        if cursor.step == 0:
+        if cursor.step == 0 and (settings.epochs or settings.data.val):  # an adapter alone is worth no further pass
             self.evaluate()
         self.give_up_if_collapsed()
         while cursor.step < self.last_step:

@@ -57,7 +57,7 @@ class Monitor:
             log.info("the labels of data.train are not used: %s", train.label_problem)
         if self._gallery and self._queries:
             self._query_labels = labels_like(self._queries, self._gallery)
-        else:
+        elif settings.epochs:
             log.info(
                 "no labels, so no kNN accuracy; a small labelled data.val would give one. Training goes well while "
                 "more and more images are matched to another crop of themselves, and the effective rank stays above 1"

@@ -1,6 +1,5 @@
 """The encoder and the bank with which a new run begins."""
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -38,15 +37,12 @@ def start_from_images(
     """
     if source is None:
         start_stem(extractor, index)
+    elif settings.model.head == "adapter":
+        extractor.network.take_weights(source, str(settings.init_from))
+        fit_adapter(extractor, index, bank, settings)
     else:
-        has_head = extractor.network.take_weights(source, str(settings.init_from))
-        unseen = np.arange(len(index))
-        if settings.model.head == "adapter":
-            ids, embeddings = fit_adapter(extractor, index, settings)
-            bank.absorb(ids, embeddings, torch.ones_like(ids, dtype=torch.bool), mix=1)
-            unseen = np.setdiff1d(unseen, ids.cpu().numpy(), assume_unique=True)
-        elif not has_head:
+        if not extractor.network.take_weights(source, str(settings.init_from)):
             start_head(extractor, index)
-        for ids, vectors in extractor.batches(index, [EMBEDDING], unseen) if len(unseen) else ():
+        for ids, vectors in extractor.batches(index, [EMBEDDING]):
             bank.update(ids, vectors[EMBEDDING], mix=1)
     fit_whitening(extractor, index)

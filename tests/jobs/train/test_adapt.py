@@ -1,6 +1,7 @@
 """`adapt`: the adapter, the tuned layers, and the verdict on both."""
 
 import json
+import logging
 import os
 import signal
 
@@ -12,6 +13,8 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from dist_la import load_encoder
+from dist_la.encoders import extractor
+from dist_la.encoders.encoder import Encoder
 from dist_la.errors import UsageError
 from dist_la.jobs.train import adapter as adapter_training
 from dist_la.jobs.train import verdict
@@ -62,7 +65,7 @@ def test_adapt_tunes_the_last_layers_and_its_adapter_gives_the_features(words, m
     assert series(tmp_path / "run", "losses/aggregation") and not series(tmp_path / "run", "losses/instance")
     assert record(tmp_path / "run")["result"] == {"encoder": "tuned", "step": 4}
 
-    run("embed", tmp_path / "run", f"data={data / 'train'}", f"out={tmp_path / 'vectors'}")
+    run("embed", tmp_path / "run", f"data={data / 'train'}", f"out={tmp_path / 'vectors'}", "precision=fp32")
     found = features(tmp_path / "run", data)
     torch.testing.assert_close(torch.from_numpy(np.load(tmp_path / "vectors/features.npy")), found, atol=1e-3, rtol=0)
     torch.testing.assert_close(found[:, :16] * 3**0.5, features(tmp_path / "run", data, "embedding"))
@@ -85,6 +88,55 @@ def test_with_no_epochs_the_backbone_stays_and_the_bank_holds_all_embeddings(
     assert record(tmp_path)["result"]["encoder"] == "tuned"
 
 
+@pytest.fixture
+def seen(monkeypatch, tmp_path):
+    """The number of views in each batch that enters a network. The cache starts empty."""
+    monkeypatch.setenv("DIST_LA_CACHE", str(tmp_path / "cache"))
+    sizes, normalise = [], Encoder.normalise
+    monkeypatch.setattr(Encoder, "normalise", lambda self, x: sizes.append(len(x)) or normalise(self, x))
+    return sizes
+
+
+def test_adapt_suggest_fit_and_predict_share_one_pass(words, measures, seen, data, tmp_path, caplog):
+    caplog.set_level(logging.INFO, "dist_la")
+    measures += [GOOD] * 4
+    words += [f"data.train={data / 'train'}", "epochs=0", "monitor.images=50"]
+    run(*words, f"out={tmp_path / 'run'}")
+    timed, crops = 1 + 13, 2 * 100
+    assert sum(seen) == timed + crops + 101 and "this will take a minute or less" in caplog.text
+    seen.clear()
+    source = f"data={data / 'train'}"
+    run("suggest", tmp_path / "run", source, "count=3", f"out={tmp_path / 'round'}")
+    run("classifier", "fit", tmp_path / "run", source, f"out={tmp_path / 'sorter'}", "folds=0")
+    run("classifier", "predict", tmp_path / "sorter", source, f"out={tmp_path / 'predicted.csv'}")
+    run("embed", tmp_path / "run", source, f"out={tmp_path / 'vectors'}")
+    assert not seen
+    cached = torch.from_numpy(np.load(tmp_path / "vectors/features.npy"))
+    assert F.cosine_similarity(cached, features(tmp_path / "run", data)).min() > 0.99
+    run(*words, f"out={tmp_path / 'other'}", "seed=1", "model.dim=8")  # another adapter needs no new pass
+    assert sum(seen) == timed + crops
+
+
+def test_the_pass_survives_a_stop(words, seen, data, tmp_path, monkeypatch):
+    def stop_in_the_third_batch(self, x):
+        if seen[-3:] == [0, 10, 10]:
+            os.kill(os.getpid(), signal.SIGINT)
+        return counting(self, x)
+
+    counting, words = Encoder.normalise, [*words, f"data.train={data / 'train'}", "epochs=0", f"out={tmp_path / 'run'}"]
+    monkeypatch.setattr(extractor, "images_at_once", lambda device, size: 10)
+    with monkeypatch.context() as patch, pytest.raises(Stopped):
+        patch.setattr(Encoder, "normalise", stop_in_the_third_batch)
+        patch.setattr(verdict, "crops_matched", lambda features: seen.append(0) or GOOD)  # the pass follows this
+        run(*words)
+    seen.clear()
+    run(*words)
+    resumed = sum(seen)
+    monkeypatch.setenv("DIST_LA_CACHE", str(tmp_path / "empty"))
+    run(*words, f"out={tmp_path / 'afresh'}")
+    assert sum(seen) - resumed == resumed + 20
+
+
 @pytest.mark.parametrize(
     ("found", "result"), [((GOOD, GOOD, BAD), "untuned"), ((GOOD, BAD, BAD), "start"), ((GOOD, BAD, GOOD), "tuned")]
 )
@@ -96,15 +148,17 @@ def test_the_run_stands_for_no_encoder_that_is_worse(words, measures, data, fini
     for name in (tmp_path, tmp_path / "export/model.safetensors"):
         torch.testing.assert_close(features(name, data), wanted, atol=0, rtol=0)
     facts = record(tmp_path)
+    assert facts["measures"].pop("adapter", BAD) == found[1]
     assert (facts["result"]["encoder"], facts["measures"]) == (result, {"before": GOOD, "after": GOOD})
     assert facts["refused"] == (None if result == "tuned" else BAD)
     assert ("did harm, and was undone" in facts["verdict"]) == (result != "tuned")
 
 
 def test_a_stopped_run_ends_like_an_unbroken_one(words, tmp_path, monkeypatch):
+    words += ["adapter.crops=1"]
     run(*words, f"out={tmp_path / 'whole'}")
     with monkeypatch.context() as patch, pytest.raises(Stopped):
-        patch.setattr(adapter_training, "enter_phase", lambda name: os.kill(os.getpid(), signal.SIGUSR1))
+        patch.setattr(adapter_training, "enter_phase", lambda name, unbounded: os.kill(os.getpid(), signal.SIGUSR1))
         run(*words, f"out={tmp_path / 'broken'}")
     for limit in ("max_steps=0", "max_steps=2", "max_steps=null"):
         run(*words, f"out={tmp_path / 'broken'}", limit)
@@ -114,7 +168,7 @@ def test_a_stopped_run_ends_like_an_unbroken_one(words, tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_several_ranks_train_the_same_adapter_and_tune_it(words, tmp_path):
-    words += ["precision=fp32", "checkpoint.keep=2"]
+    words += ["precision=fp32", "checkpoint.keep=2", "adapter.crops=1"]
     run(*words, f"out={tmp_path / 'one'}", "max_steps=0")
     run_on_ranks(2, *words, f"out={tmp_path / 'two'}")
     one, two = (load_encoder(min((tmp_path / name / "checkpoints").iterdir())) for name in ("one", "two"))

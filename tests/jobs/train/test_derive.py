@@ -12,7 +12,8 @@ from dist_la.config.images import ImageSettings
 from dist_la.config.model import ModelSettings
 from dist_la.encoders.encoder import Encoder
 from dist_la.errors import UsageError
-from dist_la.jobs.train.derive import Workload, complete, describe_duration
+from dist_la.jobs.train.derive import Workload, complete
+from dist_la.jobs.train.duration import describe_duration
 from dist_la.jobs.train.fit import check_fit
 from dist_la.jobs.train.monitor import effective_rank
 from dist_la.runtime.world import World
@@ -21,9 +22,9 @@ from tests.jobs.train.test_training import series
 from tests.support import assert_same_checkpoint, run, run_on_ranks, train_words
 
 
-def chosen(recipe, num_images, *words, side=None, ranks=1, device="cpu"):
+def chosen(recipe, num_images, *words, ranks=1, device="cpu"):
     settings = parse("train", recipe, "data.train=x", "out=/nowhere", *words)
-    return complete(settings, Workload(num_images, side, World(0, ranks, torch.device(device))))
+    return complete(settings, Workload(num_images, World(0, ranks, torch.device(device))))
 
 
 @given(
@@ -73,10 +74,11 @@ def transformer(tmp_path_factory):
     return path
 
 
-@pytest.mark.parametrize(("side", "size"), [(32, 96), (100, 112), (3000, 224), (None, 224)])
-def test_adapt_sizes_a_transformer_to_the_images_and_lowers_the_rate(transformer, side, size):
-    found = chosen("adapt", 2000, f"init_from={transformer}", side=side)
+@pytest.mark.parametrize(("device", "size"), [("cpu", 192), ("cuda", 224)])
+def test_adapt_sizes_a_transformer_in_whole_patches_and_lowers_the_rate(transformer, device, size):
+    found = chosen("adapt", 2000, f"init_from={transformer}", "batch_size=64", device=device)
     assert (found.image.size, found.image.framing, found.optimizer.lr) == (size, "whole", 5e-5)
+    assert {"block2", "block3.std", "block6.max"} <= set(found.model.adapter_maps)
 
 
 def test_adapt_crops_only_when_asked(transformer):
@@ -85,11 +87,12 @@ def test_adapt_crops_only_when_asked(transformer):
         assert (image.framing, image.crop_fraction) == ("crop", fraction)
 
 
-def test_adapt_tunes_the_backbone_only_as_far_as_the_budget_allows(transformer):
-    found = [chosen("adapt", count, f"init_from={transformer}") for count in (2000, 50_000, 10**7)]
-    assert found[0].epochs == 4 > found[1].epochs > found[2].epochs == 0
-    assert describe_duration(found[0], 2000, 0.001) == "a minute or less"
-    assert describe_duration(found[2], 10**7, 0.0036) == "about 10 hours"
+def test_adapt_tunes_the_backbone_only_when_asked_and_says_what_that_costs(transformer):
+    plain, tuning = (chosen("adapt", 10**7, f"init_from={transformer}", *words) for words in ([], ["epochs=1"]))
+    assert plain.epochs == plain.adapter.crops == 0
+    assert describe_duration(plain, 2000, 0.001) == "a minute or less"
+    assert describe_duration(plain, 10**7, 0.0036) == "about 10 hours"
+    assert describe_duration(tuning, 10**7, 0.0036) == "about 33 hours"
 
 
 def test_auto_gives_a_transformer_views_that_it_can_take():
