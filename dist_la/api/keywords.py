@@ -468,6 +468,7 @@ class Export(TypedDict, total=False):
     image: _ImageChanges
     out: StrPath
     format: Literal["dist_la", "torchvision", "timm", "onnx"]
+    precision: Literal["fp32", "int8"]
 
 
 class Suggest(TypedDict, total=False):

@@ -2,6 +2,8 @@
 
 import json
 import warnings
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, no_type_check
 
 import onnx
@@ -34,7 +36,9 @@ class _Network(nn.Module):
         return (features,) if self.classifier is None else (features, self.classifier(features).float())
 
 
-def to_onnx(encoder: Encoder, layer: str, classifier: nn.Module | None = None, **metadata: Any) -> bytes:
+def to_onnx(
+    encoder: Encoder, layer: str, classifier: nn.Module | None = None, in_8_bits: bool = False, **metadata: Any
+) -> bytes:
     """The file's content. `classifier` maps the layer's features [B, D] to the probabilities [B, classes]."""
     network, view = _Network(encoder, layer, classifier).eval(), encoder.view
     example = view(Image.new("RGB", (200, 100)), [])[0].shape[:2]
@@ -56,7 +60,7 @@ def to_onnx(encoder: Encoder, layer: str, classifier: nn.Module | None = None, *
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).partition("\n")[0]
         raise UsageError(f"torch cannot write {encoder.model.backbone} as ONNX: {cause}") from None
-    core = program.model_proto
+    core = _quantised(program.model_proto, encoder) if in_8_bits else program.model_proto
     for node in core.graph.node:
         del node.metadata_props[:]  # stack traces, with this machine's paths
     del core.graph.metadata_props[:]
@@ -65,6 +69,25 @@ def to_onnx(encoder: Encoder, layer: str, classifier: nn.Module | None = None, *
     about = {"backbone": encoder.model.backbone, "layer": layer, "image": json.dumps(encoder.image.identity())}
     onnx.helper.set_model_props(model, about | {name: json.dumps(value) for name, value in metadata.items()})
     return bytes(model.SerializeToString())
+
+
+def _quantised(model: onnx.ModelProto, encoder: Encoder) -> onnx.ModelProto:
+    """With the backbone's linear layers in 8 bits. Its weights keep to 7, or CPUs without VNNI would overflow."""
+    from onnxruntime.quantization import quantize_dynamic  # which nothing else needs
+
+    weights = {each.name for each in model.graph.initializer}
+    layers = [
+        node.name
+        for node in model.graph.node
+        if node.op_type == "MatMul" and node.input[1] in weights and "encoder.backbone" in str(node.metadata_props)
+    ]
+    if not layers:
+        raise UsageError(f"{encoder.model.backbone} is no transformer, and gains nothing from precision=int8")
+    del model.graph.value_info[:]  # the quantiser transposes some weights, and infers the shapes again
+    with TemporaryDirectory() as folder:
+        path = Path(folder, "model.onnx")
+        quantize_dynamic(model, path, ["MatMul"], per_channel=True, reduce_range=True, nodes_to_quantize=layers)
+        return onnx.load(path)
 
 
 def view_model(view: CentreCrop | WholeImage, ir_version: int) -> onnx.ModelProto:

@@ -20,12 +20,15 @@ log = logging.getLogger(__name__)
 
 
 def check(settings: ExportSettings, context: Context) -> Encoder | StoredClassifier:
-    out, as_onnx = settings.out, settings.format == "onnx"
+    out, as_onnx, in_8_bits = settings.out, settings.format == "onnx", settings.precision == "int8"
     if out.suffix != (suffix := ".onnx" if as_onnx else ".safetensors"):
         remedy = ", or else add format=onnx" if out.suffix == ".onnx" else ""
         raise UsageError(f"for format={settings.format}, out={out} must end in {suffix}{remedy}")
-    if as_onnx and not (find_spec("onnx") and find_spec("onnxscript")):
-        raise UsageError("format=onnx needs two more packages: pip install onnx onnxscript")
+    if in_8_bits and not as_onnx:
+        raise UsageError("precision=int8 is only for format=onnx")
+    needed = ["onnx", "onnxscript", *["onnxruntime"] * in_8_bits] if as_onnx else []
+    if not all(map(find_spec, needed)):
+        raise UsageError(f"format=onnx needs more packages: pip install {' '.join(needed)}")
     image = settings.image.model_dump(exclude_none=True)
     if StoredClassifier.lies_in(settings.encoder):
         if not as_onnx:
@@ -47,7 +50,7 @@ def run(settings: ExportSettings, context: Context) -> Path:
     enter_phase("exporting", unbounded=True)
     with outputs.writing(settings.out, "export") as aside:
         if isinstance(subject, StoredClassifier) or settings.format == "onnx":
-            about = _write_onnx(subject, aside)
+            about = _write_onnx(subject, aside, settings.precision == "int8")
         elif settings.format == "dist_la":
             subject.save(aside)
             about = "the whole encoder"
@@ -57,7 +60,7 @@ def run(settings: ExportSettings, context: Context) -> Path:
     return settings.out
 
 
-def _write_onnx(subject: Encoder | StoredClassifier, path: Path) -> str:
+def _write_onnx(subject: Encoder | StoredClassifier, path: Path, in_8_bits: bool) -> str:
     """Returns what the file holds, in words."""
     from dist_la.encoders.to_onnx import to_onnx  # its packages are optional
 
@@ -65,13 +68,13 @@ def _write_onnx(subject: Encoder | StoredClassifier, path: Path) -> str:
         encoder, gives = subject.encoder.network, "`features` and `probabilities`, whose `classes` are in its metadata"
         promises = [promise._asdict() for promise in subject.promises]
         path.write_bytes(
-            to_onnx(encoder, subject.layer, subject.as_module(), classes=subject.classes, promises=promises)
+            to_onnx(encoder, subject.layer, subject.as_module(), in_8_bits, classes=subject.classes, promises=promises)
         )
         for label, *_, threshold in subject.promises:
             gives += f". For the promised recall, look at every image whose {label} has {threshold:.3g} or more"
     else:
         encoder, gives = subject, "`features`"
-        path.write_bytes(to_onnx(encoder, POOLED))
+        path.write_bytes(to_onnx(encoder, POOLED, in_8_bits=in_8_bits))
     about = f"it takes `images`, uint8 [batch, height, width, 3], and gives {gives}"
     if ends := encoder.image.value_range:
         about += f". Scale deeper values first, so that {ends[0]:g} becomes 0 and {ends[1]:g} becomes 255"

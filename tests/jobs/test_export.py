@@ -97,7 +97,7 @@ def test_a_backbone_gives_the_same_features_in_its_library_and_here(tmp_path, ba
         ("timm:test_resnet", {"whiten": 0.3}, "whitening"),
         ("timm:test_resnet", {"whiten": 0.3, "features": "joined"}, "head"),
         ("resnet18", {**ADAPTED, "adapter_maps": "conv3,conv4"}, "adapter"),
-        ("timm:test_vit", {**ADAPTED, "adapter_maps": "block2"}, "adapter"),
+        ("timm:test_vit", {**ADAPTED, "adapter_maps": "block2,block3.max,block3.std"}, "adapter"),
     ],
 )
 @torch.no_grad()
@@ -198,7 +198,11 @@ def test_an_onnx_classifier_predicts_as_the_command_does(method, finished_run, d
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("backbone", "maps", "framing"),
-    [("timm:test_vit", "block2", "crop"), ("timm:test_vit", "block2", "whole"), ("resnet18", "conv3", "whole")],
+    [
+        ("timm:test_vit", "block2", "crop"),
+        ("timm:test_vit", "block2,block3.max,block3.std", "whole"),
+        ("resnet18", "conv3", "whole"),
+    ],
 )
 @torch.no_grad()
 def test_an_adapted_encoder_as_onnx(backbone, maps, framing, tmp_path):
@@ -209,3 +213,17 @@ def test_an_adapted_encoder_as_onnx(backbone, maps, framing, tmp_path):
     for each in (picture(0, size=size, noise=80) for size in [(90, 70), (64, 64), (30, 200), (900, 20)]):
         (features,) = onnxruntime.InferenceSession(path).run(None, {"images": np.asarray(each)[None]})
         assert_near(features, encoder(encoder.transform(each)[None]), 5e-3)
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_a_transformer_as_onnx_in_8_bits(tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    saved_encoder(tmp_path, "timm:test_vit", size=64, **ADAPTED, adapter_maps="block2.max")
+    path = run("export", tmp_path, "format=onnx", "precision=int8", f"out={tmp_path}/a.onnx")
+    encoder, image = load_encoder(tmp_path), picture(0, size=(90, 70), noise=80)
+    (features,) = onnxruntime.InferenceSession(path).run(None, {"images": np.asarray(image)[None]})
+    assert (features @ encoder(encoder.transform(image)[None]).numpy().T).item() > 0.99
+    assert path.stat().st_size < 0.7 * sum(each.nbytes for each in encoder.parameters())
+    with pytest.raises(UsageError, match="only for format=onnx"):
+        run("export", tmp_path, "precision=int8", f"out={tmp_path}/a.safetensors")
