@@ -106,7 +106,8 @@ def _clusters_of(source: Rows, count: int, seed: int) -> Tensor:
     (numbers,) = k_means(fitted, count, seed)
     if len(fitted) == source.size:
         return numbers
-    bank, form = MemoryBank(fitted, len(fitted), World(device=fitted.device)), DistanceForm(fitted.mean(dim=0))
+    bank = MemoryBank(fitted, len(fitted), World(device=fitted.device))
+    form = DistanceForm(fitted.mean(dim=0), radius=2)  # a unit row outside the sample may lie anywhere
     centroids = form.centroids(means_of(bank, numbers, count, (seed,)).centroids)
     return torch.cat([among_all(form.points(rows), centroids) for _, rows in blocks(source)])
 
