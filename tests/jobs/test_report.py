@@ -66,11 +66,11 @@ def test_every_figure_is_there_and_names_stay_text(page):
         *("curves", "speed", "phases", "density", "probe-by-layer", "new-classes"),
         *(f"run-1-{name}" for name in ("nearest-rightly", "nearest-wrongly", "map", "clusters")),
         *(f"run-2-{name}" for name in ("tasks", "confusion", "buffer")),
-        *(f"run-3-{name}" for name in ("classes", "confusion")),
+        *(f"run-3-{name}" for name in ("classes", "workload", "confusion")),
     }
     for name in ("run-1-map", "run-2-buffer", "run-3-classes"):
         assert all(label.replace("\x01", "\ufffd") in found[name] for label in NAMES.values())
-    assert html.count("<img") == len(found) and "<b>" not in html and "Left out" not in html
+    assert html.count("<img") == len(found) + 1 and "<b>" not in html and "Left out" not in html
 
 
 def test_the_verdict_comes_first_and_the_timings_last(page):
@@ -87,6 +87,27 @@ def test_the_verdict_comes_first_and_the_timings_last(page):
     assert "{:.1f} ({:.1f} to {:.1f})".format(tested["top1"], *tested["interval"]) in verdict
     assert "linear-layers" in figures(page.parent / "report-figures")["probe-by-layer"]
     assert not re.search(r"la: linear\s", figures(page.parent / "report-figures")["probe-by-layer"])  # a single dot
+
+
+def test_a_classifiers_page_shows_its_mistakes_by_name(page):
+    (mistakes,) = re.findall("<fieldset.*</fieldset>", page.read_text())
+    assert f"{NAMES['blue']}/wrong.jpg" in words(mistakes) and "1 of the 1 mistakes" in mistakes
+    assert "data:image/png" in mistakes and "taken for _é猫" in mistakes
+
+
+def test_a_classifiers_page_has_its_warnings_and_no_forecast_from_suggested_images(data, finished_run, tmp_path):
+    def report():
+        return " ".join(words(dist_la.report(sorter.folder).read_text()).split())
+
+    found = dist_la.suggest(finished_run, data=data / "train", count=12, out=tmp_path / "round")
+    found.labels.write_text("key,label\n" + "".join(f"{row['key']},{row['key'].split('/')[0]}\n" for row in found))
+    sorter = dist_la.Classifier.fit(finished_run, data=f"{found.labels}::{data / 'train'}", out=tmp_path / "sorter")
+    assert "has had no fair test" in (text := report()) and "foretell no accuracy" in text and "100.0" not in text
+
+    (checked := shutil.copytree(data / "val", tmp_path / "checked")).joinpath("green").rename(checked / "lime")
+    tested, text = run("classifier", "eval", sorter.folder, f"data={checked}"), report()
+    assert len(tested["warnings"]) > 1 and all(warning in text for warning in tested["warnings"])
+    assert "No image tests green" in text and "green 0 not tested" in text and "7 of the 7 mistakes" in text
 
 
 def verdict_of(folder, most_images=1000):
@@ -227,8 +248,10 @@ def test_mistakes_are_named(finished_run, tmp_path):
 @pytest.mark.slow
 def test_the_page_in_a_browser(page, browser, tmp_path):
     browser.driver.get(shutil.copy(page, tmp_path / "alone.html").as_uri())  # away from its figures' files
-    widths = browser.js("return [...document.images].map(image => image.naturalWidth && image.width)")
-    assert len(widths) == 15 and min(widths) > 900
+    widths = browser.js(
+        "return [...document.querySelectorAll('.chart img')].map(image => image.naturalWidth && image.width)"
+    )
+    assert len(widths) == 16 and min(widths) > 900
     assert browser.js("return document.documentElement.scrollWidth <= innerWidth")
     assert browser.js("return [document.title, document.querySelector('b, script')]") == ["<b>la, er, sorter", None]
     assert browser.js("return document.querySelector('table').getBoundingClientRect().bottom < innerHeight")

@@ -361,6 +361,20 @@ def test_all_is_in_sight_and_a_tap_enlarges(browser, data, finished_run, tmp_pat
     wait_for(lambda: not page.is_open("enlarging"))
 
 
+def test_a_fair_test_shows_no_opinion_and_a_review_shows_the_present_label(browser, data, sorter, tmp_path):
+    sorter = shutil.copytree(sorter, tmp_path / "sorter")
+    page = Labeller(browser, dist_la.suggest(sorter, data=data / "val", purpose="test", count=3, out=tmp_path / "1"))
+    page.press(ENTER)
+    assert page.answers() == [] and "guess" not in page.text("main") and not page.find("#context").is_displayed()
+
+    tiles = shutil.copytree(data / "train", tmp_path / "tiles")
+    (tiles / "red/000.jpg").rename(tiles / "blue/wrong.jpg")
+    page = Labeller(browser, dist_la.suggest(sorter, data=tiles, purpose="mistakes", count=2, out=tmp_path / "2"), 390)
+    assert (page.text("#key"), page.text("#reason")) == ("blue/wrong.jpg", "Labelled “blue” so far")
+    page.press(ENTER)
+    assert page.answers() == ["blue"]
+
+
 def test_from_the_first_key_to_the_fitted_classifier(browser, data, finished_run, tmp_path, monkeypatch):
     def save_and_run(page):
         page.save().replace(page.found.labels)

@@ -116,7 +116,8 @@ function drawStrip() {
   [...element("strip").children].forEach((button, place) => {
     const [answer, draft] = [work.answers[place], tidy(work.drafts[place])];
     const state = draft ? "typed" : answer === OPEN ? "" : answer === SKIPPED ? "skipped" : "labelled";
-    const [className, text] = [place === position ? `${state} current` : state, draft ? `${draft}…` : answer || state];
+    const className = place === position ? `${state} current` : state;
+    const text = draft ? `${draft}…` : answer || state;
     if (button.className !== className) button.className = className;
     if (button.title !== text) button.title = button.lastChild.textContent = text;
   });
