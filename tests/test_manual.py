@@ -44,7 +44,6 @@ def test_the_analysts_route(tmp_path, monkeypatch):
     """The README has the start of the walk-through's commands. Tuning is cut short."""
     monkeypatch.chdir(tmp_path)
     write_tiles(tmp_path / "tiles")
-    write_tree(tmp_path / "checked", THREE, seed=1)
     commands = route(ROOT / "docs/labelling.md", "train")
     assert all(words in commands for words in route(PAGES[0], "train"))
     for words in commands:

@@ -36,7 +36,9 @@ def check(settings: ExportSettings, context: Context) -> Encoder | StoredClassif
         if image:
             raise UsageError("a classifier keeps the preprocessing that it was fitted with, so leave out `image`")
         outputs.check(out, "export")
-        return StoredClassifier.open(settings.encoder)
+        if (classifier := StoredClassifier.open(settings.encoder)).promises and in_8_bits:
+            raise UsageError(f"{settings.encoder} promises a recall that 8-bit weights may break. Leave out precision")
+        return classifier
     outputs.check(out, "export", inputs=filter(None, [locate(settings.encoder).weights]))
     encoder = load_encoder(settings.encoder, image)
     encoder.check_size(encoder.image.size)

@@ -12,6 +12,7 @@ from dist_la.encoders.saved import SavedEncoder
 from dist_la.errors import UsageError
 from dist_la.jobs.classifier.inputs import DistinctImages, sample_unlabelled
 from dist_la.jobs.classifier.learning import Change, with_examples_replaced
+from dist_la.jobs.classifier.shares import remarks_on_rare_classes
 from dist_la.models.backbone import POOLED
 from dist_la.runtime.context import Context
 from dist_la.storage import outputs
@@ -52,7 +53,7 @@ def run(settings: FitSettings, context: Context) -> Change:
         rounds = Rounds.around([out], settings.data.source)
         classifier = with_examples_replaced(empty, examples, True, settings.folds, settings.seed, unlabelled, rounds)
         classifier.save(with_encoder=True)
-    return Change.to(classifier, given.remarks())
+    return Change.to(classifier, [*given.remarks(), *remarks_on_rare_classes(classifier.estimator)])
 
 
 def _examples_to_replace(out: Path) -> KnownExamples:

@@ -10,11 +10,13 @@ from collections import Counter
 import numpy as np
 
 from dist_la.classifiers.estimators import MeanClassifier
+from dist_la.data.labels.class_names import some
 from dist_la.jobs.classifier.inputs import UnlabelledSample
 from dist_la.stored.classifier import StoredClassifier
 
 FEW_EXAMPLES = 10
 EM_STEPS = 50
+RARE = 1 / 20  # of the largest share. A class of few examples is then seldom predicted.
 HALF_TRUSTED = 6  # with this many examples a class, the estimate and the labels count alike
 
 
@@ -32,6 +34,18 @@ def shares_from_labels(old: StoredClassifier, labels: np.ndarray) -> dict[str, f
             if after[name] > FEW_EXAMPLES:
                 shares[name] = after[name] * images_per_example
     return shares
+
+
+def remarks_on_rare_classes(estimator: MeanClassifier) -> list[str]:
+    """Counts cannot tell a rare class from one with few labels, and a larger share would be false of a rare one."""
+    shares, counts = estimator.shares or {}, dict(zip(estimator.classes_.tolist(), estimator.counts_, strict=True))
+    least = RARE * max(shares.values(), default=0)
+    rare = [name for name, share in shares.items() if share < least and counts[name] <= FEW_EXAMPLES]
+    remark = (
+        f"The classifier takes {some(rare)} for rare, and will seldom predict that. If only the labels are few, "
+        "`remove` such a class and `add` it by itself. `classifier calibrate` sets all shares from a random sample."
+    )
+    return [remark] if rare else []
 
 
 def shares_from_unlabelled(estimator: MeanClassifier, sample: UnlabelledSample) -> dict[str, float]:

@@ -97,6 +97,8 @@ def run(settings: SuggestSettings, context: Context) -> Suggestions:
     if pictures.index is None:
         log.warning("the page will have no pictures. Say where the images lie: pictures=FOLDER")
     rounds = Rounds.around([settings.out, *([classifier.folder] if classifier else [])], settings.data.source)
+    if classifier and classifier.correction:
+        rounds.append(Round("test", classifier.correction.sample.digests))
     for features in _portions(settings, space, data):
         enter_phase("choosing images", unbounded=True)
         digests, is_seen = identities(features), np.array([key in seen.keys for key in features.keys], bool)

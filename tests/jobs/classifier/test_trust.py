@@ -12,6 +12,7 @@ from PIL import Image
 import dist_la
 from dist_la.classifiers.scores import NO_FORECAST
 from dist_la.errors import UsageError
+from dist_la.jobs.suggest import purposes
 from dist_la.stored.classifier import StoredClassifier
 from tests.support import picture, run
 
@@ -141,6 +142,7 @@ def test_a_change_calibrates_again_unless_the_sample_is_spoilt(sorter, cells, ca
     (second,) = sorter.add(data=labelled(cells, "odd.csv", lambda n: n % 10 == 1), folds=0).promises
     assert second["threshold"] != first["threshold"] and sorter.calibrate(data=sample).promises == [second]
     assert len([*sorter.folder.glob("examples-*.npy")]) == 2
+    assert all(int(row["key"][-5]) % 2 for row in dist_la.suggest(sorter, data="tiles", count=9, out="round"))
 
     spare = dist_la.Classifier.load(shutil.copytree(sorter.folder, "spare"))
     assert not spare.add([picture(1)], label="other", folds=0).promises and "classes have changed" in caplog.text
@@ -220,6 +222,21 @@ def test_find_needs_no_example_of_any_other_class(data, finished_run, tmp_path):
             dist_la.suggest(encoder, data=images, out=tmp_path / "other", **settings)
 
 
+def test_fit_says_when_few_labels_make_a_class_rare(finished_run, cells, tmp_path):
+    whole = labelled(cells, "few.csv", lambda n: n < 2 or n >= 60)
+    for source, is_said in ((whole, True), (cells / "shown", False)):
+        fitted = run("classifier", "fit", finished_run, f"data={source}", f"out={tmp_path / str(is_said)}", "folds=0")
+        assert ("takes faulty for rare" in fitted.summary) == is_said
+
+
+def test_rounds_look_for_doubt_where_the_small_class_is_missed(sorter, cells):
+    sorter.add(data=labelled(cells, "third.csv", lambda n: n % 3 == 0), folds=0)
+    stored = StoredClassifier.open(sorter.folder)
+    x = stored.prepared(np.load(cells / "vectors/features.npy"))
+    doubted = np.argsort(purposes._doubts(stored, x).margins)[:20]
+    assert 0.01 < np.median(stored.probabilities(x[doubted])[:, 0]) < 0.1
+
+
 @pytest.mark.slow
 def test_the_onnx_file_keeps_the_promise(sorter, cells):
     import onnxruntime
@@ -233,3 +250,5 @@ def test_the_onnx_file_keeps_the_promise(sorter, cells):
     np.testing.assert_allclose(probabilities.max(1), found.probabilities[:, 0], atol=1e-3)
     is_shown = (found.classes[:, 0] == "faulty") | (found.doubt == "may be faulty")
     assert ((probabilities[:, 0] >= promise["threshold"]) == is_shown).all() and 0 < is_shown.mean() < 1
+    with pytest.raises(UsageError, match="promises a recall"):
+        dist_la.export(sorter, format="onnx", precision="int8", out="small.onnx")
