@@ -16,7 +16,7 @@ from dist_la.errors import UsageError
 from dist_la.jobs.report import job, samples
 from dist_la.jobs.report.density import measure_density
 from dist_la.jobs.report.pictures import class_map, cluster_images, nearest_images
-from dist_la.jobs.report.records import Records
+from dist_la.jobs.report.records import Records, curves, stages
 from dist_la.jobs.report.verdict import of_training
 from dist_la.pages.page import Page
 from dist_la.storage.run_folder import RunFolder
@@ -137,7 +137,8 @@ def test_before_is_the_encoder_that_the_run_began_with(own_run, finished_run, tm
 
 
 @pytest.mark.parametrize(
-    ("kept", "sentence"), [("untuned", "training did no harm. Whether"), ("start", "training did not improve")]
+    ("kept", "sentence"),
+    [("untuned", "the result is no worse than the start. Whether"), ("start", "training did not improve")],
 )
 def test_without_labels_the_verdict_is_one_plain_sentence(own_run, kept, sentence):
     measures = {when: {"crops_among_nearest_1_percent": 20} for when in ("before", "after")}
@@ -149,6 +150,35 @@ def test_without_labels_the_verdict_is_one_plain_sentence(own_run, kept, sentenc
 def test_the_vote_of_a_random_bank_is_not_drawn_as_the_untrained_networks_accuracy(finished_run):
     series = Records("a", RunFolder(finished_run)).series
     assert series["features/view_agreement"][0, 0] == 0 and series["knn/top1"][0, 0] >= 1
+
+
+def test_an_adapted_runs_curves_begin_at_its_start_with_or_without_tuning(data, finished_run, tmp_path):
+    def drawn():
+        (chart,) = stages([Records("a", folder)])
+        (axes,) = chart.figure.axes
+        return dict(zip([each.get_text() for each in axes.get_xticklabels()], axes.lines[0].get_ydata(), strict=True))
+
+    folder, name = RunFolder(tmp_path / "run"), "crops_among_nearest_1_percent"
+    run(
+        "train",
+        "adapt",
+        f"data={data / 'train'}",
+        f"init_from={finished_run}",
+        f"out={folder.path}",
+        "adapter.epochs=1",
+    )
+    html = dist_la.report(folder.path).read_text()
+    before, after = (folder.read_record()["measures"][when][name] for when in ("before", "after"))
+    assert drawn() == {"start": before, "adapter": after} and f"{before:.1f} {after:.1f} " in " ".join(
+        words(html).split()
+    )
+    assert "adapter only" in html and "Left out" not in html and not [*curves([Records("a", folder)])]
+
+    measures = {when: {name: value} for when, value in (("before", 20), ("adapter", 50), ("after", 49))}
+    folder.update(measures=measures, result={"encoder": "tuned", "step": 5})
+    assert [*drawn().items()] == [("start", 20), ("adapter", 50), ("tuned", 49)]
+    folder.update(result={"encoder": "untuned", "step": 0}, refused={name: 5})
+    assert drawn()["undone"] == 5 and "did harm, and was undone" in verdict_of(folder.path, 0)
 
 
 def test_the_groups_cover_all_images(finished_run):

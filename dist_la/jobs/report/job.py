@@ -80,7 +80,7 @@ def run(settings: ReportSettings, context: Context) -> Path:
             page.add_section(f"The classes of {name}", classifier.details(found, prefixes[name]))
         page.add_section("Evaluations", records.evaluations(runs))
         page.add_section("Density", density(samples, [run.name for run in runs]))
-        page.add_section("Training", [*records.overview(runs), *records.curves(runs)])
+        page.add_section("Training", [*records.overview(runs), *records.stages(runs), *records.curves(runs)])
         page.add_section("Time", records.timings(runs))
     _store_figures(_figures_folder(out), page.figures)
     page.write(out, "report")

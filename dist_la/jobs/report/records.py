@@ -10,6 +10,7 @@ import numpy as np
 
 from dist_la.config import read_yaml
 from dist_la.jobs.report.drawing import COLOURS, add_legend, panels, shortened, stroke
+from dist_la.measures.crops import RECORDED_SHARES
 from dist_la.pages.page import Block, Chart, Table
 from dist_la.storage.metrics import read_metrics
 from dist_la.storage.results import in_words, results_of
@@ -24,7 +25,7 @@ _CURVES = {
     "losses/aggregation": "LA's part of the loss",
     "knn/top1": "quick kNN estimate (%)",
     "features/effective_rank": "effective rank",
-    "features/view_agreement": "parts matched (%)",
+    "features/view_agreement": "parts matched exactly (%)",
     "neighbours/close": "close neighbours",
     "lr": "learning rate",
 }
@@ -66,6 +67,10 @@ class Records:
         return self.folder.kind == "online"
 
     @property
+    def has_adapter(self) -> bool:
+        return bool(self.facts) and self.config["model"].get("head") == "adapter"
+
+    @property
     def steps(self) -> str:
         """How far it has come, in words."""
         return f"{int(self.series['step'][-1, 1]) if self.series else 0:,} of {self.facts['last_step']:,}"
@@ -76,9 +81,23 @@ def overview(runs: list[Records]) -> Iterator[Block]:
     for run in (run for run in runs if run.facts):
         config, hardware = run.config, run.facts["hardware"]
         images, machine = f"{run.facts['data']['images']:,}", f"{hardware['ranks']} × {hardware['device']}"
-        rows.append([run.name, config["method"].upper(), config["model"]["backbone"], images, run.steps, machine])
+        steps = "adapter only" if run.has_adapter and not run.facts["last_step"] else run.steps
+        rows.append([run.name, config["method"].upper(), config["model"]["backbone"], images, steps, machine])
     if rows:
         yield Table(["Run", "Method", "Backbone", "Images", "Steps", "Hardware"], rows)
+
+
+def stages(runs: list[Records]) -> Iterator[Block]:
+    """The whole of an adapted run, whose other curves begin only once its adapter is trained."""
+    lines, measure = {}, next(iter(RECORDED_SHARES))
+    for run in (run for run in runs if run.has_adapter and "result" in run.facts):
+        measures, kept = run.facts["measures"], run.facts["result"]["encoder"]
+        last = {"tuned": measures["after"]} if kept == "tuned" else {"undone": run.facts.get("refused")}
+        adapter = measures["after"] if kept == "untuned" else measures.get("adapter")
+        found = {"start": measures["before"], "adapter": adapter, **last}
+        lines[run.name] = {stage: each[measure] for stage, each in found.items() if each and measure in each}
+    caption = "After each stage, how often two parts of an image are among the most alike 1%. This needs no labels."
+    yield from _lines("stages", lines, "stage", "parts found alike (%)", caption)
 
 
 def curves(runs: list[Records]) -> Iterator[Block]:
@@ -90,6 +109,8 @@ def curves(runs: list[Records]) -> Iterator[Block]:
         "knn/top1": " The kNN estimate uses the embedding of the moment, so it differs from the tests above.",
     }
     caption = "Figures during the training."
+    if any(run.has_adapter for run in runs):
+        caption += " For an adapted run they show only the tuning: epoch 0 already has all that the adapter gained."
     caption += "".join(remark for name, remark in remarks.items() if any(name in run.series for run in runs))
     yield from _over_epochs("curves", _CURVES | others, runs, caption)
 
@@ -179,8 +200,8 @@ def _lines(
     """Lines over a shared axis of names. One that would be a single dot is in the table already."""
     if not (lines := {title: line for title, line in lines.items() if len(line) > 1}):
         return
-    # Numbers by size, then feature maps, then what comes last in a network or a list.
-    last = ("pooled", "embedding", "all")
+    # Numbers by size, then feature maps, then what comes last in a network, a list or a run.
+    last = ("pooled", "embedding", "all", "adapter", "tuned", "undone")
     ticks = sorted(
         {x for line in lines.values() for x in line}, key=lambda x: (x in last and last.index(x) + 1, len(x), x)
     )

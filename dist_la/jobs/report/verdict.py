@@ -82,6 +82,8 @@ def _state(run: Records) -> Iterator[Block]:
         yield Headline(f"{run.name} has not finished. It is at step {run.steps}.", alarm=True)
     if _kept_its_start(run):
         yield Headline(f"{run.name}: training did not improve the encoder, so the run kept the one that it began with.")
+    elif run.facts.get("refused"):
+        yield Headline(f"{run.name}: the last stage of training did harm, and was undone.")
 
 
 def _kept_its_start(run: Records) -> bool:
@@ -106,8 +108,12 @@ def _in_plain_words(run: Records, before: _Scores, after: _Scores) -> str:
     low, high = accuracy_interval(old.value, new.num_images or 1)
     how = "better" if new.value > high else "less well" if new.value < low else "no better"
     # A run with a `result` keeps an encoder only if it is no worse than the start.
-    found = "training did no harm" if "result" in run.facts else f"the encoder tells images apart {how} than at first"
-    return f"{found}. Whether it helps with your classes shows only with labels, which data.val= gives the report."
+    found = (
+        "the result is no worse than the start"
+        if "result" in run.facts
+        else f"the encoder tells images apart {how} than at first"
+    )
+    return f"{found}. Whether it helps with your classes shows only with labels: report again with data.val=FOLDER."
 
 
 def _table(run: Records, before: _Scores, after: _Scores) -> Table:
