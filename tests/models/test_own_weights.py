@@ -270,11 +270,12 @@ def test_what_does_not_fit_is_named(network, change, message, tmp_path):
         ("a.pth", "name the network: FILE::torchvision"),
         ("a.pth::resnet18", "say whose network"),
         ("b.pth::timm:test_resnet", "no file"),
-        ("a.pth::torchvision:resnet19", "Some that can: resnet"),
+        ("sound.pth::torchvision:resnet19", "Some that can: resnet"),
         ("a.pth::timm:test_resnet", "not a file of weights"),
     ],
 )
 def test_a_wrong_name_says_what_is_needed(name, message, tmp_path):
     (tmp_path / "a.pth").write_text("<html>an error page</html>")
+    torch.save({"conv1.weight": torch.zeros(1)}, tmp_path / "sound.pth")
     with pytest.raises(UsageError, match=message):
         load_encoder(tmp_path / name)

@@ -26,4 +26,5 @@ def bare_loop(settings, encoder, num_images, world, aggregating, timed=lambda ph
     if aggregating:
         counts = settings.clustering.cluster_counts(num_images) * settings.clustering.repeats
         state.labels = torch.randint(min(counts), (num_rows, len(counts)), dtype=torch.int32, device=world.device).T
-    return Loop(settings, state, Context(world), None, mock.Mock(timed=timed), mock.Mock(is_writing=False))
+    journal = mock.Mock(timed=mock.Mock(side_effect=timed))
+    return Loop(settings, state, Context(world), None, journal, mock.Mock(is_writing=False))
