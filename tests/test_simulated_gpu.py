@@ -1,6 +1,7 @@
 """Every command on simulated GPUs, on one rank and on two. `tests/simulated_gpu.py` says what that can show."""
 
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -23,14 +24,15 @@ def uses_of_commands(data, folder):
     """For each command, the words of its runs. They run in this order, and use what the earlier ones have written."""
     shards, val, trained, classifier = data / "shards", f"data={data / 'val'}", folder / "run", folder / "classifier"
     paper = train_words(shards, trained, f"data.val={data / 'val'}", "epochs=2", "ir.loss=nce", "data.workers=1")
-    sampled = ["la.loss=neighbours", "la.views=all", "la.search_share=0.5", "clustering.backend=sharded"]
+    sampled = ["la.loss=neighbours", "la.views=all", "la.search_share=0.5", "batch_size=56"]
+    sharded = ["clustering.backend=sharded", "clustering.warm_start=true", "clustering.num_clusters=30"]
     adapter = ["model.hidden=16", "model.dim=16", "adapter.epochs=1", "epochs=1", "batch_size=52"]
     vit = ["model.backbone=timm:test_vit", "image.size=32", "augment.size=32", "monitor.images=0", "max_steps=2"]
     uses = [
         ["pack", data / "val", folder / "packed"],
         [*paper, "max_steps=7"],
         paper,  # which resumes
-        train_words(shards, folder / "muon", *sampled, "batch_size=56", "clustering.warm_start=true", recipe="cifar10"),
+        train_words(shards, folder / "muon", *sampled, *sharded, recipe="cifar10"),
         train_words(shards, folder / "large", *ALL_AT_ONCE, "batch_size=56", "sync_batchnorm=true", "max_steps=2"),
         [word for word in train_words(shards, folder / "vit", *vit, "optimizer.kind=adamw") if "widths" not in word],
         ["train", "auto", f"data={shards}", f"out={folder / 'auto'}", *TINY, "model.backbone=small", "max_steps=1"],
@@ -50,13 +52,13 @@ def uses_of_commands(data, folder):
         ["export", trained, f"out={folder / 'encoder.safetensors'}"],
         ["classifier", "fit", trained, val, f"out={classifier}", "folds=2"],
         ["classifier", "fit", trained, f"data={folder / 'features'}", f"out={folder / 'lmnn'}", "method=lmnn"],
-        ["classifier", "calibrate", classifier, f"data={shards}", "recall=red:0.8"],
-        ["classifier", "eval", classifier, f"data={shards}"],
         ["suggest", classifier, f"data={shards}", "purpose=mistakes", "count=2", f"out={folder / 'review'}"],
         ["suggest", classifier, f"data={shards}", "purpose=find", "label=red", "count=2", f"out={folder / 'more'}"],
         ["suggest", trained, val, "count=4", "ignore_labels=true", f"out={folder / 'first'}"],
         ["suggest", classifier, f"data={shards}", "count=4", "ignore_labels=true", f"out={folder / 'second'}"],
         ["suggest", classifier, f"data={shards}", "purpose=test", "count=2", f"out={folder / 'check'}"],
+        ["classifier", "calibrate", classifier, f"data={shards}", "recall=red:0.8"],
+        ["classifier", "eval", classifier, f"data={shards}"],
         ["classifier", "remove", classifier, "classes=red"],
         ["classifier", "add", classifier, f"data={shards}", "folds=2"],
         ["classifier", "predict", classifier, val, f"out={folder / 'predicted.csv'}"],
@@ -89,26 +91,50 @@ def shorten_the_demo():
     verbs.train = lambda *args, **keywords: train(*args, **keywords, **short, batch_size=50)
 
 
-def run_all(uses, size, caches):
+def run_all(uses, size, caches, limits):
     shorten_the_demo()
+    for name, value in limits.items():
+        mock.patch(f"dist_la.{name}", value).start()
+    on_gpu = set()
     with simulated_gpus(size) as node:
         for name, words in uses:
             os.environ["DIST_LA_CACHE"] = str(caches / name)  # or most would find their features cached
             before = node.num_operations
             run(*words)
-            assert (node.num_operations > before + 20) != (name in WITHOUT_GPU), words
+            if node.num_operations > before + 20:  # a few go into trying the GPU
+                on_gpu.add(name)
+    assert on_gpu == {name for name, _ in uses} - WITHOUT_GPU
+
+
+def run_on_simulated_gpus(size, names, data, folder, limits):
+    write_voc(folder / "voc")
+    (folder / "profile.yaml").write_text("gpus_per_node: 2\ntasks_per_node: 2\n")
+    uses = [(name, words) for name, words in uses_of_commands(data, folder) if name in names]
+    with Ranks(size, run_all, uses, size, folder / "caches", limits) as ranks:
+        ranks.results(timeout=600)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("size", [1, 2])
 def test_every_command_runs_on_simulated_gpus(data, tmp_path, size):
-    write_voc(tmp_path / "voc")
-    (tmp_path / "profile.yaml").write_text("gpus_per_node: 2\ntasks_per_node: 2\n")
-    uses = [
-        (name, words) for name, words in uses_of_commands(data, tmp_path) if size == 1 or COMMANDS[name].distributed
-    ]
-    with Ranks(size, run_all, uses, size, tmp_path / "caches") as ranks:
-        ranks.results(timeout=600)
+    names = [name for name, command in COMMANDS.items() if size == 1 or command.distributed]
+    run_on_simulated_gpus(size, names, data, tmp_path, {})
+
+
+@pytest.mark.slow
+def test_the_branches_for_large_sets_run_on_a_simulated_gpu(data, tmp_path):
+    """The limits from which a set counts as large are lowered, since the test above stays under all of them."""
+    limits = {
+        "bank.lloyd.NEARBY": 1,
+        "bank.lloyd.FURTHER": 1,
+        "features.kmeans._MOST_SEEDED": 0,
+        "features.nearest._MOST_EXACT_PAIRS": 0,
+        "features.of_images._MOST_BYTES_IN_MEMORY": 0,
+        "jobs.clusters._FITTED_ROWS": 0,
+        "jobs.clusters._FITTED_PER_CLUSTER": 10,
+        "jobs.neighbours._MOST_EMBEDDED": 0,
+    }
+    run_on_simulated_gpus(1, ["train", "embed", "neighbours", "clusters", "duplicates"], data, tmp_path, limits)
 
 
 def test_the_simulation_catches_a_fault_that_is_planted_in_training(data, tmp_path, monkeypatch):
