@@ -8,8 +8,8 @@ predict`, and a program answers `suggest` with each image's true class. The peer
 with random images and logistic regression on the class token.
 
 Time: the route runs once on the training images with an empty cache, against the peer's fp32 pass over a sample.
-Accuracy: each draw hides a random fifth of the training images from both sides. The peer tunes its scaling and its
-penalty on the first draw's fifth, for every number of labels, and those labels are not counted against it.
+Accuracy: each draw hides a random fifth of the training images from both sides. The peer tunes its scaling, penalty
+and class weights on the first draw's fifth, for every number of labels, and those labels are not counted against it.
 
 The work folder keeps the run, the features and the results, and a second call does only what is missing.
 """
@@ -23,6 +23,7 @@ import sys
 import tempfile
 import time
 import warnings
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -151,12 +152,12 @@ def measure_peer(train, test, num_draws, work, bf16):
     )
     y, (pools, held_out) = classes_of(keys_in(train)), draw_pools(len(x), num_draws)
 
-    def regression(rows, scaling, penalty):
-        model = LogisticRegression(C=penalty, max_iter=200, class_weight="balanced")
+    def regression(rows, scaling, penalty, weights):
+        model = LogisticRegression(C=penalty, max_iter=200, class_weight=weights)
         return make_pipeline(*SCALINGS[scaling](), model).fit(x[rows], y[rows])
 
     def scores(tuning_rows, draws):
-        options = [(scaling, penalty) for scaling in SCALINGS for penalty in PENALTIES]
+        options = product(SCALINGS, PENALTIES, ("balanced", None))
         best = max(options, key=lambda option: regression(tuning_rows, *option).score(x[held_out], y[held_out]))
         return [accuracy(regression(rows, *best).predict(test_x), keys_in(test)) for rows in draws]
 
