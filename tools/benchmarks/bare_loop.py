@@ -15,7 +15,7 @@ from dist_la.runtime.context import Context
 
 def settings_of(recipe, changes, num_images, world):
     _, settings = arguments.parse(["train", recipe, "data.train=nowhere", "out=nowhere", *changes])
-    return complete(settings, Workload(num_images, None, world)) if settings.derive else settings
+    return complete(settings, Workload(num_images, world)) if settings.derive else settings
 
 
 def bare_loop(settings, encoder, num_images, world, aggregating, timed=lambda phase: contextlib.nullcontext()):
