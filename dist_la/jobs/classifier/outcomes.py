@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from dist_la.classifiers.rows import rows_by_class
 from dist_la.classifiers.scores import accuracy_figures, accuracy_in_words
 from dist_la.config.classifier import MIN_PROBABILITY
 from dist_la.data.labels.class_names import some
@@ -81,8 +82,8 @@ class Outcomes:
         found = []
         if self._is_off(np.ones(len(self.labels), bool), _TOLERATED):
             found.append(f"The probabilities are off: the likeliest class {self.in_words()}.")
-        names = np.unique(self.predicted).tolist()
-        if off := [name for name in names if self._is_off(self.predicted == name, _TOLERATED_IN_A_CLASS)]:
+        names, codes = np.unique(self.predicted, return_inverse=True)
+        if off := names[[self._is_off(rows, _TOLERATED_IN_A_CLASS) for rows in rows_by_class(codes)]].tolist():
             first = f"Where it is predicted, {off[0]} {self.in_words(self.predicted == off[0])}."
             found.append(f"The probabilities of {some(off)} are off. {first}")
         return [*found, "`classifier calibrate` on a random sample mends the probabilities."] if found else []
