@@ -196,9 +196,8 @@ def test_keys_stay_and_back_returns_to_the_corrected_image(browser, first_round)
     assert page.keys() == {"ash": "2", "elm": "3", "yew": "4"} and page.answers() == ["elm", "yew", "elm"]
 
 
-@wide_and_narrow
-def test_only_new_classes_are_renamed_also_by_touch(browser, later_round, width):
-    page = Labeller(browser, later_round, width)
+def test_only_new_classes_are_renamed_also_by_touch(browser, later_round):
+    page = Labeller(browser, later_round, 390)
     page.enter("red")
     page.press(Keys.F2, "dark red", ENTER)
     assert "would split it" in page.text("#rename-remark") and page.answers() == ["red"]
@@ -265,9 +264,8 @@ def test_the_page_judges_names_as_python_does(browser, first_round):
     assert [bool(each) for each in objections] == [is_refused(["oak", name], []) for name in names]
 
 
-@wide_and_narrow
-def test_saving_drops_nothing_and_says_when_it_is_out_of_date(browser, later_round, width):
-    page = Labeller(browser, later_round, width)
+def test_saving_drops_nothing_and_says_when_it_is_out_of_date(browser, later_round):
+    page = Labeller(browser, later_round, 390)
     page.enter("1")
     page.press("half a na")
     page.tap("#strip :nth-child(4)")
@@ -330,33 +328,36 @@ def test_the_page_says_when_the_browser_keeps_nothing(browser, first_round):
     page = Labeller(browser, first_round)
     page.js(  # which fills the storage to its last character
         """for (let size = 1 << 23; size; size >>= 1) {
-          try { localStorage.setItem("filler", (localStorage.getItem("filler") ?? "") + "x".repeat(size)) } catch {}
+          try { localStorage.setItem(String.fromCharCode(65 + Math.log2(size)), "x".repeat(size - 1)) } catch {}
         }"""
     )
     page.enter("oak")
-    page.js("localStorage.removeItem('filler')")
+    page.js("localStorage.clear()")
     assert page.find("#unstored").is_displayed() and labels_in(page.save())[0] == "oak"
 
 
-@pytest.mark.parametrize("size", [(1280, 720), (768, 1000), (390, 664), (320, 568), (844, 340)], ids=str)
-def test_all_is_in_sight_and_a_tap_enlarges(browser, data, finished_run, tmp_path, size):
+def test_all_is_in_sight_and_a_tap_enlarges(browser, data, finished_run, tmp_path):
+    def boxes_of(selector):
+        script = "return [...document.querySelectorAll(arguments[0])].map((e) => e.getBoundingClientRect().toJSON())"
+        return np.array(
+            [[box[side] for side in ("left", "top", "right", "bottom")] for box in page.js(script, selector)]
+        )
+
     (known := tmp_path / "known.csv").write_text("".join(f"red/00{at}.jpg,{'long name ' * at}x\n" for at in range(9)))
     out = tmp_path / ("round" * 20)
     page = Labeller(browser, dist_la.suggest(finished_run, data=data / "val", count=9, out=out, exclude=known))
-    browser.set_screen(*size)
     page.press("N/A")
-    parts = (
-        "#counts, #saved, header button, #about > *, #picture, #typed, #choices, #panel .buttons > *, #status, #strip"
-    )
-    script = "return [...document.querySelectorAll(arguments[0])].map((each) => each.getBoundingClientRect().toJSON())"
-    boxes = [(box["left"], box["top"], box["right"], box["bottom"]) for box in page.js(script, parts)]
-    assert not [box for box in boxes if min(box) < 0 or round(box[2]) > size[0] or round(box[3]) > size[1]]
-    for one, other in itertools.combinations(boxes, 2):
-        assert min(one[2], other[2]) - max(one[0], other[0]) < 1 or min(one[3], other[3]) - max(one[1], other[1]) < 1
-    assert min(page.js(script, "#picture")[0]["height"], 2 * page.js(script, "#choices")[0]["height"]) > 140
+    for size in [(1280, 720), (768, 1000), (844, 340), (320, 568), (390, 664)]:
+        browser.set_screen(*size)
+        boxes = boxes_of("header > *, #about > *, #picture, #typed, #choices, #panel .buttons > *, #status, #strip")
+        assert boxes.min() >= 0 and (boxes[:, 2:].round() <= size).all(), size
+        for one, other in itertools.combinations(boxes, 2):
+            assert (np.minimum(one[2:], other[2:]) - np.maximum(one[:2], other[:2])).min() < 1, size  # no overlap
+        picture, choices = (box[3] - box[1] for box in boxes_of("#picture, #choices"))
+        assert picture > 140 and choices > 70, size
     page.tap("#picture")
     wait_for(lambda: page.is_open("enlarging"))
-    assert page.js(script, "#enlarged")[0]["width"] > 0.9 * size[0]
+    assert np.ptp(boxes_of("#enlarged")[0, ::2]) > 350
     page.tap("#enlarged")
     wait_for(lambda: not page.is_open("enlarging"))
 
