@@ -37,6 +37,8 @@ def uses_of_commands(data, folder):
         [word for word in train_words(shards, folder / "vit", *vit, "optimizer.kind=adamw") if "widths" not in word],
         ["train", "auto", f"data={shards}", f"out={folder / 'auto'}", *TINY, "model.backbone=small", "max_steps=1"],
         ["train", "adapt", f"data={shards}", f"init_from={trained}", f"out={folder / 'adapted'}", *adapter],
+        ["train", "tune", f"data={shards}", f"init_from={trained}", f"out={folder / 'tuned'}", "epochs=2"],
+        ["eval", "knn", folder / "tuned"],
         ["eval", "knn", trained],
         ["eval", "knn", trained, "recipe=paper"],
         ["eval", "knn", trained, val, f"out={folder / 'one set'}"],

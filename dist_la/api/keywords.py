@@ -12,6 +12,7 @@ class _TrainingData(TypedDict, total=False):
     image_column: StrPath | None
     key_column: StrPath | None
     label_column: StrPath | None
+    with_unlisted: bool
     trust_labels: bool
     cache_dir: StrPath | None
     cache_gb: float
@@ -114,6 +115,15 @@ class _SecondViewSettings(TypedDict, total=False):
     temperature: float
 
 
+class _LabelSettings(TypedDict, total=False):
+    enabled: bool
+    held_out: float
+    unlabelled: float
+    confidence: float
+    contrast_weight: float
+    temperature: float
+
+
 class _LayerwiseOptimizerSettings(TypedDict, total=False):
     kind: Literal["sgd", "adamw", "muon"]
     lr: float
@@ -167,6 +177,7 @@ class _LabelledData(TypedDict, total=False):
     image_column: StrPath | None
     key_column: StrPath | None
     label_column: StrPath | None
+    with_unlisted: bool
     trust_labels: bool
     cache_dir: StrPath | None
     cache_gb: float
@@ -235,6 +246,7 @@ class _SourceSettings(TypedDict, total=False):
     image_column: StrPath | None
     key_column: StrPath | None
     label_column: StrPath | None
+    with_unlisted: bool
     trust_labels: bool
     cache_dir: StrPath | None
     cache_gb: float
@@ -295,6 +307,7 @@ class _OnlineData(TypedDict, total=False):
     image_column: StrPath | None
     key_column: StrPath | None
     label_column: StrPath | None
+    with_unlisted: bool
     trust_labels: bool
     cache_dir: StrPath | None
     cache_gb: float
@@ -317,6 +330,7 @@ class _MovedData(TypedDict, total=False):
     image_column: StrPath | None
     key_column: StrPath | None
     label_column: StrPath | None
+    with_unlisted: bool
     trust_labels: bool
     cache_dir: StrPath | None
     cache_gb: float
@@ -335,6 +349,7 @@ class _GivenOrTrainingData(TypedDict, total=False):
     image_column: StrPath | None
     key_column: StrPath | None
     label_column: StrPath | None
+    with_unlisted: bool
     trust_labels: bool
     cache_dir: StrPath | None
     cache_gb: float
@@ -352,6 +367,7 @@ class Pack(TypedDict, total=False):
     image_column: StrPath | None
     key_column: StrPath | None
     label_column: StrPath | None
+    with_unlisted: bool
     trust_labels: bool
     cache_dir: StrPath | None
     cache_gb: float
@@ -385,7 +401,8 @@ class Train(TypedDict, total=False):
     init_from: StrPath | None
     tuned_share: float
     keep_best: bool
-    derive: Literal["auto", "adapt"] | None
+    baseline: StrPath | None
+    derive: Literal["auto", "adapt", "tune"] | None
     data: StrPath | Iterable[object] | _TrainingData
     image: _ImageSettings
     augment: _AugmentSettings
@@ -396,6 +413,7 @@ class Train(TypedDict, total=False):
     la: _AggregationSettings
     clustering: _ClusteringSettings
     second_view: _SecondViewSettings
+    labels: _LabelSettings
     optimizer: _LayerwiseOptimizerSettings
     schedule: _ScheduleSettings
     checkpoint: _SavingSettings
@@ -413,6 +431,7 @@ class Eval(TypedDict, total=False):
     out: StrPath | None
     recipe: StrPath | None
     data: StrPath | Iterable[object] | _LabelledData | _VocData
+    beside: StrPath | Sequence[StrPath]
     layer: StrPath
     k: int | Sequence[int]
     temperature: float

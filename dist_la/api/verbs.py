@@ -33,7 +33,7 @@ def pack(data: StrPath | Iterable[Any], out: StrPath, **settings: Unpack[keyword
 def train(recipe: StrPath, views: ViewFunction | None = None, **settings: Unpack[keywords.Train]) -> RunFolder:
     """Learn an encoder without labels, or resume doing so. The run that is returned stands wherever an encoder does.
 
-    `recipe` is a name such as "adapt" or "auto", or a YAML file. Ctrl-C saves the run and raises `Stopped`.
+    `recipe` is a name such as "adapt", "tune" or "auto", or a YAML file. Ctrl-C saves the run and raises `Stopped`.
     `views` turns a Pillow image into one random view, an image or an array, in place of all that `augment` does.
     """
     with called_by(replace(current_caller(), views=views)):

@@ -23,6 +23,8 @@ class ReadingSettings(Settings):
     """The column of a list that names the images, if several do: its heading, or its number counted from 1."""
     label_column: Column | None = None
     """The column of a list or a Parquet file that holds the labels: its heading, or in a list its number from 1."""
+    with_unlisted: bool = False
+    """For `LIST::IMAGES`, also take the images that the list does not name, as unlabelled ones."""
     trust_labels: bool = False
     """Accept class names that look like mistakes, such as `train` beside `val`, or `River` beside `river`."""
     cache_dir: Location | None = None

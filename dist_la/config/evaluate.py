@@ -53,6 +53,8 @@ class LabelledData(StreamSettings):
 
 class LabelledSettings(EvalSettings):
     data: LabelledData
+    beside: Many[str] = ()
+    """Encoders that this result will be compared with. Images that they were tuned on are not tested either."""
 
     @model_validator(mode="after")
     def _shuffles_only_to_train(self) -> Self:
@@ -62,7 +64,8 @@ class LabelledSettings(EvalSettings):
 
     def protocol(self) -> dict[str, Any]:
         """Without `data`: a result knows its sets by their fingerprints, whatever settings opened them."""
-        return {name: value for name, value in super().protocol().items() if name not in ("data", "batch_size")}
+        left_out = {"data", "batch_size"} if self.beside else {"data", "batch_size", "beside"}
+        return {name: value for name, value in super().protocol().items() if name not in left_out}
 
 
 class LayerSettings(LabelledSettings):

@@ -86,6 +86,21 @@ class SecondViewSettings(Settings):
     """The temperature of the contrast between views (τ)."""
 
 
+class LabelSettings(Settings):
+    enabled: bool = False
+    """Learn from the labels of `data.train`: they name the close neighbours, in place of a clustering."""
+    held_out: float = Field(0.1, ge=0, le=0.5)
+    """About this share of the labelled images is not trained on, so that it can judge the result."""
+    unlabelled: NonNegativeFloat = 1.0
+    """The most unlabelled images to train on for each labelled one. They are a fixed random sample."""
+    confidence: Share = 0.95
+    """An unlabelled image becomes a close neighbour of a class's images when that class is more probable than this."""
+    contrast_weight: NonNegativeFloat = 1.0
+    """The weight of the supervised contrastive loss (SupCon) among a step's labelled images. 0 leaves it out."""
+    temperature: Temperature = 0.1
+    """The temperature of SupCon, and of the classes' probabilities for an unlabelled image."""
+
+
 class SavingSettings(CheckpointSettings):
     background: bool | None = None
     """Write checkpoints while training goes on. By default that is done on GPUs, and not on the CPU."""

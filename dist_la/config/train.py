@@ -16,6 +16,7 @@ from dist_la.config.method import (
     BankSettings,
     ClusteringSettings,
     InstanceSettings,
+    LabelSettings,
     MonitorSettings,
     SavingSettings,
     SecondViewSettings,
@@ -53,7 +54,7 @@ class ChainedEvaluations(Settings):
 
 class TrainingData(StreamSettings):
     train: Source
-    """The images to learn from. Their labels, if any, only serve the kNN accuracy."""
+    """The images to learn from. Without `labels.enabled`, their labels only serve the kNN accuracy."""
     val: Source | None = None
     """Labelled images to measure kNN accuracy on."""
     gallery: Source | None = None
@@ -102,11 +103,13 @@ class TrainSettings(JobSettings):
     tuned_share: float = Field(1.0, gt=0, le=1)
     """The share of the backbone's layers that is trained, counted from its output. The others stay as they are."""
     keep_best: bool = False
-    """Compare the trained encoder with `init_from`, without labels. If training did harm, the run and its export
-    give the encoder from before it."""
-    derive: Literal["auto", "adapt"] | None = None
-    """Choose the settings that are not given from the images and the hardware: `auto` to train from scratch, and
-    `adapt` to fit a pretrained encoder to the images."""
+    """Compare the trained encoder with `init_from`. The run and its export give the earlier one if training did
+    harm, or under `labels.enabled` unless held-out labels show a gain."""
+    baseline: str | None = None
+    """The encoder that `tune` has to beat, and gives otherwise, if that is not `init_from`."""
+    derive: Literal["auto", "adapt", "tune"] | None = None
+    """Choose the settings that are not given from the images and the hardware: `auto` to train from scratch,
+    `adapt` to fit a pretrained encoder to the images, and `tune` to teach one their labels."""
     data: TrainingData
     image: ImageSettings
     augment: AugmentSettings
@@ -117,6 +120,7 @@ class TrainSettings(JobSettings):
     la: AggregationSettings
     clustering: ClusteringSettings
     second_view: SecondViewSettings
+    labels: LabelSettings
     optimizer: LayerwiseOptimizerSettings
     schedule: ScheduleSettings
     checkpoint: SavingSettings

@@ -124,7 +124,7 @@ def open_index(
     if found.inner_folder:
         index = _inner_folder(index, found.inner_folder)
     if found.list_file:
-        index, doubt, trusted = _apply_list(index, found.list_file), None, False
+        index, doubt, trusted = _apply_list(index, found.list_file, reading.with_unlisted), None, False
     trusted = trusted or reading.trust_labels
     labels, classes, problem = believed_labels(index.labels, index.classes, index.label_problem, doubt, trusted)
     fingerprint = fingerprint_of([index.fingerprint]) if problem or classes != index.classes else index.fingerprint
@@ -186,11 +186,14 @@ def _inner_folder(index: Index, folder: str) -> Index:
     return index.rearranged(np.array(ids), keys, [key.partition("/")[0] if "/" in key else None for key in keys])
 
 
-def _apply_list(index: Index, list_file: ListFile) -> Index:
+def _apply_list(index: Index, list_file: ListFile, with_unlisted: bool) -> Index:
     """The listed images with the list's labels, in the order of storage. Those that the source lacks come last."""
     listed, ids = list_file.find_in(index.keys(), index.source.rpartition("::")[2])
-    order = np.argsort(np.where(ids == ABSENT, len(index), ids), kind="stable").tolist()
     keys, names = list(listed.labels), list(listed.labels.values())
+    if with_unlisted:
+        others = np.setdiff1d(np.arange(len(index)), ids)
+        ids, keys, names = np.append(ids, others), [*keys, *map(index.key, others)], names + [None] * len(others)
+    order = np.argsort(np.where(ids == ABSENT, len(index), ids), kind="stable").tolist()
     chosen = index.rearranged(ids[order], [keys[row] for row in order], [names[row] for row in order])
     return replace(chosen, label_problem=listed.problem)
 

@@ -28,6 +28,8 @@ from dist_la.storage.checkpoints import Part
 
 BACKBONE = "backbone"  # the backbone's pooled vector, with no whitening or adapter
 SUMMARY = "summary"  # what `Encoder.summarise` gives. It is cached, and is no layer for users.
+TUNED_ON = "tuned_on"  # among the weights of an encoder that has learned labels: its record (see `measures.tuned`)
+NOT_TUNED = torch.zeros(0, dtype=torch.uint8)
 _STATISTICS = {  # of a feature map [B, C, H, W], by the end of its name in `model.adapter_maps`
     "": partial(torch.mean, dim=(2, 3)),
     "max": partial(torch.amax, dim=(2, 3)),
@@ -90,6 +92,7 @@ class Encoder(nn.Module):
         super().__init__()
         self.model, self.image = model, image
         self.step: int | None = None  # of training, if known
+        self.tuned_on = NOT_TUNED  # no buffer, since it stays on the host and has any length
         self.backbone = build_backbone(model, image.size, pretrained)
         self.head = build_head(model, self.backbone.num_features)
         whitened = model.whiten and model.features != "adapted"  # an adapter does its own whitening
@@ -100,6 +103,15 @@ class Encoder(nn.Module):
         self._read = [name.partition(".")[::2] for name in model.adapter_maps if model.features == "adapted"]
         self._maps = {name for name, _ in self._read}
         self.adapter = self._build_adapter() if model.features == "adapted" else None
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if len(self.tuned_on):
+            destination[prefix + TUNED_ON] = self.tuned_on
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        self.tuned_on = state_dict.pop(prefix + TUNED_ON, NOT_TUNED).cpu().clone()
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
     def _build_adapter(self) -> Adapter:
         model, known = self.model, self.backbone.map_names()
@@ -244,6 +256,7 @@ class Encoder(nn.Module):
             self.backbone.load_state_dict(old.backbone.state_dict())
         except RuntimeError:
             raise misfit from None
+        self.tuned_on = old.tuned_on
         if fits := all(getattr(old.model, key) == getattr(self.model, key) for key in ("head", "hidden", "dim")):
             self.head.load_state_dict(old.head.state_dict())
         return fits

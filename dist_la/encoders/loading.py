@@ -2,18 +2,20 @@
 
 import logging
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import safetensors
 import torch
 from torch import Tensor
 
 from dist_la.config import build
 from dist_la.config.images import ImageSettings, changed_image
 from dist_la.config.model import TIMM, TORCHVISION, ModelSettings
-from dist_la.encoders.encoder import Encoder, digest_of_weights, settings_in
+from dist_la.encoders.encoder import NOT_TUNED, TUNED_ON, Encoder, digest_of_weights, settings_in
 from dist_la.encoders.saved import SavedEncoder
 from dist_la.errors import UsageError
 from dist_la.models import from_timm, from_torchvision
@@ -110,11 +112,20 @@ def open_encoder(
             # The file is mapped, and a run on another node may delete it before the network is built.
             tensors = {key: tensor.clone() for key, tensor in tensors.items()}
             make = partial(_from_export, origin.weights, tensors, about, image)
-            digest = digest_of_weights(tensors, model)
-            return SavedEncoder(model, settings, about["step"], world.device, digest, make, tensors), origin
+            digest, tuned_on = digest_of_weights(tensors, model), tensors.get(TUNED_ON, NOT_TUNED)
+            return SavedEncoder(model, settings, about["step"], world.device, digest, make, tensors, tuned_on), origin
     encoder = SavedEncoder.of(_load(str(name), origin, image), world.device)
     encoder.network.check_size(encoder.image.size)
     return encoder, origin
+
+
+def tuned_images_of(name: str | Path | None) -> Tensor:
+    """The `tuned_on` of the encoder with this name, if there is one. Its weights are not loaded."""
+    if name and (path := locate(name).weights):
+        with suppress(safetensors.SafetensorError), safetensors.safe_open(path, "pt") as file:  # else not our file
+            for key in {TUNED_ON, OWN_KEYS + TUNED_ON}.intersection(file.keys()):
+                return file.get_tensor(key).clone()
+    return NOT_TUNED
 
 
 def _as_embedded(name: str, image: Mapping[str, Any], fingerprint: str, device: torch.device) -> SavedEncoder:
@@ -149,7 +160,7 @@ def _with_own_weights(name: str, path: Path, image: Mapping[str, Any]) -> Encode
         image, heads = ImageSettings().model_dump(include={"mean", "std"}) | dict(image), 12
     encoder = _named_network(name, image, pretrained=False, attention_heads=heads)
     load_own_weights(encoder.backbone, weights, path, name)
-    used = encoder.image
+    encoder.tuned_on, used = weights.get(OWN_KEYS + TUNED_ON, NOT_TUNED), encoder.image
     log.info("images are prepared with image.size=%d, image.mean=%s and image.std=%s", used.size, used.mean, used.std)
     return encoder
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dist_la.config.images import ImageSettings
 from dist_la.config.model import ModelSettings
-from dist_la.encoders.encoder import Encoder, description_of, vector_layers
+from dist_la.encoders.encoder import NOT_TUNED, Encoder, description_of, vector_layers
 from dist_la.runtime.hardware import plain_arithmetic
 from dist_la.storage import files
 
@@ -26,12 +26,14 @@ class SavedEncoder:
     _fingerprint: str
     _build: Callable[[], Encoder]
     _tensors: Mapping[str, Tensor] | None = field(default=None, repr=False)  # the weights, if they are at hand
+    tuned_on: Tensor = field(default=NOT_TUNED, repr=False)  # as `Encoder.tuned_on`
     _network: Encoder | None = field(default=None, repr=False)
 
     @classmethod
     def of(cls, network: Encoder, device: torch.device) -> "SavedEncoder":
         """For a network that had to be built to learn these facts."""
-        return cls(network.model, network.image, network.step, device, network.fingerprint(), lambda: network)
+        facts = network.model, network.image, network.step, device, network.fingerprint()
+        return cls(*facts, lambda: network, tuned_on=network.tuned_on)
 
     @property
     def network(self) -> Encoder:

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from dist_la.config.commands import ExportSettings
-from dist_la.encoders.encoder import Encoder
+from dist_la.encoders.encoder import TUNED_ON, Encoder
 from dist_la.encoders.loading import OWN_KEYS, load_encoder, locate
 from dist_la.errors import UsageError
 from dist_la.models.backbone import POOLED
@@ -101,7 +101,7 @@ def _write_for_library(encoder: Encoder, library: str, path: Path) -> str:
         options=creation_options(encoder.backbone, encoder.image) | variant_options(encoder.model),
     )
     about = f"{library}'s {name} without its classifier, so load it with strict=False"
-    if parts := sorted({key.partition(".")[0] for key in own}):
+    if parts := sorted({key.partition(".")[0] for key in own} - {TUNED_ON}):
         about += (
             f". That network alone does not give this encoder's features: they also need its {' and '.join(parts)}, "
             f"which the file holds under {OWN_KEYS}* (docs/export.md has the lines)"

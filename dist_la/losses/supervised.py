@@ -1,7 +1,10 @@
-"""The supervised contrastive loss (Khosla et al., 2020), as Supervised Contrastive Replay uses it."""
+"""The supervised contrastive loss (Khosla et al., 2020), with autograd for one process, and for a sharded step."""
 
 import torch
 from torch import Tensor
+
+from dist_la.bank.queries import Queries
+from dist_la.losses.terms import Terms
 
 
 def supervised_contrast(embeddings: Tensor, labels: Tensor, temperature: float) -> Tensor:
@@ -17,3 +20,22 @@ def supervised_contrast(embeddings: Tensor, labels: Tensor, temperature: float) 
     counts = positive.sum(dim=1)
     by_anchor = -log_chance.where(positive, 0).sum(dim=1) / counts.clamp(min=1)
     return by_anchor.sum() / (counts > 0).sum().clamp(min=1)
+
+
+def class_contrast(queries: Queries, classes: Tensor, temperature: float) -> Terms:
+    """That loss for each view in `queries`, whose images have the `classes` [B]. It is 0 without a positive.
+
+    Images with a negative class take no part. A rank scores only its own views, but its gradients reach all ranks'.
+    """
+    vectors, mine = queries.vectors, queries.mine  # [V, B, D]
+    own, has_class = vectors[:, mine], (classes >= 0) & (queries.weights != 0)
+    places = torch.arange(vectors.shape[0] * vectors.shape[1], device=vectors.device).view(vectors.shape[:2])
+    others = (places[:, mine, None, None] != places) & has_class & has_class[mine, None, None]  # [V, b, V, B]
+    positive = (others & (classes[mine, None, None] == classes)).flatten(2).to(vectors.dtype)
+    targets = positive / positive.sum(dim=2, keepdim=True).clamp(min=1)
+    scores = torch.einsum("vbd,wcd->vbwc", own / temperature, vectors).masked_fill_(~others, -1e4)
+    log_chance = scores.flatten(2).log_softmax(dim=2)
+    slopes = log_chance.exp() * targets.sum(dim=2, keepdim=True) - targets
+    slopes = (slopes * (queries.weights[mine, None] / temperature)).view(scores.shape)
+    as_anchor, as_other = torch.einsum("vbwc,wcd->vbd", slopes, vectors), torch.einsum("vbwc,vbd->wcd", slopes, own)
+    return Terms(queries.spread_out(-(targets * log_chance).sum(dim=2)), as_other + queries.spread_out(as_anchor))

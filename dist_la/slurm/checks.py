@@ -40,7 +40,7 @@ def check_job(job: Job, settings: Settings, profile: Profile) -> Any:
     with suppress(NotIndexedYet), without_indexing_remote():
         return module_of(job).check(settings, Context(queued_for=ranks))
     log.info("`%s` will index its remote source, and make the checks that need the images, when it starts", job.name)
-    for name in (getattr(settings, key, None) for key in ("encoder", "init_from")):
+    for name in (getattr(settings, key, None) for key in ("encoder", "init_from", "baseline")):
         if isinstance(name, str):
             load_encoder(name)  # a compute node may not be able to download it
     return None

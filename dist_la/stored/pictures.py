@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
+from torch import Tensor
 
 from dist_la.data.digests import NO_DIGEST, content_digests
 from dist_la.data.index import Index
@@ -14,6 +15,8 @@ from dist_la.data.pictures import Pictures
 from dist_la.encoders.extractor import Extractor
 from dist_la.errors import UsageError
 from dist_la.measures.copies import Evidence, spread_chains
+from dist_la.measures.tuned import among_tuned
+from dist_la.runtime.watchdog import enter_phase
 from dist_la.runtime.world import World
 from dist_la.stored.given_data import Data, features_of
 
@@ -47,6 +50,29 @@ def evidence_about(data: Data, pictures: Pictures, ids: np.ndarray, world: World
         return Evidence.of(pictures.take(ids), world)
     sketches = Evidence.of(pictures.take(ids), world).sketches if data.sketches is None else data.sketches[ids]
     return Evidence(data.digests[ids], sketches, None, pictures.take(ids))
+
+
+def labels_to_test(labels: np.ndarray, data: Data, pictures: Pictures, tuned_on: Tensor, world: World) -> np.ndarray:
+    """The `labels` [N] of `data`, less those of the images in the record `tuned_on` and of their copies.
+
+    Every rank calls this.
+    """
+    if not len(tuned_on):
+        return labels
+    ids, labels = np.flatnonzero(labels != UNLABELLED), labels.copy()
+    evidence = evidence_about(data, pictures, ids, world)
+    enter_phase("looking for copies", unbounded=True)
+    is_tuned = world.broadcast_object(among_tuned(tuned_on, evidence) if world.is_main else None)
+    if is_tuned.any():
+        log.info("not testing on %d images of %s whose labels tuning has used", is_tuned.sum(), data.source)
+    labels[ids[is_tuned]] = UNLABELLED
+    return labels
+
+
+def require_test_images(labels: np.ndarray, data: Data) -> None:
+    """Refuse a set of which `labels_to_test` has left nothing."""
+    if (labels == UNLABELLED).all():
+        raise UsageError(f"tuning has used every labelled image of {data.source}, so none is left to test on")
 
 
 def chains_of_labelled(extractor: Extractor, sets: Sequence[Data], layer: str) -> list[np.ndarray]:

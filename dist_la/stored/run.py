@@ -12,6 +12,8 @@ from torch import Tensor
 
 from dist_la.config.data import MovedData
 from dist_la.data.index import Index, open_index
+from dist_la.data.labels.matching import labels_like
+from dist_la.data.pictures import Pictures
 from dist_la.encoders.encoder import Encoder
 from dist_la.encoders.extractor import Extractor
 from dist_la.encoders.loading import Origin, load_encoder, locate
@@ -19,6 +21,7 @@ from dist_la.errors import UsageError
 from dist_la.runtime.world import World
 from dist_la.storage import files
 from dist_la.storage.checkpoints import STATE, list_checkpoints, require_sound
+from dist_la.stored.pictures import labels_to_test, require_test_images
 from dist_la.stored.run_data import RunData, choose_gallery
 
 _WINDOW = 1 << 16  # rows of a bank's file that are mapped into memory at a time
@@ -76,6 +79,14 @@ class StoredRun:
         """The images that vote in kNN, as during training."""
         return choose_gallery(self.train, self.val, self._open_optional("gallery"))
 
+    def labels_to_test(self, index: Index) -> np.ndarray:
+        """[N] positions in the classes of `labelled`. Images that the encoder was tuned on have none."""
+        assert self.labelled
+        pictures = Pictures(index, np.arange(len(index)), self.encoder.image)
+        labels = labels_to_test(labels_like(index, self.labelled), index, pictures, self.encoder.tuned_on, self.world)
+        require_test_images(labels, index)
+        return labels
+
     @cached_property
     def _own(self) -> RunData:
         return RunData(self.origin)
@@ -84,6 +95,11 @@ class StoredRun:
         if not (source := getattr(self.data, name) or self._own.source(name)):
             return None
         return open_index(source, reading=self._own.reading(self.data, is_own=bool(self._own.stored.get(name))))
+
+    @property
+    def learns_labels(self) -> bool:
+        """If so, its bank has rows for only some of its images, and is of no use outside training."""
+        return bool(self.state["settings"].get("labels", {}).get("enabled"))
 
     @property
     def has_bank(self) -> bool:
@@ -115,7 +131,8 @@ class StoredRun:
 
     @cached_property
     def _bank_files(self) -> list[Path]:
-        return sorted(self.checkpoint.glob("bank-*.safetensors")) if self.origin.checkpoint else []
+        is_whole = self.origin.checkpoint and not self.learns_labels
+        return sorted(self.checkpoint.glob("bank-*.safetensors")) if is_whole else []
 
     @property
     def _has_seen_every_image(self) -> bool:

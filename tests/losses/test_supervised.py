@@ -1,10 +1,12 @@
 import math
+from itertools import pairwise
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-from dist_la.losses.supervised import supervised_contrast
+from dist_la.bank.queries import Queries
+from dist_la.losses.supervised import class_contrast, supervised_contrast
 
 
 def as_loops(z, labels, temperature):
@@ -31,3 +33,21 @@ def test_without_any_positive_there_is_no_loss_and_no_gradient(size):
     z = F.normalize(torch.randn(size, 5)).requires_grad_()
     loss = supervised_contrast(z, torch.arange(size), 0.1)
     assert loss == 0 and not torch.autograd.grad(loss, z)[0].any()
+
+
+@pytest.mark.parametrize("num_views", [1, 2])
+@pytest.mark.parametrize("bounds", [(0, 9), (0, 2, 2, 9)], ids=["one rank", "three ranks"])
+def test_the_ranks_parts_add_up_to_the_formula_over_the_real_labelled_images(num_views, bounds, device):
+    torch.manual_seed(0)
+    classes, weights = torch.tensor([0, 1, -1, 0, 1, 2, -1, 0, 1]), torch.tensor([1.0] * 8 + [0])
+    z = F.normalize(torch.randn(num_views, 9, 5, dtype=torch.float64), dim=2).requires_grad_()
+    counted = (classes >= 0) & (weights > 0)
+    num_anchors = 6 * num_views - (num_views == 1)  # a single view of class 2 has no positive
+    plain = num_anchors * as_loops(z[:, counted].flatten(0, 1), classes[counted].repeat(num_views), 0.1)
+
+    given = [each.to(device) for each in (z.detach().float(), torch.arange(9), weights)]
+    ranks = [Queries(*given, slice(*ends), None, None) for ends in pairwise(bounds)]
+    parts = [class_contrast(queries, classes.to(device), 0.1) for queries in ranks]
+    assert math.isclose(sum(part.values.sum() for part in parts).item(), plain.item(), rel_tol=1e-5)
+    gradient = sum(part.gradients for part in parts).cpu().double()
+    torch.testing.assert_close(gradient, torch.autograd.grad(plain, z)[0], atol=1e-4, rtol=1e-4)

@@ -145,7 +145,7 @@ def measure_ours(encoder, train, test, num_draws, scratch):
     return found | {"all": [score(train, scratch / "all")]}
 
 
-def measure_peer(train, test, num_draws, work, bf16):
+def measure_peer(train, test, num_draws, work, bf16, per_class=PER_CLASS):
     """As `measure_ours`."""
     x, test_x = (
         peer_features(*each, bf16) for each in ((train, work / "peer-train.npz"), (test, work / "peer-test.npz"))
@@ -161,7 +161,7 @@ def measure_peer(train, test, num_draws, work, bf16):
         best = max(options, key=lambda option: regression(tuning_rows, *option).score(x[held_out], y[held_out]))
         return [accuracy(regression(rows, *best).predict(test_x), keys_in(test)) for rows in draws]
 
-    drawn = {each: [pool[: each * len(set(y))] for pool in pools] for each in PER_CLASS}
+    drawn = {each: [pool[: each * len(set(y))] for pool in pools] for each in per_class}
     return {each: scores(draws[0], draws) for each, draws in drawn.items()} | {"all": scores(pools[0], [slice(None)])}
 
 

@@ -64,7 +64,9 @@ class Resolved:
 def resolve(source: str, reading: ReadingSettings) -> Resolved:
     """List the source and look at each shard, without reading any."""
     listed, images = list_and_images(source)
-    if listed:
+    if listed and reading.with_unlisted and LIST_ROOT in source:
+        found = replace(_resolve_images(images), list_file=read_list(listed, reading))
+    elif listed:
         found = _resolve_list(read_list(listed, reading), images, names_folder=LIST_ROOT in source)
     elif isinstance(first := (found := _resolve_images(images)).shards[0], Folder):
         labels, doubt, used = labels_in_folder(first, found.other_files, reading)

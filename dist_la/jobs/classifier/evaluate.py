@@ -41,7 +41,7 @@ class Evaluation(dict[str, Any]):
     mistakes: the 60 most confident. `mistakes_file` lists all `num_mistakes`.
     unknown_classes: those of the images that the classifier lacks. Their images count as mistakes.
     untested: the classifier's classes that have no image here.
-    left_out: how many images were `examples`, `copies`, `contradicted`, `unreadable` or `suggested`.
+    left_out: how many images were `examples`, `tuned` on, `copies`, `contradicted`, `unreadable` or `suggested`.
     suggested: how many of the tested images were chosen for learning. With any, the figures are no forecast.
     warnings: sentences on what limits the figures.
     """

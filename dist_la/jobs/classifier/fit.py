@@ -1,5 +1,6 @@
 """`dist-la classifier fit`: make a classifier's folder from labelled images."""
 
+import shlex
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,7 @@ from dist_la.classifiers.estimators import build_estimator, refuse_unused
 from dist_la.config.classifier import FitSettings
 from dist_la.data.labels.matching import require_classes
 from dist_la.encoders.extractor import Extractor
+from dist_la.encoders.loading import locate
 from dist_la.encoders.saved import SavedEncoder
 from dist_la.errors import UsageError
 from dist_la.jobs.classifier.inputs import DistinctImages, sample_unlabelled
@@ -21,6 +23,8 @@ from dist_la.stored.examples import KnownExamples
 from dist_la.stored.feature_folder import StoredFeatures
 from dist_la.stored.given_data import Data, encoder_for, features_of, open_data
 from dist_la.stored.rounds import Rounds
+
+_LABELS_TO_TUNE, _LABELS_PER_CLASS_TO_TUNE = 200, 20
 
 
 def check(settings: FitSettings, context: Context) -> tuple[SavedEncoder, Data, str]:
@@ -53,7 +57,20 @@ def run(settings: FitSettings, context: Context) -> Change:
         rounds = Rounds.around([out], settings.data.source)
         classifier = with_examples_replaced(empty, examples, True, settings.folds, settings.seed, unlabelled, rounds)
         classifier.save(with_encoder=True)
-    return Change.to(classifier, [*given.remarks(), *remarks_on_rare_classes(classifier.estimator)])
+    remarks = [*given.remarks(), *remarks_on_rare_classes(classifier.estimator)]
+    return Change.to(classifier, [*remarks, *_advice_to_tune(settings, classifier, data)])
+
+
+def _advice_to_tune(settings: FitSettings, classifier: StoredClassifier, data: Data) -> list[str]:
+    """A sentence if there are enough labels for `tune`, unless that has been tried or has nothing to gain."""
+    count, origin = len(classifier.examples), locate(settings.encoder)
+    was_tried = len(classifier.encoder.tuned_on) or (origin.run and "held_out" in origin.run.read_record())
+    is_perfect = classifier.cross_validation and not classifier.cross_validation["confusions"]
+    if count < max(_LABELS_TO_TUNE, _LABELS_PER_CLASS_TO_TUNE * len(classifier.classes)) or was_tried or is_perfect:
+        return []
+    source = "IMAGES" if isinstance(data, StoredFeatures) else data.source
+    command = shlex.join(["dist-la", "train", "tune", f"data={source}", f"baseline={settings.encoder}", "out=RUN"])
+    return [f"With {count:,} labels, tuning is worth a try, above all for small details: `{command}`."]
 
 
 def _examples_to_replace(out: Path) -> KnownExamples:

@@ -12,6 +12,8 @@ from dist_la.errors import UsageError
 from dist_la.features.of_images import Features
 from dist_la.jobs.classifier.inputs import DistinctImages
 from dist_la.jobs.classifier.learning import counted
+from dist_la.measures.copies import Evidence
+from dist_la.measures.tuned import among_tuned
 from dist_la.runtime.world import World
 from dist_la.stored.classifier import StoredClassifier
 from dist_la.stored.examples import LabelledImages
@@ -20,6 +22,7 @@ from dist_la.stored.rounds import Rounds, fair_part
 
 _REASONS = {
     "examples": "that the classifier has learned from",
+    "tuned": "that the encoder was tuned on",
     "copies": "that repeat another",
     "contradicted": "whose copies have other labels",
     "unreadable": "that cannot be read",
@@ -54,6 +57,8 @@ class HeldOut:
         given = DistinctImages.of(extractor, data, found, classifier)
         known, repeated = np.isin(given.images.groups, given.example_groups), np.ones(len(given.positions), bool)
         repeated[np.unique(given.images.groups, return_index=True)[1]] = False
+        evidence = Evidence(given.images.digests, given.images.sketches)
+        num_examples, known = int(known.sum()), known | among_tuned(classifier.encoder.tuned_on, evidence)
         if known.all():
             raise UsageError(
                 f"{folder} has learned from every labelled image of {data.source}, so they cannot test it. "
@@ -63,7 +68,8 @@ class HeldOut:
         is_chosen = rounds.chose(new.digests) & ~rounds.drew(new.digests)
         images = new if (fair := fair_part(new.labels, is_chosen)) is None else new.select(fair)
         copies = given.copies + int((repeated & ~known).sum())
-        counts = int(known.sum()), copies, given.contradicted, len(found.unreadable), len(new.x) - len(images.x)
+        counts = [num_examples, int(known.sum()) - num_examples, copies, given.contradicted, len(found.unreadable)]
+        counts.append(len(new.x) - len(images.x))
         warnings = []
         if rounds.drew(given.images.digests).all() and (gaps := (data.labels == UNLABELLED).sum() + known.sum()):
             warnings.append(

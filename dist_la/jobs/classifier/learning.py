@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from sklearn.base import clone
+from torch import Tensor
 
 from dist_la.classifiers.estimators import MeanClassifier
 from dist_la.classifiers.options import refit_is_due
@@ -16,6 +17,7 @@ from dist_la.errors import UsageError
 from dist_la.jobs.classifier.correcting import corrected_again
 from dist_la.jobs.classifier.inputs import UnlabelledSample
 from dist_la.jobs.classifier.shares import shares_from_labels, shares_from_unlabelled
+from dist_la.measures.tuned import among_tuned
 from dist_la.runtime.watchdog import enter_phase
 from dist_la.stored.classifier import StoredClassifier
 from dist_la.stored.examples import KnownExamples
@@ -47,6 +49,8 @@ class Change:
             lines.append(NO_FORECAST)
         if checked["untested_suggested"]:
             lines.append(f"Not tested: {counted(checked['untested_suggested'], 'image')} that `suggest` chose.")
+        if checked.get("untested_tuned"):
+            lines.append(f"Not tested: {counted(checked['untested_tuned'], 'image')} that the encoder was tuned on.")
         if checked["copies"]:
             lines.append(f"{checked['copies']:,} images are so like another that only one of them was tested.")
         return "\n".join([*lines, self.summary])
@@ -84,7 +88,8 @@ def with_examples_replaced(
         start.model_ = start.model_.with_classes(start.classes_, emptied)
         wanted = examples.select(arrived | np.isin(examples.labels, emptied))
     rounds = rounds or Rounds()
-    estimator, checked = _add_and_validate(start.set_params(shares=shares), wanted, folds, seed, unlabelled, rounds)
+    start.set_params(shares=shares)
+    estimator, checked = _add_and_validate(start, wanted, folds, seed, unlabelled, rounds, old.encoder.tuned_on)
     rounds.keep_in(old.folder, examples.digests)
     new = replace(old, estimator=estimator, examples=examples, changes=changes, cross_validation=checked)
     return corrected_again(old, new)
@@ -97,6 +102,7 @@ def _add_and_validate(
     seed: int,
     unlabelled: UnlabelledSample | None,
     rounds: Rounds,
+    tuned_on: Tensor,
 ) -> tuple[MeanClassifier, dict[str, Any] | None]:
     """Add the `examples` to a copy of `start`, which may be unfitted, and cross-validate that."""
     if not len(examples):
@@ -112,12 +118,18 @@ def _add_and_validate(
         start.shares = estimator.shares = shares_from_unlabelled(estimator, unlabelled)
     if not folds:
         return estimator, None
+    is_tuned = np.zeros(len(firsts), bool)
+    if len(tuned_on):  # else the sketches need not be read
+        is_tuned = among_tuned(tuned_on, replace(examples.evidence(), is_compared=False))
+        is_tuned = is_tuned[is_first] | np.isin(firsts.groups, examples.groups[is_tuned])
     extend, is_chosen = hasattr(start, "classes_"), rounds.chose(firsts.digests)
-    fair, num_chosen = fair_part(firsts.labels, is_chosen), int(is_chosen.sum())
+    fair, num_chosen = fair_part(firsts.labels, is_chosen), int((is_chosen & ~is_tuned).sum())
+    scored = ~is_tuned if fair is None else fair & ~is_tuned
     checked = cross_validate_per_class(
-        start, firsts.x, firsts.labels, folds=folds, seed=seed, groups=firsts.groups, extend=extend, scored=fair
+        start, firsts.x, firsts.labels, folds=folds, seed=seed, groups=firsts.groups, extend=extend, scored=scored
     )
     checked |= {"suggested": num_chosen * (fair is None), "untested_suggested": num_chosen * (fair is not None)}
+    checked["untested_tuned"] = int(is_tuned.sum())
     return estimator, checked | {"whole": not extend, "copies": checked["copies"] + len(others)}
 
 

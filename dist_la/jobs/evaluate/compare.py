@@ -9,7 +9,7 @@ from dist_la.config import build
 from dist_la.config.catalogue import JOBS
 from dist_la.config.evaluate import CompareSettings, LabelledSettings
 from dist_la.data.sources.scan_cache import cache_folder
-from dist_la.encoders.loading import absolute_name, locate
+from dist_la.encoders.loading import absolute_name, locate, tuned_images_of
 from dist_la.errors import UsageError
 from dist_la.jobs.calling import module_of
 from dist_la.jobs.evaluate.results import digest
@@ -44,13 +44,14 @@ def check(settings: CompareSettings, context: Context) -> list[tuple[str, Labell
     origins = [locate(name) for name in encoders]
     data = open_sets(settings.data, next((each for each in origins if each.run), origins[0]), context.world).data
     shared = settings.model_dump(exclude_unset=True, exclude={"encoder", "evaluations", "layer", "out", "data"})
-    planned = []
+    planned, tuned = [], [absolute_name(name) for name in encoders if len(tuned_images_of(name))]
     for name, origin in zip(encoders, origins, strict=True):
         out = None if origin.run and not settings.out else _folder_of(name, settings.out)
+        beside = [other for other in tuned if other != absolute_name(name)]  # so that all are tested on the same images
         for kind in dict.fromkeys(settings.evaluations):
             job = JOBS[f"eval {kind}"]
             layer = dict.fromkeys(job.settings_class.model_fields.keys() & {"layer", "layers"}, settings.layer)
-            own: Any = build(job.settings_class, shared, layer, {"encoder": name, "out": out})
+            own: Any = build(job.settings_class, shared, layer, {"encoder": name, "out": out, "beside": beside})
             planned.append((kind, own.model_copy(update={"data": data})))
         try:
             module_of(job).check(planned[-1][1], context)  # they all check the encoder and the data

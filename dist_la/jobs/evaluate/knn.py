@@ -1,5 +1,6 @@
 """`dist-la eval knn`: a weighted vote among the nearest labelled images."""
 
+from pathlib import Path
 from typing import Any
 
 import torch.nn.functional as F
@@ -14,6 +15,7 @@ from dist_la.jobs.evaluate.results import Findings
 from dist_la.measures import knn
 from dist_la.runtime.context import Context
 from dist_la.storage.checkpoints import require_sound
+from dist_la.stored.run import StoredRun
 
 
 def check(settings: KnnSettings, context: Context) -> Task:
@@ -24,6 +26,8 @@ def run(settings: KnnSettings, context: Context) -> dict[str, Any]:
     task = check(settings, context)
     if settings.gallery == "bank" and not task.subject.origin.checkpoint:
         raise UsageError("gallery=bank needs a run folder or a checkpoint; an export holds no bank")
+    if settings.gallery == "bank" and StoredRun(Path(settings.encoder)).learns_labels:
+        raise UsageError("the bank of a run that learns from labels lacks some of its images; use gallery=images")
     return task.evaluate("knn", lambda scratch: _measure(task, settings))
 
 

@@ -18,7 +18,7 @@ from dist_la.data.labels.class_names import UNLABELLED, some
 from dist_la.data.labels.matching import labels_like
 from dist_la.data.sources.scan import fingerprint_of
 from dist_la.encoders.extractor import Extractor
-from dist_la.encoders.loading import locate
+from dist_la.encoders.loading import locate, tuned_images_of
 from dist_la.errors import UsageError
 from dist_la.features.of_images import Features
 from dist_la.jobs.evaluate.results import Findings, Subject, evaluate_once, run_of
@@ -28,7 +28,7 @@ from dist_la.measures.knn import Points
 from dist_la.runtime.world import World
 from dist_la.stored.feature_folder import StoredFeatures
 from dist_la.stored.given_data import Data, encoder_for, features_of
-from dist_la.stored.pictures import chains_of_labelled
+from dist_la.stored.pictures import chains_of_labelled, labels_to_test, pictures_of, require_test_images
 
 log = logging.getLogger(__name__)
 
@@ -98,14 +98,24 @@ class Task:
             findings = measure(scratch)
             return findings._replace(details={"copies": self.copies.counts, **findings.details})
 
-        contents = fingerprint_of([], self.copies.train.contents, self.copies.val.contents)
+        tested = [self.copies.val.ids] if len(self._tuned_on) else []
+        contents = fingerprint_of([], self.copies.train.contents, self.copies.val.contents, *tested)
         return evaluate_once(kind, self.settings, self.subject, self.world, measured, contents)
 
     @cached_property
     def copies(self) -> Copies:
         sets = [self.train] if self.val is self.train else [self.train, self.val]
         contents = chains_of_labelled(self.extractor, sets, self.layers[0])
-        return Copies(ImageSet(contents[0], self.train.labels), ImageSet(contents[-1], self.val_labels))
+        labels = self.val_labels
+        if len(self._tuned_on):
+            labels = labels_to_test(labels, self.val, pictures_of(self.extractor, self.val), self._tuned_on, self.world)
+            require_test_images(labels, self.val)
+        return Copies(ImageSet(contents[0], self.train.labels), ImageSet(contents[-1], labels))
+
+    @cached_property
+    def _tuned_on(self) -> Tensor:
+        """The record of the images that may be learned from, but not tested on."""
+        return torch.cat([self.subject.encoder.tuned_on, *map(tuned_images_of, self.settings.beside)])
 
     def train_points(self, ids: np.ndarray | None = None) -> dict[str, Points]:
         """This rank's share of the training images, or of those with these `ids`, by layer."""
@@ -122,7 +132,7 @@ class Task:
         return train, features_of(self.extractor, self.val, layer, ids=fold.val)
 
     def _points(self, data: Data, images: ImageSet, ids: np.ndarray | None) -> dict[str, Points]:
-        reusable = self.val is self.train and ids is None
+        reusable = self.val is self.train and ids is None and not len(self._tuned_on)
         if reusable and self._points_of_one_set:
             return self._points_of_one_set
         own_ids, vectors = self._vectors(data, images.ids if ids is None else ids)

@@ -6,7 +6,6 @@ import numpy as np
 import torch
 
 from dist_la.data.index import Index
-from dist_la.data.labels.matching import labels_like
 from dist_la.features.kmeans import k_means
 from dist_la.jobs.report.drawing import choose_classes, image_map, image_rows, shortened
 from dist_la.jobs.report.samples import TrainingSample, thumbnails, unit_points, with_contents
@@ -24,7 +23,7 @@ def nearest_images(rows: TrainingSample, prefix: str) -> Iterator[Block]:
     """Rows of an image and its nearest training images, other than its own copies."""
     run = rows.run
     train, source = run.train, run.val or run.labelled or run.train
-    labels = labels_like(source, run.labelled) if run.labelled else np.zeros(len(source), int)
+    labels = run.labels_to_test(source) if run.labelled else np.zeros(len(source), int)
     queries = _embed(rows, source, labels, _TESTED_IMAGES if run.labelled else 2 * _ROWS)
     own_ids, candidates = queries.ids.tolist(), rows.nearest(queries.vectors, _CANDIDATES)[1]
     found, place = np.unique(candidates, return_inverse=True)

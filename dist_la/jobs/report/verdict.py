@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 
 from dist_la.data.index import Index
-from dist_la.data.labels.matching import labels_like
 from dist_la.encoders.calibration import fit_whitening
 from dist_la.encoders.encoder import Encoder
 from dist_la.encoders.loading import load_encoder
@@ -54,6 +53,9 @@ def of_training(run: Records, stored: StoredRun, most_images: int) -> Iterator[B
     yield from _state(run)
     if run.facts.get("baselines") and "knn" in run.results:
         yield from _against_baselines(run)
+        return
+    if "held_out" in run.facts:  # of `tune`, whose baseline may be another network
+        yield Headline(f"{run.name}: {run.facts['verdict'] or 'held-out labels have not yet judged the tuning'}.")
         return
     unlabelled, is_judged = _without_labels(run), False
     try:
@@ -172,7 +174,7 @@ class _Sets:
 
     def __init__(self, run: StoredRun, gallery: Index, most_images: int) -> None:
         self._gallery, self._queries, self._run = gallery, run.val or gallery, run
-        self._query_labels = labels_like(self._queries, gallery)
+        self._query_labels = run.labels_to_test(self._queries)
         present = np.unique(self._query_labels[self._query_labels >= 0])
         self._classes, self._all_classes = sample(present, max(2, most_images // _IMAGES_PER_CLASS)), len(present)
         if len(self._classes) < 2:

@@ -1,9 +1,11 @@
-"""The `auto` and `adapt` recipes: choose the settings that nobody gave, from the images and the hardware."""
+"""The `auto`, `adapt` and `tune` recipes: choose the settings that nobody gave, from the images and hardware."""
 
 import logging
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
+from statistics import median
 from typing import Any
 
 import torch
@@ -13,9 +15,13 @@ from dist_la.config.images import changed_image
 from dist_la.config.model import TIMM, ModelSettings
 from dist_la.config.train import TrainSettings
 from dist_la.data.index import Index
+from dist_la.data.labels.class_names import UNLABELLED
+from dist_la.data.pictures import Pictures
+from dist_la.data.stream.plan import cheap_sample
 from dist_la.encoders.encoder import Encoder
 from dist_la.encoders.loading import load_encoder
 from dist_la.jobs.train.fit import MIN_IMAGES_PER_RANK
+from dist_la.measures.sketches import fields_of, sketch_of
 from dist_la.models.backbone import Backbone
 from dist_la.models.build import build_backbone, takes_any_size
 from dist_la.runtime.world import World
@@ -26,6 +32,8 @@ DEFAULT_STARTS = {"cpu": "timm:vit_small_patch14_dinov2.lvd142m", "cuda": "timm:
 # Even small images gain from being enlarged. On a CPU, a transformer's 182 px cost two thirds of 224 and lose little.
 _SIZE, _TRANSFORMER_SIZE_ON_CPU = 224, 182
 _TUNED_SHARE = 0.4
+_TUNED_ON_CPU = "timm:resnet18.a1_in1k"  # a step of it costs a tenth of a transformer's, or less
+_SMALLEST_TUNED_SIZE, _MEASURED_IMAGES = 64, 32
 _MOST_CLUSTERS = 30_000
 _SEARCHED_ROWS = 160_000  # of a large bank, in each step
 _NOT_PRINTED = (
@@ -45,6 +53,8 @@ class Workload:
 
     num_images: int
     world: World
+    num_labelled: int = 0
+    side: int = _SIZE  # of a square with as many pixels as a typical image
 
     @property
     def on_gpus(self) -> bool:
@@ -53,13 +63,23 @@ class Workload:
 
 def derive(settings: TrainSettings, index: Index, world: World) -> TrainSettings:
     """The settings of a new run on `index`, completed as `settings.derive` says. This makes no collective call."""
-    return complete(settings, Workload(len(index), world)) if settings.derive else settings
+    load = Workload(len(index), world)
+    if settings.derive == "tune":
+        load = replace(load, num_labelled=int((index.labels != UNLABELLED).sum()), side=_typical_side(index, settings))
+    return complete(settings, load) if settings.derive else settings
+
+
+def _typical_side(index: Index, settings: TrainSettings) -> int:
+    pictures = Pictures(index, cheap_sample(index, _MEASURED_IMAGES), settings.image)
+    sketches = pictures.convert(range(len(pictures.ids)), partial(sketch_of, settings=settings.image)).values()
+    sides = [math.sqrt(math.prod(fields_of(each[None])["size"][0].tolist())) for each in sketches]
+    return round(median(sides or [_SIZE]))
 
 
 def complete(settings: TrainSettings, load: Workload) -> TrainSettings:
     """Choose and print the settings that were not given."""
     given = flatten(settings.model_dump(exclude_unset=True))
-    choices = (_to_adapt if settings.derive == "adapt" else _from_scratch)(given, load)
+    choices = {"auto": _from_scratch, "adapt": _to_adapt, "tune": _to_tune}[str(settings.derive)](given, load)
     choices = {key: value for key, value in choices.items() if key not in given}
     spelt = [
         f"{key}={','.join(map(str, value)) if isinstance(value, list | tuple) else value}"
@@ -114,18 +134,12 @@ def _to_adapt(given: Mapping[str, Any], load: Workload) -> dict[str, Any]:
     if not name:
         return {"keep_best": True}  # which `check_fit` refuses without a start
     start = load_encoder(name, {"size": given["image.size"]} if "image.size" in given else None)
-    image = start.image.model_dump(exclude={"value_range"})
-    if "image.size" not in given and takes_any_size(start.model.backbone):
-        image["size"] = _size_to_adapt(start, load)
-    asked = {name: given[f"image.{name}"] for name in ("framing", "crop_fraction", "bands") if f"image.{name}" in given}
-    image = changed_image(image if "framing" in asked else changed_image(image, {"framing": "whole"}), asked)
-
+    image = _whole_image(start, given, _size_to_adapt(start, load))
     has_adapter = given.get("model.features", "adapted") == "adapted"
     head = given.get("model.head", "adapter" if has_adapter else "linear")
     epochs = given.get("epochs", 0 if head == "adapter" else 1)
     batch_size = given.get("batch_size", _batch_size(load, 64))
-    # Networks without BatchNorm, such as transformers, are ruined by the rate that suits the others.
-    rate = 3e-4 if any(hasattr(module, "running_mean") for module in start.backbone.modules()) else 5e-5
+    rate = 3e-4 if _has_batchnorm(start) else 5e-5
     sizes = [size * min(1, load.num_images / 1600) for size in (6, 20, 60)]  # well under the size of a class
     return (
         _neighbours(given, load.num_images, sizes)
@@ -154,6 +168,54 @@ def _to_adapt(given: Mapping[str, Any], load: Workload) -> dict[str, Any]:
             "schedule.ramp_epochs": _rounded(epochs / 10),
         }
     )
+
+
+def _to_tune(given: Mapping[str, Any], load: Workload) -> dict[str, Any]:
+    """On a CPU it tunes a small network, which has to beat the frozen features of a far larger one."""
+    name = given.get("init_from", DEFAULT_STARTS["cuda"] if load.on_gpus else _TUNED_ON_CPU)
+    if not name:
+        return {"keep_best": True}  # which `check_fit` refuses without a start
+    start = load_encoder(name, {"size": given["image.size"]} if "image.size" in given else None)
+    size, patch_size = _size_to_adapt(start, load), start.backbone.patch_size
+    if start.step is None and patch_size == 1 and not load.on_gpus:
+        size = min(size, max(_SMALLEST_TUNED_SIZE, load.side))
+    has_baseline = "init_from" not in given and not load.on_gpus and given.get("keep_best", True)
+
+    labelled = max(1, load.num_labelled)
+    held_out = given.get("labels.held_out", _rounded(min(5000 / labelled, 1 / _within(labelled / 100, 4, 10))))
+    unlabelled = given.get("labels.unlabelled", 4 if load.on_gpus else 1)
+    taught = max(1, round(labelled * (1 - held_out)))
+    num_images = taught + min(load.num_images - labelled, round(unlabelled * labelled))
+    epochs = given.get("epochs", _within((100_000 if load.on_gpus else 10_000) / taught, 5, 30))
+    batch_size = given.get("batch_size", _batch_size(replace(load, num_images=num_images), 32))
+    rate = 2e-3 if _has_batchnorm(start) else 5e-5
+    return flatten({"image": _whole_image(start, given, size), "model": start.model.of_backbone()}) | {
+        "init_from": name,
+        "baseline": DEFAULT_STARTS["cpu"] if has_baseline else None,
+        "keep_best": True,
+        "labels.held_out": held_out,
+        "labels.unlabelled": unlabelled,
+        "la.k": min(num_images, 4096),
+        "la.search_share": _search_share(num_images, _SEARCHED_ROWS),
+        "batch_size": batch_size,
+        "epochs": epochs,
+        "optimizer.lr": _rounded(rate * math.sqrt(min(batch_size, 128) / 32)),
+        "schedule.ramp_epochs": _rounded(epochs / 10),
+    }
+
+
+def _whole_image(start: Encoder, given: Mapping[str, Any], size: int) -> dict[str, Any]:
+    """The start's preprocessing, at this `size` if it can take that, and without its crop unless one is asked for."""
+    image = start.image.model_dump(exclude={"value_range"})
+    if "image.size" not in given and takes_any_size(start.model.backbone):
+        image["size"] = size
+    asked = {name: given[f"image.{name}"] for name in ("framing", "crop_fraction", "bands") if f"image.{name}" in given}
+    return changed_image(image if "framing" in asked else changed_image(image, {"framing": "whole"}), asked)
+
+
+def _has_batchnorm(start: Encoder) -> bool:
+    """Networks without it, such as transformers, are ruined by the rate that suits the others."""
+    return any(hasattr(module, "running_mean") for module in start.backbone.modules())
 
 
 def _neighbours(given: Mapping[str, Any], num_images: int, sizes: list[float]) -> dict[str, Any]:

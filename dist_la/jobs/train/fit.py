@@ -1,5 +1,6 @@
 """Check that the settings of a run suit its images and its ranks."""
 
+from dist_la.config.method import LabelSettings
 from dist_la.config.train import TrainSettings
 from dist_la.errors import UsageError
 from dist_la.runtime.world import World
@@ -10,7 +11,8 @@ MIN_IMAGES_PER_RANK = 8
 def check_fit(settings: TrainSettings, num_images: int, world: World) -> None:
     """Refuse settings that cannot work on this data or these ranks, with values that would."""
     problems, batch_size = [], settings.batch_size
-    if settings.method == "la" and max(settings.clustering.cluster_counts(num_images)) > num_images:
+    clusters = settings.method == "la" and not settings.labels.enabled
+    if clusters and max(settings.clustering.cluster_counts(num_images)) > num_images:
         problems.append(
             f"clustering.num_clusters={settings.clustering.num_clusters} is more than the {num_images} images; "
             f"try clustering.num_clusters={max(1, num_images // 40)} "
@@ -45,7 +47,19 @@ def check_fit(settings: TrainSettings, num_images: int, world: World) -> None:
     }
     if not settings.init_from and (names := [name for name, used in needing_a_start.items() if used]):
         problems.append(f"{' and '.join(names)}: only for a run that starts from an encoder; add init_from=...")
+    problems += _label_problems(settings)
     if settings.model.head == "none":
         problems.append("training needs a head, such as model.head=linear")
     if problems:
         raise UsageError("\n  ".join(["these settings do not fit:", *problems]))
+
+
+def _label_problems(settings: TrainSettings) -> list[str]:
+    labels, is_judged = settings.labels, settings.labels.enabled and settings.keep_best
+    problems = {
+        "labels.* takes effect only with labels.enabled=true": not labels.enabled and labels != LabelSettings(),
+        "baseline takes effect only with labels.enabled=true and keep_best=true": settings.baseline and not is_judged,
+        "keep_best judges by held-out labels, so labels.held_out cannot be 0": is_judged and not labels.held_out,
+        "labels cannot train an adapter; try model.head=linear": labels.enabled and settings.model.head == "adapter",
+    }
+    return [words for words, applies in problems.items() if applies]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
+from dist_la.bank.classes import groups_by_class
 from dist_la.bank.clustering import cluster, try_faiss, warm_starts
 from dist_la.config.images import AugmentSettings
 from dist_la.config.train import TrainSettings
@@ -73,7 +74,7 @@ class Loop:
     def run(self) -> bool:
         """Train up to the last step and return True, or save on a stop signal and return False."""
         cursor, settings = self.cursor, self.settings
-        if settings.method == "la" and settings.clustering.backend == "faiss":
+        if settings.method == "la" and settings.clustering.backend == "faiss" and not settings.labels.enabled:
             try_faiss(self.world.device)
         if cursor.step == 0 and (settings.epochs or settings.data.val):  # an adapter alone is worth no further pass
             self.evaluate()
@@ -151,7 +152,8 @@ class Loop:
         if not figures.pop("writing"):
             with self.journal.timed("checkpoint"):
                 self.checkpointer.finish()
-        self.state.collapse.record_step(figures["images"], figures["mean_squared_cosine"])
+        if not self.settings.labels.enabled:  # the embeddings of two classes rightly end on one line
+            self.state.collapse.record_step(figures["images"], figures["mean_squared_cosine"])
         self.journal.record_step(report.step, figures | {"lr": report.rate}, report.seconds)
 
     def save(self) -> None:
@@ -196,6 +198,10 @@ class Loop:
 
     def recluster(self) -> None:
         wanted, state = self.settings.clustering, self.state
+        if state.classes is not None:
+            labels = self.settings.labels
+            state.labels = groups_by_class(state.bank, state.classes, labels.temperature, labels.confidence)
+            return
         if wanted.backend == "faiss":  # it can take minutes and run out of memory, which must not cost the epoch
             with self.journal.timed("checkpoint"):
                 self.checkpointer.finish()

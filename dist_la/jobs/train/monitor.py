@@ -22,6 +22,7 @@ from dist_la.measures.copies import chains_in_sources
 from dist_la.measures.crops import percent_matched
 from dist_la.runtime.randomness import sample
 from dist_la.runtime.world import World
+from dist_la.stored.pictures import labels_to_test, pictures_of
 from dist_la.stored.run_data import choose_gallery
 
 log = logging.getLogger(__name__)
@@ -39,7 +40,7 @@ class Monitor:
     """Measures kNN accuracy where there are labels, and the features' health. Every rank makes each call.
 
     For kNN, the gallery is the first labelled one of `gallery`, the bank and `val`. Queries are `val`, else the
-    gallery's. Neither an image nor a copy of it votes for it.
+    gallery's. Neither an image nor a copy of it votes for it, and none that the encoder was tuned on is a query.
     """
 
     def __init__(self, settings: TrainSettings, train: Index, world: World) -> None:
@@ -51,7 +52,7 @@ class Monitor:
         self._train, self._most_images = train, settings.monitor.images
         self._gallery = choose_gallery(train, val, gallery)
         self._queries = val or self._gallery
-        self._world = world
+        self._world, self._has_bank = world, not settings.labels.enabled  # which has rows for only some images
         self._contents: list[np.ndarray] = []  # of the gallery and of the queries, equal for copies
         if train.label_problem:
             log.info("the labels of data.train are not used: %s", train.label_problem)
@@ -95,8 +96,12 @@ class Monitor:
     def _accuracy(self, extractor: Extractor, bank: MemoryBank) -> dict[str, float]:
         if not (self._gallery and self._queries):
             return {}
-        query_ids = sample(np.flatnonzero(self._query_labels >= 0), self._most_images)
-        labels, is_bank = self._gallery.labels, self._gallery is self._train
+        if not self._contents:
+            pictures, tuned_on = pictures_of(extractor, self._queries), extractor.network.tuned_on
+            self._query_labels = labels_to_test(self._query_labels, self._queries, pictures, tuned_on, self._world)
+        if not len(query_ids := sample(np.flatnonzero(self._query_labels >= 0), self._most_images)):
+            return {}
+        labels, is_bank = self._gallery.labels, self._gallery is self._train and self._has_bank
         candidates = cheap_sample(self._train, _VOTING_ROWS) if is_bank else np.arange(len(labels))
         gallery_ids = sample(candidates[labels[candidates] >= 0], _VOTING_ROWS if is_bank else self._most_images)
         if not self._contents:  # which reads the images' files, and so waits for the first measurement

@@ -1,4 +1,4 @@
-"""The loss of one step: instance recognition, Local Aggregation, and the term of several views."""
+"""The loss of one step: instance recognition, Local Aggregation, and the terms of several views and of labels."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,6 +15,7 @@ from dist_la.data.stream.loader import Batch
 from dist_la.jobs.train.state import State
 from dist_la.losses.aggregation import local_aggregation
 from dist_la.losses.instance import InstanceScores
+from dist_la.losses.supervised import class_contrast
 from dist_la.losses.terms import Terms, share_of_batch
 from dist_la.losses.views import view_contrast
 from dist_la.runtime.hardware import send
@@ -26,7 +27,7 @@ _NEGATIVES_STREAM = 201
 @dataclass(frozen=True)
 class Outcome:
     gradient: Tensor  # [V, b, D] of the loss in this rank's embeddings, scaled for DDP's average
-    ids: Tensor  # [B] of all ranks' images
+    ids: Tensor  # [B] the bank's rows of all ranks' images
     rows: Tensor  # [B, D] what their rows move towards
     sound: Tensor  # [B] false for padding, and for all images if anything in the step was not finite
     figures: dict[str, Tensor]  # scalars, the same on all ranks: means over the images, and their number `images`
@@ -38,7 +39,7 @@ class Objective:
     """With the dense search, no shape here depends on the data, and the host reads no value."""
 
     def __init__(self, settings: TrainSettings, state: State) -> None:
-        self._settings, self._state = settings, state
+        self._settings, self._state, self._classes = settings, state, state.classes
         self._on_device = torch.compile(self._compute, dynamic=False) if settings.compile else self._compute
 
     def __call__(self, embeddings: Tensor, batch: Batch, counters: list[int]) -> Outcome:
@@ -52,7 +53,8 @@ class Objective:
             draws = uniform((settings.seed, state.step, _NEGATIVES_STREAM), np.arange(settings.ir.negatives))[:, 0]
             negatives = send((draws * bank.size).astype(np.int64), device)
         subset = bank.subset(settings.la.share_searched, state.step) if aggregating else None
-        ids, weights, counts = (send(np.asarray(each), device) for each in (batch.ids, batch.weights, counters))
+        given = state.rows_of(batch.ids), batch.weights, counters
+        ids, weights, counts = (send(np.asarray(each), device) for each in given)
         with torch.no_grad():
             return self._on_device(embeddings.detach(), ids, weights, counts, negatives, subset)
 
@@ -79,6 +81,9 @@ class Objective:
                 log_partition = scores.log_partition(log_partition, settings.ir.partition_momentum)
             terms = scores.nce(log_partition) if settings.ir.loss == "nce" else scores.info_nce()
             parts["instance"] = 1 if state.labels is None else la.instance_weight, terms
+        if self._classes is not None and settings.labels.contrast_weight:
+            terms = class_contrast(queries, self._classes[queries.ids], settings.labels.temperature)
+            parts["supervised"] = settings.labels.contrast_weight, terms
         if state.labels is not None:
             views = queries if la.views == "all" else queries.first_views(1)
             terms, num_close = local_aggregation(

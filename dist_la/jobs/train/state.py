@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,6 +15,7 @@ from dist_la.data.index import Index
 from dist_la.data.stream.cursor import Cursor
 from dist_la.encoders.encoder import Encoder
 from dist_la.jobs.train.collapse import CollapseWatch
+from dist_la.jobs.train.split import LabelSplit
 from dist_la.optim.optimizer import OptimizerState, build_optimizer
 from dist_la.runtime.world import World
 from dist_la.storage.checkpointer import Draft, Stateful, Weights
@@ -28,6 +30,7 @@ class State:
     world: World
     cursor: Cursor
     log_partition: Tensor  # [] NCE's log Z in float64, or NaN before its first step
+    split: LabelSplit | None = None  # if the run learns from labels
     labels: Tensor | None = None  # [H, this rank's rows] of the current epoch's clustering
     collapse: CollapseWatch = field(default_factory=CollapseWatch)
 
@@ -38,15 +41,28 @@ class State:
     @cached_property
     def bank(self) -> MemoryBank:
         """Random at first. It is drawn when first used, so a run that resumes never holds two."""
-        size, settings = len(self.cursor.index), self.settings
+        size, settings = len(self.split.trained if self.split else self.cursor.index), self.settings
         return MemoryBank.random(size, settings.model.dim, self.world, settings.seed, settings.la.search)
 
+    @cached_property
+    def classes(self) -> Tensor | None:
+        """[rows of the whole bank] each one's class, or a negative number, if the run learns from labels."""
+        return torch.tensor(self.split.labels[self.split.trained], device=self.world.device) if self.split else None
+
+    def rows_of(self, ids: Tensor) -> np.ndarray:
+        """The bank's rows for these ids."""
+        return np.searchsorted(self.split.trained, np.asarray(ids)) if self.split else np.asarray(ids)
+
     @classmethod
-    def around(cls, encoder: Encoder, settings: TrainSettings, index: Index, world: World) -> "State":
+    def around(
+        cls, encoder: Encoder, settings: TrainSettings, index: Index, world: World, split: LabelSplit | None = None
+    ) -> "State":
         """At step 0."""
-        cursor = Cursor(index, settings.batch_size, settings.seed, settings.data, world)
+        cursor = Cursor(
+            index, settings.batch_size, settings.seed, settings.data, world, split.trained if split else None
+        )
         log_partition = torch.full((), math.nan, dtype=torch.float64, device=world.device)
-        return cls(encoder, build_optimizer(encoder, settings.optimizer), settings, world, cursor, log_partition)
+        return cls(encoder, build_optimizer(encoder, settings.optimizer), settings, world, cursor, log_partition, split)
 
     def by_name(self) -> dict[str, Stateful]:
         """For the checkpointer. The model's file is also an export."""
