@@ -81,8 +81,9 @@ class PreparationSteps(NamedTuple):
         cls, encoder: SavedEncoder, layer: str, vectors: np.ndarray, layer_was_named: bool = False
     ) -> "PreparationSteps":
         """The steps that suit the `layer`'s features `vectors` [N, D]. A named layer is taken alone."""
-        with_embedding = layer == POOLED and encoder.model.head != "none" and not layer_was_named
-        needs_head = with_embedding and encoder.model.features == "backbone"  # all other kinds begin with the embedding
+        # An adapter has weighed its embedding already, and more of it would cost accuracy with many labels.
+        with_embedding = layer == POOLED and encoder.model.head not in ("none", "adapter") and not layer_was_named
+        needs_head = with_embedding and encoder.model.features == "backbone"  # joined ones begin with the embedding
         return cls(wants_root(vectors), needs_head, encoder.model.dim * with_embedding)
 
     def module(self, encoder: SavedEncoder) -> nn.Module:
