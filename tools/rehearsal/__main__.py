@@ -4,8 +4,9 @@ IMAGES has a folder for each class. Crops of them make 1,281,167 images, which a
 k, H, m and batch on two nodes: an epoch of warm-up, the clusterings, and an epoch of Local Aggregation. On the way the
 job is preempted, killed, and moved to one rank. The three evaluations and the report follow.
 
-It prints each phase's time and memory, and fails unless each image was seen once an epoch, the loss fell, and kNN beats
-the untrained network. Without a cluster, start `tools/slurm-local`, and put `tools/slurm-local run` before the command.
+It prints each phase's time, and its memory where the ranks run on this machine. It fails unless each image was seen
+once an epoch, the loss fell, and kNN beats the untrained network. Without a cluster, start `tools/slurm-local`, and
+put `tools/slurm-local run` before the command.
 """
 
 import argparse
@@ -75,8 +76,10 @@ class Rehearsal:
         self.wait_until(lambda: not slurm("squeue", "-h", "-j", self.job))
         self.submit(nodes=1)
         self.wait_until(lambda: not slurm("squeue", "-h", "-j", self.job))
+        trained = time.monotonic()
         jobs = ",".join(job["id"] for job in dist_la.status(self.run)["jobs"].values())
         self.wait_until(lambda: not slurm("squeue", "-h", "-j", jobs))
+        self.job_seconds["evaluations"] = time.monotonic() - trained
 
     def wait_for_step(self, step):
         self.wait_until(lambda: self.logged_step() >= step)
@@ -102,7 +105,7 @@ class Rehearsal:
                     phase = self.phase_after(step) if name == "train" else name
                     self.peak_bytes[phase] = max(self.peak_bytes[phase], process.memory_info().rss)
         before, self._looked = self._looked, time.monotonic()
-        for name in names | ({"evaluations"} if names - {"train"} else set()):
+        for name in names:
             self.job_seconds[name] += self._looked - before
         for path in list_checkpoints(self.run / "checkpoints"):
             if step_of(path) % self.epoch == 0 and step_of(path) not in self.marks:
@@ -122,7 +125,7 @@ class Rehearsal:
             "warm-up": sum(seconds_of_steps(phases_of(record)) for record in epochs[0]),
             "clusterings": sum(phases_of(record).get("clustering", 0) for record in records),
             "Local Aggregation": sum(seconds_of_steps(phases_of(record)) for record in epochs[1]),
-            "evaluations": self.job_seconds.pop("evaluations", 0),
+            "evaluations": self.job_seconds.pop("evaluations"),
         }
         other = seconds - sum(work.values())
         rest = {name: sum(phases_of(each).get(name, 0) for each in records) for name in ("checkpoint", "knn")}
