@@ -22,13 +22,17 @@ class Preparation(nn.Module):
             roots are much nearer the Gaussians that class means suit.
         head: computes an embedding from the features, which is put before them.
         embedding_width: how many of the first columns are an embedding, which weighs double.
+        skipped: how many of the first columns are left out.
     """
 
-    def __init__(self, root: bool = False, head: nn.Module | None = None, embedding_width: int = 0) -> None:
+    def __init__(
+        self, root: bool = False, head: nn.Module | None = None, embedding_width: int = 0, skipped: int = 0
+    ) -> None:
         super().__init__()
-        self.root, self.head, self.embedding_width = root, head, embedding_width
+        self.root, self.head, self.embedding_width, self.skipped = root, head, embedding_width, skipped
 
     def forward(self, features: Tensor) -> Tensor:
+        features = features[:, self.skipped :]
         x = F.normalize(features.sign() * features.abs().sqrt() if self.root else features)
         if self.head is not None:
             x = torch.cat([F.normalize(self.head(features)), x], dim=1)

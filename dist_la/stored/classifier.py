@@ -52,6 +52,7 @@ log = logging.getLogger(__name__)
 SUMMARY, ENCODER, FITTED = "classifier.json", "encoder.safetensors", "classifier.safetensors"
 EVALUATION, MISTAKES, UNLISTED = "evaluation.json", "mistakes.csv", "estimator.safetensors"
 UNSURE, UNFAMILIAR = "unsure", "unfamiliar"
+_MANY_LABELS, _MANY_FOR_A_CLASS = 1000, 40
 _PLAIN_FIELDS = ("layer", "changes", "unlisted", "measures_range", "only_fitted")  # which JSON holds as they are
 
 
@@ -75,6 +76,7 @@ class PreparationSteps(NamedTuple):
     head: bool
     embedding_width: int
     unit_length: bool = True  # without this, the features are passed on as they are
+    skipped: int = 0
 
     @classmethod
     def chosen_for(
@@ -86,9 +88,14 @@ class PreparationSteps(NamedTuple):
         needs_head = with_embedding and encoder.model.features == "backbone"  # joined ones begin with the embedding
         return cls(wants_root(vectors), needs_head, encoder.model.dim * with_embedding)
 
+    def suited_to(self, encoder: SavedEncoder, num_labels: int, num_classes: int) -> "PreparationSteps":
+        """For the pooled features. Many labels group the images better than an adapter did, so its embedding goes."""
+        are_many = num_labels >= max(_MANY_LABELS, _MANY_FOR_A_CLASS * num_classes)
+        return self._replace(skipped=encoder.model.dim) if are_many and encoder.model.head == "adapter" else self
+
     def module(self, encoder: SavedEncoder) -> nn.Module:
         head = _HeadOfPooled(encoder.network) if self.head else None
-        return Preparation(self.root, head, self.embedding_width) if self.unit_length else nn.Identity()
+        return Preparation(self.root, head, self.embedding_width, self.skipped) if self.unit_length else nn.Identity()
 
 
 @dataclass(frozen=True)

@@ -44,6 +44,8 @@ def run(settings: FitSettings, context: Context) -> Change:
     found = features_of(extractor, data, layer, labelled_only=True)
     estimator = build_estimator(settings.estimator, settings.method, context.world.device, settings.seed)
     steps = PreparationSteps.chosen_for(encoder, layer, found.vectors, layer_was_named=settings.layer is not None)
+    if layer == POOLED and settings.layer is None:
+        steps = steps.suited_to(encoder, len(found), len(found.classes))
     empty = StoredClassifier(out, encoder, layer, steps, estimator, KnownExamples.none(out), only_fitted=True)
     given = DistinctImages.of(extractor, data, found, empty)
     given.require_all_classes(data)

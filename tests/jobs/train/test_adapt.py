@@ -22,6 +22,7 @@ from dist_la.jobs.train.adapter import train_adapter
 from dist_la.jobs.train.verdict import crops_matched, is_worse
 from dist_la.models.adapter import Adapter
 from dist_la.runtime.stop import Stopped
+from dist_la.stored import classifier
 from tests.cli.test_cli import parse
 from tests.jobs.train.test_training import series
 from tests.support import assert_same_checkpoint, run, run_on_ranks
@@ -115,6 +116,21 @@ def test_adapt_suggest_fit_and_predict_share_one_pass(words, measures, seen, dat
     assert F.cosine_similarity(cached, features(tmp_path / "run", data)).min() > 0.99
     run(*words, f"out={tmp_path / 'other'}", "seed=1", "model.dim=8")  # another adapter needs no new pass
     assert sum(seen) == timed + crops
+
+
+def test_many_labels_take_the_place_of_the_embedding(words, measures, data, tmp_path, monkeypatch):
+    measures += [GOOD] * 2
+    run(*words, "epochs=0", f"out={tmp_path / 'run'}")
+    width = load_encoder(tmp_path / "run").num_features
+    monkeypatch.setattr(classifier, "_MANY_FOR_A_CLASS", 10)
+    for many, used in [(classifier._MANY_LABELS, width), (100, width - 16)]:
+        monkeypatch.setattr(classifier, "_MANY_LABELS", many)
+        run("classifier", "fit", tmp_path / "run", f"data={data / 'train'}", f"out={tmp_path / str(many)}", "folds=0")
+        stored = classifier.StoredClassifier.open(tmp_path / str(many))
+        vectors = features(tmp_path / "run", data)
+        assert stored.estimator.n_features_in_ == used
+        found = stored.as_module()(vectors).numpy()
+        np.testing.assert_allclose(found, stored.judge(vectors.numpy()).probabilities, atol=1e-4)
 
 
 def test_the_pass_survives_a_stop(words, seen, data, tmp_path, monkeypatch):
