@@ -12,7 +12,7 @@ from torch import Tensor
 
 from dist_la.bank.queries import Queries, gather
 from dist_la.bank.search import DenseSearch, ScreenedSearch
-from dist_la.bank.selection import Neighbours, select
+from dist_la.bank.selection import NeighbourTable, select
 from dist_la.config.method import SearchKind
 from dist_la.errors import UsageError
 from dist_la.runtime.world import World
@@ -115,7 +115,7 @@ class MemoryBank:
 
     def nearest(
         self, vectors: Tensor, k: int, subset: Subset | None = None, also_sum: Tensor | None = None
-    ) -> Neighbours:
+    ) -> NeighbourTable:
         """This rank's part of the k nearest rows to each of the unit `vectors` [Q, D], the same on all ranks.
 
         Within a `subset`, k is cut by its share. `also_sum` is summed over the ranks on the way (see `select`).
@@ -126,7 +126,7 @@ class MemoryBank:
             row, cosine = self._search.best(vectors.detach(), k, local, math.ceil(self.size * share))
             return select(row, cosine, k, self.world, also_sum)
 
-    def weighted_sum(self, neighbours: Neighbours, weights: Tensor, subset: Subset | None = None) -> Tensor:
+    def weighted_sum(self, neighbours: NeighbourTable, weights: Tensor, subset: Subset | None = None) -> Tensor:
         """[Q, D] each query's `neighbours` on this rank, times `weights` [Q, m] and added up. This is no collective."""
         with torch.autocast(self.rows.device.type, enabled=False):
             return self._search.weighted_sum(neighbours.row, weights, subset.local if subset else None)

@@ -18,7 +18,7 @@ _KEYS_PER_UNIT = 1 << (sum(_DIGIT_BITS) - 2)  # keys span the cosines -2 to 2, i
 
 
 @dataclass(frozen=True)
-class Neighbours:
+class NeighbourTable:
     """For each of Q queries, m of this rank's rows, which include all that it has of the query's k nearest."""
 
     row: Tensor  # [Q, m] local row numbers, in no order
@@ -26,17 +26,17 @@ class Neighbours:
     membership: Tensor  # [Q, m] 1 among the k nearest, else 0. Rows tied with the k-th share the places that are left
 
 
-def select(row: Tensor, cosine: Tensor, k: int, world: World, also_sum: Tensor | None = None) -> Neighbours:
+def select(row: Tensor, cosine: Tensor, k: int, world: World, also_sum: Tensor | None = None) -> NeighbourTable:
     """Mark each query's k best among all ranks' tables [Q, m]. Every rank calls this.
 
     `also_sum` [Q, H], of int32, is summed over the ranks in place. It travels with the first histogram, which saves
     the caller a collective.
     """
     if world.size == 1 and cosine.shape[1] <= k:
-        return Neighbours(row, cosine, (cosine > EMPTY).float())
+        return NeighbourTable(row, cosine, (cosine > EMPTY).float())
     keys = _keys(cosine)
     kth, tied, share_of_tied = _find_kth(keys, k, world, len(_DIGIT_BITS), also_sum)
-    return Neighbours(row, cosine, torch.where(keys > kth, 1.0, tied * share_of_tied))
+    return NeighbourTable(row, cosine, torch.where(keys > kth, 1.0, tied * share_of_tied))
 
 
 def kth_floor(cosine: Tensor, k: int, world: World) -> Tensor:

@@ -38,7 +38,7 @@ _SHOWN_GROUPS, _SHOWN_COPIES, _SHOWN_SIDE = 150, 11, 640
 Pair = tuple[int, int, float]  # a row of `data`, the row of its match, and their cosine
 
 
-class Duplicates(list[dict[str, Any]]):
+class DuplicateRows(list[dict[str, Any]]):
     summary = ""
 
     def describe(self) -> str:
@@ -82,7 +82,7 @@ def check(settings: DuplicateSettings, context: Context) -> tuple[FeatureSpace, 
     return FeatureSpace.open(settings, settings.data, sets, context.world), sets
 
 
-def run(settings: DuplicateSettings, context: Context) -> Duplicates:
+def run(settings: DuplicateSettings, context: Context) -> DuplicateRows:
     space, sets = check(settings, context)
     images = [_Images.of(space, data) for data in sets]
     first, second = images[0], images[-1]  # the same, without `against`
@@ -98,7 +98,7 @@ def run(settings: DuplicateSettings, context: Context) -> Duplicates:
     order = np.lexsort((matches, rows, -cosines, ~exact))
     pairs = list(zip(rows[order].tolist(), matches[order].tolist(), cosines[order].tolist(), strict=True))
 
-    result = Duplicates(
+    result = DuplicateRows(
         dict(zip(_HEADER, (first.features.key(row), second.features.key(match), round(cosine, 4)), strict=True))
         for row, match, cosine in pairs
     )
