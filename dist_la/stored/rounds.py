@@ -66,6 +66,10 @@ class Rounds(list[Round]):
         """A mask of the images that were chosen for what they show, and so are no fair sample."""
         return _among(digests, [each for each in self if each.purpose != "test"])
 
+    def asked_to_label(self, digests: np.ndarray) -> np.ndarray:
+        """As `chose`, but without the suspects of purpose=mistakes, which had their labels before."""
+        return _among(digests, [each for each in self if each.purpose not in ("test", "mistakes")])
+
     def keep_in(self, classifier: Path, examples: np.ndarray) -> None:
         """Copy the tests' records into the classifier's folder, and those with any of its `examples`' digests."""
         for each in self:

@@ -66,7 +66,9 @@ class HeldOut:
             )
         new, rounds = given.images.select(~known & ~repeated), Rounds.around([folder], settings.data.source)
         is_chosen = rounds.chose(new.digests) & ~rounds.drew(new.digests)
-        images = new if (fair := fair_part(new.labels, is_chosen)) is None else new.select(fair)
+        fair = fair_part(new.labels, is_chosen)
+        # A set whose labels were only checked keeps its suspects, since it would be too easy without them.
+        images = new if fair is None else new.select(fair | ~rounds.asked_to_label(new.digests))
         copies = given.copies + int((repeated & ~known).sum())
         counts = [num_examples, int(known.sum()) - num_examples, copies, given.contradicted, len(found.unreadable)]
         counts.append(len(new.x) - len(images.x))

@@ -204,6 +204,15 @@ def test_wrong_labels_come_first_and_add_corrects_them(data, finished_run, tmp_p
     assert "Corrected 3 labels" in change.summary and change.cross_validation["tested"] == 101
 
 
+def test_checking_the_labels_of_a_test_set_does_not_raise_its_accuracy(sorter, cells):
+    before = sorter.evaluate(data=(source := labelled(cells, "checked.csv", lambda n: n % 2 == 0)))
+    suspects = dist_la.suggest(sorter, data=source, purpose="mistakes", count=20, out="review")
+    after = sorter.evaluate(data=source)
+    assert (after["tested"], after["top1"]) == (before["tested"], before["top1"]) and not after["suggested"]
+    answer(suspects)
+    assert sorter.evaluate(data=f"{suspects.labels}::tiles")["suggested"] == 20
+
+
 def test_find_needs_no_example_of_any_other_class(data, finished_run, tmp_path):
     images = shutil.copytree(data / "train", tmp_path / "images")
     for path in sorted(images.glob("green/*"))[5:]:
