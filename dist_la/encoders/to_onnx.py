@@ -1,7 +1,9 @@
 """An encoder, and maybe a classifier after it, as one ONNX model that takes pictures of any size."""
 
 import json
+import logging
 import warnings
+from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, no_type_check
@@ -84,7 +86,9 @@ def _quantised(model: onnx.ModelProto, encoder: Encoder) -> onnx.ModelProto:
     if not layers:
         raise UsageError(f"{encoder.model.backbone} is no transformer, and gains nothing from precision=int8")
     del model.graph.value_info[:]  # the quantiser transposes some weights, and infers the shapes again
-    with TemporaryDirectory() as folder:
+    with TemporaryDirectory() as folder, ExitStack() as undo:
+        logging.root.addHandler(quiet := logging.NullHandler())  # or the quantiser would set up the root logger
+        undo.callback(logging.root.removeHandler, quiet)
         path = Path(folder, "model.onnx")
         quantize_dynamic(model, path, ["MatMul"], per_channel=True, reduce_range=True, nodes_to_quantize=layers)
         return onnx.load(path)
