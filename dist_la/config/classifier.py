@@ -2,9 +2,9 @@
 
 import re
 import unicodedata
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field, PositiveInt
+from pydantic import AfterValidator, Field, PositiveInt, model_validator
 
 from dist_la.config import Location, Settings, Share
 from dist_la.config.data import SourceSettings
@@ -108,6 +108,12 @@ class CalibrateSettings(UseSettings):
     By default the classifier's earlier promises are renewed, and `none` withdraws them."""
     confidence: float = Field(0.95, ge=0.5, lt=1)
     """How likely it must be that a promised recall is kept, given that the sample is only one of many possible."""
+
+    @model_validator(mode="after")
+    def _confidence_has_a_promise(self) -> Self:
+        if "confidence" in self.model_fields_set and not self.recall:
+            raise ValueError("confidence belongs to a promise, so give it beside recall=CLASS:SHARE")
+        return self
 
     @property
     def recalls(self) -> dict[str, float]:
