@@ -2,13 +2,12 @@
 # starting encoder, the image size, the length and the rate are chosen at the start, and printed. The views are mild,
 # since a class may rest on a colour or on a small detail.
 derive: tune
-ir_epochs: 0
 data: {with_unlisted: true}
 labels: {enabled: true}
 augment: {min_area: 0.8, max_ratio: 1.15, grey: 0, jitter: 0}
 model: {features: joined, arithmetic: bf16}
 bank: {mix: 1}
-la: {loss: neighbours, temperature: 0.1, search: dense}
+la: {loss: neighbours, temperature: 0.1, weight: 0.3, search: dense}
 optimizer: {kind: adamw, weight_decay: 0.05}
 schedule: {kind: linear}
 monitor: {images: 0}

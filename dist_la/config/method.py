@@ -88,17 +88,18 @@ class SecondViewSettings(Settings):
 
 class LabelSettings(Settings):
     enabled: bool = False
-    """Learn from the labels of `data.train`: they name the close neighbours, in place of a clustering."""
+    """Learn from the labels of `data.train`, by cross-entropy and SupCon. They also name the close neighbours, in
+    place of a clustering."""
     held_out: float = Field(0.1, ge=0, le=0.5)
     """About this share of the labelled images is not trained on, so that it can judge the result."""
     unlabelled: NonNegativeFloat = 1.0
     """The most unlabelled images to train on for each labelled one. They are a fixed random sample."""
     confidence: Share = 0.95
     """An unlabelled image becomes a close neighbour of a class's images when that class is more probable than this."""
-    contrast_weight: NonNegativeFloat = 1.0
+    contrast_weight: NonNegativeFloat = 0.1
     """The weight of the supervised contrastive loss (SupCon) among a step's labelled images. 0 leaves it out."""
     temperature: Temperature = 0.1
-    """The temperature of SupCon, and of the classes' probabilities for an unlabelled image."""
+    """The temperature of the losses on labels, and of the classes' probabilities for an unlabelled image."""
 
 
 class SavingSettings(CheckpointSettings):

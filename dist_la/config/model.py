@@ -41,6 +41,9 @@ class ModelSettings(Settings):
     adapter_maps: Many[str] = ()
     """The backbone's feature maps that the adapter reads beside the pooled vector. `block6` is that map's average,
     `block6.max` its maximum and `block6.std` its standard deviation."""
+    head_maps: Many[str] = ()
+    """The feature maps that the head reads beside the pooled vector, named as in `model.adapter_maps`. BatchNorm then
+    standardises all that it reads. This needs `model.features=joined`."""
     arithmetic: Literal["fp32", "bf16", "int8"] = "fp32"
     """The coarsest arithmetic in which `precision=auto` computes this encoder's features. With bf16 or int8 it takes
     bf16 where the hardware has it. On other x86 CPUs, int8 has a transformer multiply in 8 bits."""
@@ -67,6 +70,8 @@ class ModelSettings(Settings):
             raise ValueError("model.head=adapter and model.features=adapted need each other")
         if self.head == "none" and self.features == "joined":
             raise ValueError("model.features=joined needs a model.head other than none")
+        if self.head_maps and self.features != "joined":
+            raise ValueError("model.head_maps needs model.features=joined")
         if self.variant() and not self.backbone.startswith(TIMM):
             raise ValueError("model.attention_heads and model.quick_gelu are only for timm's transformers")
         return self

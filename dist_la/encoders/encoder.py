@@ -99,10 +99,14 @@ class Encoder(nn.Module):
         self.whitening = FeatureWhitening(self.backbone.num_features, model.whiten) if whitened else nn.Identity()
         self.register_buffer("mean", torch.tensor(image.mean)[:, None, None], persistent=False)
         self.register_buffer("std", torch.tensor(image.std)[:, None, None], persistent=False)
-        # Each map that the adapter reads, with the name of its statistic.
-        self._read = [name.partition(".")[::2] for name in model.adapter_maps if model.features == "adapted"]
+        # Each map that the adapter or the head reads, with the name of its statistic.
+        names = model.adapter_maps if model.features == "adapted" else model.head_maps
+        self._read = [name.partition(".")[::2] for name in names]
         self._maps = {name for name, _ in self._read}
         self.adapter = self._build_adapter() if model.features == "adapted" else None
+        if model.head_maps:
+            width = sum(self._widths_of_summary("head_maps"))
+            self.head = nn.Sequential(nn.BatchNorm1d(width, affine=False), build_head(model, width))
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -113,15 +117,19 @@ class Encoder(nn.Module):
         self.tuned_on = state_dict.pop(prefix + TUNED_ON, NOT_TUNED).cpu().clone()
         super()._load_from_state_dict(state_dict, prefix, *args)
 
-    def _build_adapter(self) -> Adapter:
+    def _widths_of_summary(self, setting: str) -> list[int]:
+        """Of the pooled vector, and of each map that this `model` setting names."""
         model, known = self.model, self.backbone.map_names()
-        for given, (name, statistic) in zip(model.adapter_maps, self._read, strict=True):
+        for given, (name, statistic) in zip(getattr(model, setting), self._read, strict=True):
             if name not in known or statistic not in _STATISTICS:
                 choices = f"Its maps, which may end in .max or .std: {', '.join(known)}" if known else "It offers none"
-                raise UsageError(f"model.adapter_maps: {model.backbone} has no feature map {given!r}. {choices}")
+                raise UsageError(f"model.{setting}: {model.backbone} has no feature map {given!r}. {choices}")
         with self._trying_size(self.image.size) as blank:
             maps = self.backbone.outputs(blank, {POOLED, *self._maps})
-        widths = [maps[POOLED].shape[1], *(maps[name].shape[1] for name, _ in self._read)]
+        return [maps[POOLED].shape[1], *(maps[name].shape[1] for name, _ in self._read)]
+
+    def _build_adapter(self) -> Adapter:
+        model, widths, known = self.model, self._widths_of_summary("adapter_maps"), self.backbone.map_names()
         earlier = [place for place, (name, _) in enumerate(self._read, 1) if name != known[-1]]
         return Adapter(widths, model.hidden, model.dim, model.whiten, earlier)
 
@@ -173,7 +181,7 @@ class Encoder(nn.Module):
         return self._embedding(self.summarise(images))
 
     def summarise(self, images: Tensor) -> Tensor:
-        """[B, C] the backbone's pooled vector, and then the statistics of the maps that the adapter reads, if any."""
+        """[B, C] the backbone's pooled vector, and then the statistics of the maps that an adapter or head reads."""
         if not self._maps:
             return self.backbone(images)
         return self._summary(self.backbone.outputs(images, {POOLED, *self._maps}))
@@ -188,7 +196,7 @@ class Encoder(nn.Module):
             return self.adapter(summary)
         if self.model.features == "backbone":
             return self.whitening(summary)
-        detail = F.normalize(self.whitening(summary).float())
+        detail = F.normalize(self.whitening(summary[:, : self.backbone.num_features]).float())
         return F.normalize(torch.cat([_JOINED_EMBEDDING * self._embedding(summary), detail], dim=1))
 
     def _embedding(self, summary: Tensor) -> Tensor:
@@ -257,7 +265,9 @@ class Encoder(nn.Module):
         except RuntimeError:
             raise misfit from None
         self.tuned_on = old.tuned_on
-        if fits := all(getattr(old.model, key) == getattr(self.model, key) for key in ("head", "hidden", "dim")):
+        if fits := all(
+            getattr(old.model, key) == getattr(self.model, key) for key in ("head", "hidden", "dim", "head_maps")
+        ):
             self.head.load_state_dict(old.head.state_dict())
         return fits
 

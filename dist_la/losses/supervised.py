@@ -1,4 +1,4 @@
-"""The supervised contrastive loss (Khosla et al., 2020), with autograd for one process, and for a sharded step."""
+"""Losses on labels: the supervised contrastive loss (Khosla et al., 2020), and cross-entropy with fixed targets."""
 
 import torch
 from torch import Tensor
@@ -22,8 +22,20 @@ def supervised_contrast(embeddings: Tensor, labels: Tensor, temperature: float) 
     return by_anchor.sum() / (counts > 0).sum().clamp(min=1)
 
 
+def class_targets(queries: Queries, classes: Tensor, targets: Tensor, temperature: float) -> Terms:
+    """Each view's cross-entropy for its image's class in `classes` [B], among the unit vectors `targets` [C, D].
+
+    A contrast has next to no gradient while the classes still look alike, and this does. It is 0 for a negative class.
+    """
+    own, codes = queries.vectors[:, queries.mine], classes[queries.mine, None]
+    wanted = (codes == torch.arange(len(targets), device=codes.device)).to(own.dtype)  # [b, C]
+    log_chance = (own @ targets.T / temperature).log_softmax(dim=2)
+    slopes = (log_chance.exp() * (codes >= 0) - wanted) * (queries.weights[queries.mine, None] / temperature)
+    return Terms(queries.spread_out(-(wanted * log_chance).sum(dim=2)), queries.spread_out(slopes @ targets))
+
+
 def class_contrast(queries: Queries, classes: Tensor, temperature: float) -> Terms:
-    """That loss for each view in `queries`, whose images have the `classes` [B]. It is 0 without a positive.
+    """`supervised_contrast` for each view in `queries`, of images with the `classes` [B], or 0 with no positive.
 
     Images with a negative class take no part. A rank scores only its own views, but its gradients reach all ranks'.
     """

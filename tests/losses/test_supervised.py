@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from dist_la.bank.queries import Queries
-from dist_la.losses.supervised import class_contrast, supervised_contrast
+from dist_la.losses.supervised import class_contrast, class_targets, supervised_contrast
 
 
 def as_loops(z, labels, temperature):
@@ -51,3 +51,17 @@ def test_the_ranks_parts_add_up_to_the_formula_over_the_real_labelled_images(num
     assert math.isclose(sum(part.values.sum() for part in parts).item(), plain.item(), rel_tol=1e-5)
     gradient = sum(part.gradients for part in parts).cpu().double()
     torch.testing.assert_close(gradient, torch.autograd.grad(plain, z)[0], atol=1e-4, rtol=1e-4)
+
+
+def test_the_ranks_parts_of_the_cross_entropy_add_up_to_torchs(device):
+    torch.manual_seed(0)
+    classes, weights = torch.tensor([0, 1, -1, 2, 1]), torch.tensor([1.0] * 4 + [0])
+    z, targets = (F.normalize(torch.randn(*shape, 6, dtype=torch.float64), dim=-1) for shape in ((2, 5), (3,)))
+    logits = z.requires_grad_() @ targets.T / 0.1
+    plain = F.cross_entropy(logits.mT, classes.expand(2, -1), ignore_index=-1, reduction="none")
+
+    given = [each.to(device) for each in (z.detach().float(), torch.arange(5), weights)]
+    ranks = [Queries(*given, mine, None, None) for mine in (slice(0, 2), slice(2, 5))]
+    parts = [class_targets(queries, classes.to(device), targets.float().to(device), 0.1) for queries in ranks]
+    found = [sum(getattr(part, name) for part in parts).cpu().double() for name in ("values", "gradients")]
+    torch.testing.assert_close(found, [plain, *torch.autograd.grad((plain * weights).sum(), z)], atol=1e-4, rtol=1e-4)

@@ -2,11 +2,11 @@
 
     python -m tools.comparisons.tuning eurosat/train eurosat/test work/eurosat [--marks] [settings of tune ...]
 
-Both sets are folders with one folder for each class. `--marks` makes another task of their tiles: it draws a faint
+Both sets are folders with one folder for each class. `--marks` makes another task of their tiles: it draws a small
 spot on a third of them and a scratch on another third, and those are the classes.
 
 The frozen peer is that of `labelling.py`, whose work folder can be shared. The script fine-tunes ResNet-18 at 64 px,
-in bf16 where the CPU has it. It tries three rates on a held-out tenth, and then trains on all images with the best.
+in bf16 where the CPU has it. It trains at three rates, and keeps the network that is best on a held-out tenth.
 Our time is that of the two commands with an empty cache, from start to exit. The script's leaves out its imports.
 
 The work folder keeps the run, the features and the results, and a second call does only what is missing.
@@ -35,11 +35,11 @@ from dist_la.runtime.hardware import has_bf16
 from tools.comparisons.labelling import accuracy, classes_of, cpu_seconds, kept, keys_in, measure_peer, peer_pass
 
 MARKS, MARKED_IMAGES = ("clean", "scratch", "spot"), (1500, 600)
-SIZE, BATCH_SIZE, VIEWS, RATES = 64, 32, 10_000, (5e-4, 2e-3, 8e-3)
+SIZE, BATCH_SIZE, VIEWS, RATES = 64, 32, 10_000, (1e-3, 3e-3, 9e-3)
 
 
 def draw_marks(tiles, out, count, seed):
-    """Marks are 30 to 60 levels lighter or darker than their tile: spots 3 to 5 px wide, scratches 7 to 12 px long."""
+    """Marks are 60 to 100 levels lighter or darker than their tile: spots 3 to 5 px wide, scratches 7 to 12 px long."""
     random = np.random.default_rng(seed)
     for number, key in enumerate(random.permutation(keys_in(tiles))[:count]):
         tile, mark = Image.open(tiles / key).convert("RGB"), MARKS[number % len(MARKS)]
@@ -50,7 +50,7 @@ def draw_marks(tiles, out, count, seed):
         elif mark == "scratch":
             reach = random.uniform(14, 24) * np.array([math.cos(angle), math.sin(angle)])
             ImageDraw.Draw(mask).line([*(centre - reach), *(centre + reach)], fill=255, width=4)
-        change = np.asarray(mask.reduce(4))[..., None] / 255 * random.uniform(30, 60) * random.choice([-1, 1])
+        change = np.asarray(mask.reduce(4))[..., None] / 255 * random.uniform(60, 100) * random.choice([-1, 1])
         (out / mark).mkdir(parents=True, exist_ok=True)
         Image.fromarray((np.asarray(tile) + change).clip(0, 255).astype(np.uint8)).save(out / mark / f"{number}.png")
     return out
@@ -90,11 +90,11 @@ def measure_script(train, test):
     classes, codes = np.unique(classes_of(keys_in(train)), return_inverse=True)
     x, y = pixels_of(train), torch.from_numpy(codes)
     held, rest = torch.from_numpy(np.random.default_rng(0).permutation(len(x))).tensor_split([len(x) // 10])
-    right = {rate: int((fine_tune(x[rest], y[rest], rate)(x[held]) == y[held]).sum()) for rate in RATES}
-    searched, rate = time.process_time(), max(RATES, key=right.get)
-    predict, ended = fine_tune(x, y, rate), time.process_time()
-    top1 = accuracy(classes[predict(pixels_of(test)).numpy()], keys_in(test))
-    return {"top1": top1, "seconds": ended - began, "last run": ended - searched, "rate": rate, "held out": right}
+    networks = {rate: fine_tune(x[rest], y[rest], rate) for rate in RATES}
+    right = {rate: int((predict(x[held]) == y[held]).sum()) for rate, predict in networks.items()}
+    seconds, best = time.process_time() - began, networks[max(RATES, key=right.get)]
+    top1 = accuracy(classes[best(pixels_of(test)).numpy()], keys_in(test))
+    return {"top1": top1, "seconds": seconds, "held-out images right, by rate": right}
 
 
 def measure_frozen(train, test, work, bf16):

@@ -33,7 +33,7 @@ DEFAULT_STARTS = {"cpu": "timm:vit_small_patch14_dinov2.lvd142m", "cuda": "timm:
 _SIZE, _TRANSFORMER_SIZE_ON_CPU = 224, 182
 _TUNED_SHARE = 0.4
 _TUNED_ON_CPU = "timm:resnet18.a1_in1k"  # a step of it costs a tenth of a transformer's, or less
-_SMALLEST_TUNED_SIZE, _MEASURED_IMAGES = 64, 32
+_SMALLEST_TUNED_SIZE, _MEASURED_IMAGES = 96, 32
 _MOST_CLUSTERS = 30_000
 _SEARCHED_ROWS = 160_000  # of a large bank, in each step
 _NOT_PRINTED = (
@@ -188,17 +188,19 @@ def _to_tune(given: Mapping[str, Any], load: Workload) -> dict[str, Any]:
     num_images = taught + min(load.num_images - labelled, round(unlabelled * labelled))
     epochs = given.get("epochs", _within((100_000 if load.on_gpus else 10_000) / taught, 5, 30))
     batch_size = given.get("batch_size", _batch_size(replace(load, num_images=num_images), 32))
-    rate = 2e-3 if _has_batchnorm(start) else 5e-5
+    rate = 3e-3 if _has_batchnorm(start) else 5e-5
     return flatten({"image": _whole_image(start, given, size), "model": start.model.of_backbone()}) | {
         "init_from": name,
         "baseline": DEFAULT_STARTS["cpu"] if has_baseline else None,
         "keep_best": True,
+        "model.head_maps": _maps_to_tune(start.backbone) if given.get("model.features") == "joined" else (),
         "labels.held_out": held_out,
         "labels.unlabelled": unlabelled,
         "la.k": min(num_images, 4096),
         "la.search_share": _search_share(num_images, _SEARCHED_ROWS),
         "batch_size": batch_size,
         "epochs": epochs,
+        "ir_epochs": epochs // 2,
         "optimizer.lr": _rounded(rate * math.sqrt(min(batch_size, 128) / 32)),
         "schedule.ramp_epochs": _rounded(epochs / 10),
     }
@@ -250,6 +252,12 @@ def _maps_to_read(backbone: Backbone) -> tuple[str, ...]:
         return tuple(names[-3:-1])
     early, middle, late, last = (names[math.ceil(len(names) * quarter / 4) - 1] for quarter in (1, 2, 3, 4))
     return tuple(dict.fromkeys([early, middle, f"{middle}.max", f"{middle}.std", late, last, f"{last}.max"]))
+
+
+def _maps_to_tune(backbone: Backbone) -> tuple[str, ...]:
+    """The maxima of earlier layers give a small detail a short way to the loss, so that it is learned in few steps."""
+    names = backbone.map_names()
+    return _maps_to_read(backbone) if backbone.patch_size > 1 else tuple(f"{name}.max" for name in names[-4:-1])
 
 
 def _patch_size(backbone: str, size: int) -> int:

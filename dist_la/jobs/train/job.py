@@ -174,7 +174,7 @@ class _Job:
 
     def _start(self, source: Encoder | None) -> None:
         settings, index = self.settings, self.index
-        if self.prepared.split:  # the first epoch fills the bank, whose random rows pull no way in particular
+        if self.prepared.split:  # its warm-up fills the bank
             if not source:
                 start_stem(self.extractor, index)
             return

@@ -15,13 +15,13 @@ from dist_la.data.stream.loader import Batch
 from dist_la.jobs.train.state import State
 from dist_la.losses.aggregation import local_aggregation
 from dist_la.losses.instance import InstanceScores
-from dist_la.losses.supervised import class_contrast
+from dist_la.losses.supervised import class_contrast, class_targets
 from dist_la.losses.terms import Terms, share_of_batch
 from dist_la.losses.views import view_contrast
 from dist_la.runtime.hardware import send
 from dist_la.runtime.randomness import uniform
 
-_NEGATIVES_STREAM = 201
+_NEGATIVES_STREAM, _TARGETS_STREAM = 201, 202
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,11 @@ class Objective:
 
     def __init__(self, settings: TrainSettings, state: State) -> None:
         self._settings, self._state, self._classes = settings, state, state.classes
+        if state.split:  # a random direction for each class
+            draws = uniform(
+                (settings.seed, _TARGETS_STREAM), np.arange(state.split.labels.max() + 1), settings.model.dim
+            )
+            self._targets = F.normalize(torch.from_numpy(draws - 0.5).float()).to(state.world.device)
         self._on_device = torch.compile(self._compute, dynamic=False) if settings.compile else self._compute
 
     def __call__(self, embeddings: Tensor, batch: Batch, counters: list[int]) -> Outcome:
@@ -49,7 +54,8 @@ class Objective:
         """
         settings, state, bank = self._settings, self._state, self._state.bank
         device, aggregating, negatives = bank.world.device, state.labels is not None, None
-        if not settings.second_view.enabled and (not aggregating or settings.la.instance_weight):
+        has_other_loss = aggregating or settings.labels.enabled
+        if not settings.second_view.enabled and (not has_other_loss or settings.la.instance_weight):
             draws = uniform((settings.seed, state.step, _NEGATIVES_STREAM), np.arange(settings.ir.negatives))[:, 0]
             negatives = send((draws * bank.size).astype(np.int64), device)
         subset = bank.subset(settings.la.share_searched, state.step) if aggregating else None
@@ -80,10 +86,12 @@ class Objective:
             if settings.ir.loss == "nce":
                 log_partition = scores.log_partition(log_partition, settings.ir.partition_momentum)
             terms = scores.nce(log_partition) if settings.ir.loss == "nce" else scores.info_nce()
-            parts["instance"] = 1 if state.labels is None else la.instance_weight, terms
-        if self._classes is not None and settings.labels.contrast_weight:
-            terms = class_contrast(queries, self._classes[queries.ids], settings.labels.temperature)
-            parts["supervised"] = settings.labels.contrast_weight, terms
+            parts["instance"] = 1 if state.labels is None and self._classes is None else la.instance_weight, terms
+        if self._classes is not None:
+            classes, labels = self._classes[queries.ids], settings.labels
+            parts["classes"] = 1, class_targets(queries, classes, self._targets, labels.temperature)
+            if labels.contrast_weight:
+                parts["supervised"] = labels.contrast_weight, class_contrast(queries, classes, labels.temperature)
         if state.labels is not None:
             views = queries if la.views == "all" else queries.first_views(1)
             terms, num_close = local_aggregation(

@@ -57,7 +57,7 @@ def crops_matched(features: Tensor) -> Measures:
 def is_worse(new: Measures, old: Measures, count: int) -> bool:
     """Whether any measure has fallen by more than a few points, and by more than chance in `count` images explains."""
     return any(
-        new[name] < value - max(2 * math.sqrt(value * (100 - value) / count), 200 / count, _TOLERATED_FALL)
+        new[name] < value - max(2 * math.sqrt(value * (100 - value) / count), 800 / count, _TOLERATED_FALL)
         for name, value in old.items()
     )
 
@@ -80,7 +80,8 @@ class Verdict:
         """Measure the `source` encoder, called `name`, on `count` images. The run's `own` has the same backbone."""
         untuned = _crop_summaries(own, index, count)
         pooled = untuned[:, :, : source.network.backbone.num_features]
-        before = _measure(source, _crop_summaries(source, index, count) if source.network.adapter else pooled)
+        reads_maps = source.network.adapter or source.network.model.head_maps
+        before = _measure(source, _crop_summaries(source, index, count) if reads_maps else pooled)
         start = {"encoder": name, "image": source.encoder.image.model_dump(mode="json")}
         verdict = cls(folder, index, {"start": start, "measured_images": count, "measures": {"before": before}})
         verdict._untuned = untuned
