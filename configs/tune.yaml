@@ -7,7 +7,7 @@ labels: {enabled: true}
 augment: {min_area: 0.8, max_ratio: 1.15, grey: 0, jitter: 0}
 model: {features: joined, arithmetic: bf16}
 bank: {mix: 1}
-la: {loss: neighbours, temperature: 0.1, weight: 0.3, search: dense}
+la: {loss: neighbours, temperature: 0.1, weight: 0.1, search: dense}
 optimizer: {kind: adamw, weight_decay: 0.05}
 schedule: {kind: linear}
 monitor: {images: 0}

@@ -67,6 +67,7 @@ class _ModelSettings(TypedDict, total=False):
     whiten: float
     features: Literal["backbone", "joined", "adapted"]
     adapter_maps: StrPath | Sequence[StrPath]
+    head_maps: StrPath | Sequence[StrPath]
     arithmetic: Literal["fp32", "bf16", "int8"]
 
 
@@ -298,6 +299,7 @@ class _Model(TypedDict, total=False):
     whiten: float
     features: Literal["backbone", "joined", "adapted"]
     adapter_maps: StrPath | Sequence[StrPath]
+    head_maps: StrPath | Sequence[StrPath]
     arithmetic: Literal["fp32", "bf16", "int8"]
 
 

@@ -188,7 +188,8 @@ def _to_tune(given: Mapping[str, Any], load: Workload) -> dict[str, Any]:
     num_images = taught + min(load.num_images - labelled, round(unlabelled * labelled))
     epochs = given.get("epochs", _within((100_000 if load.on_gpus else 10_000) / taught, 5, 30))
     batch_size = given.get("batch_size", _batch_size(replace(load, num_images=num_images), 32))
-    rate = 3e-3 if _has_batchnorm(start) else 5e-5
+    # The default's weights are about ten times as large as is usual, so they need longer steps.
+    rate = 8e-3 if name == _TUNED_ON_CPU else 1e-3 if _has_batchnorm(start) else 5e-5
     return flatten({"image": _whole_image(start, given, size), "model": start.model.of_backbone()}) | {
         "init_from": name,
         "baseline": DEFAULT_STARTS["cpu"] if has_baseline else None,
