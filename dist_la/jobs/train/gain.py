@@ -113,8 +113,10 @@ class Contest:
         enter_phase("fitting class means", unbounded=True)
         if not world.is_main:
             return set()
-        preparation = PreparationSteps.chosen_for(saved, POOLED, found.vectors).module(saved)
-        x = PreparedRows(found.vectors, preparation, world.device)[np.arange(len(found))]
+        steps = PreparationSteps.chosen_for(saved, POOLED, found.vectors).suited_to(
+            saved, len(found), len(found.classes)
+        )
+        x = PreparedRows(found.vectors, steps.module(saved), world.device)[np.arange(len(found))]
         y, is_held = split.labels[found.ids], np.isin(found.ids, split.held_out)
         estimator = build_estimator(EstimatorSettings(), "ncmml", world.device, self.settings.seed)
         is_right = estimator.fit(x[~is_held], y[~is_held]).predict(x[is_held]) == y[is_held]

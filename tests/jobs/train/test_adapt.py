@@ -216,3 +216,4 @@ def test_crops_are_matched_by_rank_and_a_constant_encoder_scores_nothing():
 def test_only_a_fall_beyond_the_noise_of_the_sample_is_worse():
     assert is_worse({"a": 86, "b": 99}, {"a": 90, "b": 95}, 5000)
     assert not is_worse({"a": 88}, {"a": 90}, 5000) and not is_worse({"a": 86}, {"a": 90}, 100)
+    assert not is_worse({"a": 95}, {"a": 100}, 100) and is_worse({"a": 90}, {"a": 100}, 100)
