@@ -110,8 +110,8 @@ class RunFolder(os.PathLike[str]):
                     self.update(state="stopped")
                 if not stop.saved:
                     steps = [step_of(path) for path in list_checkpoints(self.checkpoints)]
-                    kept = f"{self.path} is saved up to step {steps[-1]}" if steps else "Nothing was saved yet"
-                    stop.args = (f"stopped. {kept}. Run the same job again to finish it",)
+                    kept = f"is saved up to step {steps[-1]}" if steps else "has no checkpoint yet"
+                    stop.args = (f"stopped. {self.path} {kept}. Run the same job again to finish it",)
                 raise
 
     def _record_error(self, rank: int, message: str) -> None:

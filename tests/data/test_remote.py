@@ -146,7 +146,8 @@ def test_a_packed_set_opens_unread_and_an_epoch_takes_a_request_a_shard_on_few_c
     web.reset()
     for number in range(4):
         assert len(epoch(index, number=number)) == 101
-    assert len(web.requests) == 4 * 3 and web.connections <= 1 and sum(web.sent) <= 4 * size
+    assert len(web.requests) == 4 * 3 and sum(web.sent) <= 4 * size
+    assert web.connections <= 3  # one for each shard that is open at once, less those that indexing happened to leave
 
 
 def leading_to(server, target, request):

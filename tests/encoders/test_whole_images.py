@@ -85,8 +85,9 @@ def features_and_verdict(world, folder):
     extractor = Extractor(Encoder(ModelSettings(backbone="small"), whole(32)), world, batch_size=5)
     index, shapes = open_index(str(folder), world), set()
     _, features = run_network(extractor, extractor.network, index, extractor.network.view, np.arange(len(index)))
-    extractor.network.register_forward_pre_hook(lambda _, images: shapes.add(images[0].shape[2:]))
-    return features.numpy(), verdict.measure(extractor, index), shapes
+    extractor.network.backbone.register_forward_pre_hook(lambda _, images: shapes.add(images[0].shape[2:]))
+    measures = verdict._measure(extractor, verdict._crop_summaries(extractor, index, len(index)))
+    return features.numpy(), measures, shapes
 
 
 def test_two_ranks_get_the_same_features_and_the_verdict_sees_images_in_their_own_shape(banners):

@@ -124,7 +124,8 @@ def _add_and_validate(
         is_tuned = is_tuned[is_first] | np.isin(firsts.groups, examples.groups[is_tuned])
     extend, is_chosen = hasattr(start, "classes_"), rounds.chose(firsts.digests)
     fair, num_chosen = fair_part(firsts.labels, is_chosen), int((is_chosen & ~is_tuned).sum())
-    scored = ~is_tuned if fair is None else fair & ~is_tuned
+    # The suspects of purpose=mistakes are scored, since a set would be too easy without them.
+    scored = ~is_tuned if fair is None else ~is_tuned & ~rounds.asked_to_label(firsts.digests)
     checked = cross_validate_per_class(
         start, firsts.x, firsts.labels, folds=folds, seed=seed, groups=firsts.groups, extend=extend, scored=scored
     )

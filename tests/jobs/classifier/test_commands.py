@@ -142,7 +142,7 @@ def test_eval_leaves_out_what_the_classifier_has_learned_from(birds, data, tmp_p
     shutil.copy(data / "val/red/000.jpg", checked / "red/fitted.jpg")
     Image.open(data / "val/red/001.jpg").save(checked / "red/fitted.png")
     result = classifier("eval", birds, f"data={checked}")
-    assert result["left_out"] == {"examples": 2, "copies": 1, "contradicted": 0, "unreadable": 0, "suggested": 0}
+    assert {reason: count for reason, count in result["left_out"].items() if count} == {"examples": 2, "copies": 1}
     assert [(row["label"], row["count"], row["top1"]) for row in result["classes"]] == [
         ("blue", 4, 75),
         ("red", 3, 100),

@@ -68,14 +68,14 @@ def signal_and_stall(*arguments, **keywords):
 
 def test_adapt_stops_in_its_first_pass_and_does_not_claim_to_have_saved(data, finished_run, tmp_path, monkeypatch):
     monkeypatch.setattr(Encoder, "normalise", signal_and_stall)
-    with pytest.raises(Stopped, match="Nothing was saved yet"):
+    with pytest.raises(Stopped, match="has no checkpoint yet"):
         run("train", "adapt", f"data={data / 'shards'}", f"init_from={finished_run}", f"out={tmp_path}", "device=cpu")
     assert not list(tmp_path.iterdir())
 
 
 def test_a_stream_stops_while_it_reads_its_sources_and_does_not_claim_to_have_saved(data, tmp_path, monkeypatch):
     monkeypatch.setattr(stream, "chains_in_sources", signal_and_stall)
-    with pytest.raises(Stopped, match="Nothing was saved yet"):
+    with pytest.raises(Stopped, match="has no checkpoint yet"):
         run(*online_words(data, tmp_path))
     assert not list(tmp_path.iterdir())
 
