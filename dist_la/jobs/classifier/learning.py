@@ -129,7 +129,7 @@ def _add_and_validate(
     checked = cross_validate_per_class(
         start, firsts.x, firsts.labels, folds=folds, seed=seed, groups=firsts.groups, extend=extend, scored=scored
     )
-    checked |= {"suggested": num_chosen * (fair is None), "untested_suggested": num_chosen * (fair is not None)}
+    checked |= {"suggested": num_chosen * (fair is None), "untested_suggested": int((~scored & ~is_tuned).sum())}
     checked["untested_tuned"] = int(is_tuned.sum())
     return estimator, checked | {"whole": not extend, "copies": checked["copies"] + len(others)}
 

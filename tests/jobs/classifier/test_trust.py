@@ -214,6 +214,14 @@ def test_checking_the_labels_of_a_test_set_does_not_raise_its_accuracy(sorter, c
     assert sorter.evaluate(data=f"{suspects.labels}::tiles")["suggested"] == 20
 
 
+def test_checking_labels_before_adding_them_leaves_none_out_of_the_cross_validation(sorter, cells):
+    source = labelled(cells, "checked.csv", lambda n: n % 2 == 0)
+    dist_la.suggest(sorter, data=source, purpose="mistakes", count=20, out="review")
+    checked = sorter.add(data=source).cross_validation
+    assert checked["tested"] == len(StoredClassifier.open(sorter.folder).examples)
+    assert not checked["untested_suggested"]
+
+
 def test_find_needs_no_example_of_any_other_class(data, finished_run, tmp_path):
     images = shutil.copytree(data / "train", tmp_path / "images")
     for path in sorted(images.glob("green/*"))[5:]:
