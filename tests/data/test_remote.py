@@ -143,11 +143,12 @@ def test_a_packed_set_opens_unread_and_an_epoch_takes_a_request_a_shard_on_few_c
         index = opened(f"{web.url}/old/{SHARDS}")
     size = sum(path.stat().st_size for path in kinds.glob("shards/*.tar"))
     assert sum(web.sent) < size / 10 and index.fingerprint == opened(kinds / "gzipped").fingerprint
+    left_open = web.connections  # up to one for each shard, as far as indexing's requests overlapped
     web.reset()
     for number in range(4):
         assert len(epoch(index, number=number)) == 101
     assert len(web.requests) == 4 * 3 and sum(web.sent) <= 4 * size
-    assert web.connections <= 3  # one for each shard that is open at once, less those that indexing happened to leave
+    assert web.connections <= max(1, 3 - left_open)
 
 
 def leading_to(server, target, request):
