@@ -84,6 +84,8 @@ class SecondViewSettings(Settings):
     """How many views of each image are contrasted, counting the first. Its row in the bank moves towards their mean."""
     temperature: Temperature = 0.2
     """The temperature of the contrast between views (τ)."""
+    blend: float = Field(0, ge=0, le=0.5)
+    """Each view gets a random share, up to this one, of another image in the batch, which it must learn to ignore."""
 
 
 class LabelSettings(Settings):

@@ -8,7 +8,7 @@ from dist_la.config import Many, Settings
 
 BACKBONES = (
     *("alexnet", "vgg16", "resnet18", "resnet50", "resnet18-preact", "resnet50-preact", "resnet18-32px"),
-    *("resnet18-slim", "small", "small-whitened"),
+    *("resnet18-slim", "small", "small-whitened", "small-residual"),
 )
 TIMM, TORCHVISION = "timm:", "torchvision:"  # before the name of one of those libraries' networks
 EMBEDDING = "embedding"  # the head's output, which the loss sees and the bank holds
@@ -19,9 +19,10 @@ Layer = Annotated[str, Field(description=_LAYER)]
 class ModelSettings(Settings):
     backbone: str = "resnet50"
     """The network: alexnet, vgg16, resnet18, resnet50, resnet18-preact, resnet50-preact, resnet18-32px, resnet18-slim,
-    small, small-whitened, timm:<name> or torchvision:<name>."""
+    small, small-whitened, small-residual, timm:<name> or torchvision:<name>."""
     widths: Many[PositiveInt] = Field((48, 96, 192), min_length=1)
-    """The channels of each convolution of the backbones `small` and `small-whitened`."""
+    """The channels of each convolution of the `small` backbones. In `small-residual`, a repeated width is a residual
+    layer, any other halves the resolution, and the last is a 1 × 1 layer."""
     attention_heads: PositiveInt | None = None
     """The attention heads of a timm transformer, where its weights have others than timm gives that name."""
     quick_gelu: bool = False
@@ -40,10 +41,15 @@ class ModelSettings(Settings):
     labels better; or the output of an adapter, a small network that `adapt` fits on top of a pretrained backbone."""
     adapter_maps: Many[str] = ()
     """The backbone's feature maps that the adapter reads beside the pooled vector. `block6` is that map's average,
-    `block6.max` its maximum and `block6.std` its standard deviation."""
+    `block6.max` its maximum, `block6.std` its standard deviation, and `block6.grid` the averages of its quarters."""
     head_maps: Many[str] = ()
     """The feature maps that the head reads beside the pooled vector, named as in `model.adapter_maps`. BatchNorm then
     standardises all that it reads. This needs `model.features=joined`."""
+    feature_maps: Many[str] = ()
+    """The feature maps that the whitening reads beside the pooled vector, named as in `model.adapter_maps`. It keeps as
+    many principal directions as that vector has values. They take no part in training, and need `model.whiten`."""
+    mirrored: bool = False
+    """Compute the features from an image and its mirror image together, which takes twice as long."""
     arithmetic: Literal["fp32", "bf16", "int8"] = "fp32"
     """The coarsest arithmetic in which `precision=auto` computes this encoder's features. With bf16 or int8 it takes
     bf16 where the hardware has it. On other x86 CPUs, int8 has a transformer multiply in 8 bits."""
@@ -72,6 +78,12 @@ class ModelSettings(Settings):
             raise ValueError("model.features=joined needs a model.head other than none")
         if self.head_maps and self.features != "joined":
             raise ValueError("model.head_maps needs model.features=joined")
+        if self.feature_maps and (not self.whiten or self.head_maps or self.features == "adapted"):
+            raise ValueError(
+                "model.feature_maps needs model.whiten above 0, and neither model.head_maps nor an adapter"
+            )
+        if self.mirrored and self.features == "adapted":
+            raise ValueError("model.mirrored does not go with an adapter")
         if self.variant() and not self.backbone.startswith(TIMM):
             raise ValueError("model.attention_heads and model.quick_gelu are only for timm's transformers")
         return self

@@ -60,7 +60,7 @@ def start_head(extractor: Extractor, index: Index) -> None:
     """
     if not isinstance(head := extractor.network.head, nn.Linear):
         return
-    features = _pooled_sample(extractor, index, _FEATURE_IMAGES).double()
+    features = _sample(extractor, extractor.network.backbone, index, _FEATURE_IMAGES).double()
     mean = features.mean(dim=0)
     _, spreads, directions = torch.linalg.svd(features - mean, full_matrices=False)
     if count := int((spreads[: head.out_features] > 1e-4 * spreads[0]).sum()):  # else all the images are alike
@@ -75,9 +75,8 @@ def fit_whitening(extractor: Extractor, index: Index, most_images: int = _FEATUR
     encoder = extractor.network
     if isinstance(encoder.whitening, FeatureWhitening):
         extractor.world.broadcast_from_main(encoder.buffers())
-        encoder.whitening.fit(_pooled_sample(extractor, index, most_images))
+        encoder.whitening.fit(encoder.to_whiten(_sample(extractor, encoder.summarise, index, most_images)))
 
 
-def _pooled_sample(extractor: Extractor, index: Index, most_images: int) -> Tensor:
-    encoder = extractor.network
-    return run_network(extractor, encoder.backbone, index, encoder.view, cheap_sample(index, most_images))[1][0]
+def _sample(extractor: Extractor, network: Callable[[Tensor], Tensor], index: Index, most_images: int) -> Tensor:
+    return run_network(extractor, network, index, extractor.network.view, cheap_sample(index, most_images))[1][0]

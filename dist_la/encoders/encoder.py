@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from dist_la.errors import UsageError
 from dist_la.models.adapter import Adapter
 from dist_la.models.backbone import POOLED
 from dist_la.models.build import build_backbone, build_head
+from dist_la.models.statistics import STATISTICS
 from dist_la.models.whitening import FeatureWhitening
 from dist_la.storage import files
 from dist_la.storage.checkpoints import Part
@@ -30,11 +31,6 @@ BACKBONE = "backbone"  # the backbone's pooled vector, with no whitening or adap
 SUMMARY = "summary"  # what `Encoder.summarise` gives. It is cached, and is no layer for users.
 TUNED_ON = "tuned_on"  # among the weights of an encoder that has learned labels: its record (see `measures.tuned`)
 NOT_TUNED = torch.zeros(0, dtype=torch.uint8)
-_STATISTICS = {  # of a feature map [B, C, H, W], by the end of its name in `model.adapter_maps`
-    "": partial(torch.mean, dim=(2, 3)),
-    "max": partial(torch.amax, dim=(2, 3)),
-    "std": partial(torch.std, dim=(2, 3), correction=0),
-}
 # In joined features, the embedding's length beside a unit vector. More helps with few labels, and costs kNN accuracy.
 _JOINED_EMBEDDING = 0.5
 
@@ -95,14 +91,17 @@ class Encoder(nn.Module):
         self.tuned_on = NOT_TUNED  # no buffer, since it stays on the host and has any length
         self.backbone = build_backbone(model, image.size, pretrained)
         self.head = build_head(model, self.backbone.num_features)
-        whitened = model.whiten and model.features != "adapted"  # an adapter does its own whitening
-        self.whitening = FeatureWhitening(self.backbone.num_features, model.whiten) if whitened else nn.Identity()
         self.register_buffer("mean", torch.tensor(image.mean)[:, None, None], persistent=False)
         self.register_buffer("std", torch.tensor(image.std)[:, None, None], persistent=False)
-        # Each map that the adapter or the head reads, with the name of its statistic.
-        names = model.adapter_maps if model.features == "adapted" else model.head_maps
+        # Each map that the adapter, the head or the whitening reads, with the name of its statistic.
+        names = model.adapter_maps if model.features == "adapted" else model.head_maps or model.feature_maps
         self._read = [name.partition(".")[::2] for name in names]
         self._maps = {name for name, _ in self._read}
+        from_maps = sum(self._widths_of_summary("feature_maps")[1:]) if model.feature_maps else 0
+        self._num_whitened = self.backbone.num_features + from_maps
+        self.whitening: nn.Module = nn.Identity()
+        if model.whiten and model.features != "adapted":  # an adapter does its own whitening
+            self.whitening = FeatureWhitening(self.backbone.num_features, model.whiten, from_maps)
         self.adapter = self._build_adapter() if model.features == "adapted" else None
         if model.head_maps:
             width = sum(self._widths_of_summary("head_maps"))
@@ -121,12 +120,14 @@ class Encoder(nn.Module):
         """Of the pooled vector, and of each map that this `model` setting names."""
         model, known = self.model, self.backbone.map_names()
         for given, (name, statistic) in zip(getattr(model, setting), self._read, strict=True):
-            if name not in known or statistic not in _STATISTICS:
-                choices = f"Its maps, which may end in .max or .std: {', '.join(known)}" if known else "It offers none"
+            if name not in known or statistic not in STATISTICS:
+                choices = (
+                    f"Its maps, which may end in .max, .std or .grid: {', '.join(known)}" if known else "It offers none"
+                )
                 raise UsageError(f"model.{setting}: {model.backbone} has no feature map {given!r}. {choices}")
         with self._trying_size(self.image.size) as blank:
             maps = self.backbone.outputs(blank, {POOLED, *self._maps})
-        return [maps[POOLED].shape[1], *(maps[name].shape[1] for name, _ in self._read)]
+        return [maps[POOLED].shape[1], *(STATISTICS[kind](maps[name]).shape[1] for name, kind in self._read)]
 
     def _build_adapter(self) -> Adapter:
         model, widths, known = self.model, self._widths_of_summary("adapter_maps"), self.backbone.map_names()
@@ -178,16 +179,22 @@ class Encoder(nn.Module):
 
     def embed(self, images: Tensor) -> Tensor:
         """[B, D] unit vectors in float32: what the bank holds."""
-        return self._embedding(self.summarise(images))
+        return self._embedding(self.backbone(images) if self.model.feature_maps else self._summarise_once(images))
 
     def summarise(self, images: Tensor) -> Tensor:
-        """[B, C] the backbone's pooled vector, and then the statistics of the maps that an adapter or head reads."""
+        """[B, C] the backbone's pooled vector, and then the statistics of the maps that `model` names."""
+        return self._with_mirror_image(self._summarise_once(images), images)
+
+    def _with_mirror_image(self, summary: Tensor, images: Tensor) -> Tensor:
+        return (summary + self._summarise_once(images.flip(3))) / 2 if self.model.mirrored else summary
+
+    def _summarise_once(self, images: Tensor) -> Tensor:
         if not self._maps:
             return self.backbone(images)
         return self._summary(self.backbone.outputs(images, {POOLED, *self._maps}))
 
     def _summary(self, found: Mapping[str, Tensor]) -> Tensor:
-        statistics = [_STATISTICS[statistic](found[name].float()) for name, statistic in self._read]
+        statistics = [STATISTICS[statistic](found[name].float()) for name, statistic in self._read]
         return torch.cat([found[POOLED].float(), *statistics], dim=1) if statistics else found[POOLED]
 
     def features_from(self, summary: Tensor) -> Tensor:
@@ -196,13 +203,19 @@ class Encoder(nn.Module):
             return self.adapter(summary)
         if self.model.features == "backbone":
             return self.whitening(summary)
-        detail = F.normalize(self.whitening(summary[:, : self.backbone.num_features]).float())
+        detail = F.normalize(self.whitening(self.to_whiten(summary)).float())
         return F.normalize(torch.cat([_JOINED_EMBEDDING * self._embedding(summary), detail], dim=1))
+
+    def to_whiten(self, summary: Tensor) -> Tensor:
+        """The part of a summary that the whitening reads."""
+        return summary[:, : self._num_whitened]
 
     def _embedding(self, summary: Tensor) -> Tensor:
         if self.adapter:
             return self.adapter.embed(self.adapter.whiten(summary))
-        return F.normalize(self.head(summary).float())
+        return F.normalize(
+            self.head(summary if self.model.head_maps else summary[:, : self.backbone.num_features]).float()
+        )
 
     def normalise(self, images: Tensor) -> Tensor:
         """From values in [0, 1] to the network's input."""
@@ -246,13 +259,15 @@ class Encoder(nn.Module):
         """Several layers from one pass: feature maps [B, C, H, W], `backbone`, `pooled` and `embedding`."""
         from_summary = {POOLED: self.features_from, EMBEDDING: self._embedding, SUMMARY: Tensor.float}
         needed = {POOLED if layer in (BACKBONE, EMBEDDING, SUMMARY) else layer for layer in layers}
-        found = self.backbone.outputs(images, needed.union(self._maps if from_summary.keys() & layers else ()))
-        return {
-            layer: from_summary[layer](self._summary(found))
-            if layer in from_summary
-            else found[POOLED if layer == BACKBONE else layer]
-            for layer in layers
-        }
+        wanted = from_summary.keys() & layers
+        found = self.backbone.outputs(images, needed.union(self._maps if wanted else ()))
+        if POOLED in found:
+            found[BACKBONE] = found[POOLED]
+        if wanted:
+            plain = self._summary(found)
+            both = self._with_mirror_image(plain, images) if wanted != {EMBEDDING} else plain
+            found |= {layer: from_summary[layer](plain if layer == EMBEDDING else both) for layer in wanted}
+        return {layer: found[layer] for layer in layers}
 
     def take_weights(self, old: "Encoder", name: str) -> bool:
         """Copy the backbone of `old`, which is called `name`, and its head if that fits. Returns whether it did."""

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dist_la.models.whitening import whitened_directions
+from dist_la.models.whitening import leading_subspace, whitened_directions
 
 _MOST_DIRECTIONS = 512
 _POOLED_WEIGHT = 4  # of the pooled vector, where a summary of the backbone's last map has 1
@@ -62,7 +62,7 @@ class Adapter(nn.Module):
         self.gains.copy_(gains.repeat_interleave(torch.tensor(self.widths)))
         balanced = torch.cat(layers, dim=1).mul_(self.gains)
         self.centre.copy_(balanced.mean(dim=0))
-        basis = _leading_subspace(balanced.sub_(self.centre), self.projection.shape[1])
+        basis = leading_subspace(balanced.sub_(self.centre), self.projection.shape[1])
         directions, gains = whitened_directions(balanced @ basis, self.power)
         self.projection.copy_(basis @ (directions * gains).flip(1).float())
 
@@ -105,13 +105,3 @@ class Adapter(nn.Module):
         nn.init.eye_(self.linear.weight)
         for parameter in (self.linear.bias, *self.mlp[-1].parameters()):
             nn.init.zeros_(parameter)
-
-
-def _leading_subspace(centred: Tensor, count: int) -> Tensor:
-    """Orthonormal columns [C, count] that hold most of the variance of `centred` [n, C], by subspace iteration."""
-    basis = torch.randn(centred.shape[1], count, generator=torch.Generator().manual_seed(0)).to(centred)
-    if count == len(basis):
-        return torch.eye(count).to(centred)
-    for _ in range(2):
-        basis = torch.linalg.qr(centred.T @ (centred @ basis) / len(centred) + 1e-6 * basis).Q
-    return basis

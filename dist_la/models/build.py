@@ -9,7 +9,7 @@ from dist_la.models import from_timm, from_torchvision
 from dist_la.models.backbone import Backbone
 from dist_la.models.classic import Classic
 from dist_la.models.resnet import PreActResNet, ResNet, SlimResNet
-from dist_la.models.small import SmallNet
+from dist_la.models.small import plain_net, residual_net
 
 _BUILDERS: dict[str, Callable[[ModelSettings], Backbone]] = {
     "alexnet": lambda _: Classic("alexnet"),
@@ -20,8 +20,9 @@ _BUILDERS: dict[str, Callable[[ModelSettings], Backbone]] = {
     "resnet50-preact": lambda _: PreActResNet((3, 4, 6, 3), bottleneck=True),
     "resnet18-32px": lambda _: ResNet("resnet18", small_stem=True),
     "resnet18-slim": lambda _: SlimResNet(),
-    "small": lambda model: SmallNet(model.widths, whiten=False),
-    "small-whitened": lambda model: SmallNet(model.widths, whiten=True),
+    "small": lambda model: plain_net(model.widths, whiten=False),
+    "small-whitened": lambda model: plain_net(model.widths, whiten=True),
+    "small-residual": lambda model: residual_net(model.widths),
 }
 
 

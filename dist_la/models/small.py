@@ -1,6 +1,7 @@
 """Networks for images of about 32 px that learn something in minutes on a CPU."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
@@ -30,16 +31,14 @@ class PatchWhitening(nn.Module):
 
 
 class SmallNet(Backbone):
-    """A stem, then a 3 × 3 convolution for each of `widths`. The stem and the first two halve the resolution."""
+    """A stem, then `blocks`, of which the last has `num_features` channels."""
 
-    def __init__(self, widths: Sequence[int], whiten: bool) -> None:
+    def __init__(self, stem: nn.Module, blocks: Sequence[nn.Module], num_features: int) -> None:
         super().__init__()
-        inputs = [PatchWhitening.channels, *widths]
-        self.stem = PatchWhitening() if whiten else _block(3, inputs[0], halve=True)
-        self.blocks = nn.ModuleList(_block(inputs[n], width, halve=n < 2) for n, width in enumerate(widths))
+        self.stem, self.blocks = stem, nn.ModuleList(blocks)
         # Averages of ReLUs are all positive. Centred, their cosines tell images apart much better.
-        self.centre = nn.BatchNorm1d(widths[-1], affine=False)
-        self.num_features, self.starts_from_data = widths[-1], whiten
+        self.centre = nn.BatchNorm1d(num_features, affine=False)
+        self.num_features, self.starts_from_data = num_features, isinstance(stem, PatchWhitening)
 
     def calibrate(self, images: Tensor) -> None:
         if isinstance(self.stem, PatchWhitening):
@@ -52,10 +51,45 @@ class SmallNet(Backbone):
         return self.centre(super().pool(x))
 
 
-def _block(inputs: int, outputs: int, halve: bool) -> nn.Sequential:
+def plain_net(widths: Sequence[int], whiten: bool) -> SmallNet:
+    """A 3 × 3 convolution for each of `widths`. The stem and the first two halve the resolution."""
+    inputs = [PatchWhitening.channels, *widths]
+    stem = PatchWhitening() if whiten else _block(3, inputs[0], halve=True)
+    return SmallNet(stem, [_block(inputs[n], width, halve=n < 2) for n, width in enumerate(widths)], widths[-1])
+
+
+def residual_net(widths: Sequence[int]) -> SmallNet:
+    """The last of `widths` is a 1 × 1 convolution, and the others are 3 × 3.
+
+    Of those, one that repeats the width before it is residual, and any other halves the resolution.
+    """
+    *early, (inputs, outputs) = pairwise([PatchWhitening.channels, *widths])
+    blocks = [
+        _Residual(*_block(width, width, halve=False, smooth=True))
+        if place and width == before
+        else _block(before, width, halve=True, smooth=True)
+        for place, (before, width) in enumerate(early)
+    ]
+    widening = nn.Sequential(_Pointwise(inputs, outputs, bias=False), nn.BatchNorm2d(outputs), nn.GELU())
+    return SmallNet(PatchWhitening(), [*blocks, widening], outputs)
+
+
+class _Residual(nn.Sequential):
+    def forward(self, x: Tensor) -> Tensor:
+        return x + super().forward(x)
+
+
+class _Pointwise(nn.Linear):
+    """A 1 × 1 convolution as a matrix product, which is quicker on a CPU."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+
+
+def _block(inputs: int, outputs: int, halve: bool, smooth: bool = False) -> nn.Sequential:
     return nn.Sequential(
         nn.Conv2d(inputs, outputs, 3, padding=1, bias=False),
         nn.MaxPool2d(2, ceil_mode=True) if halve else nn.Identity(),  # first, so that the rest has a quarter to do
         nn.BatchNorm2d(outputs),
-        nn.ReLU(inplace=True),
+        nn.GELU() if smooth else nn.ReLU(inplace=True),
     )

@@ -14,7 +14,7 @@ from dist_la.data.stream.loader import COLOUR_STREAM, CROP_STREAM, Batch
 from dist_la.runtime.hardware import send
 from dist_la.runtime.randomness import uniform
 
-_EFFECT_STREAM = 103
+_EFFECT_STREAM, _BLEND_STREAM = 103, 104
 _VALUES_IN_CACHE = 1 << 17  # colour takes dozens of passes, so a CPU makes them over a few images at a time
 
 
@@ -49,6 +49,14 @@ def augmented(
         part = slice(start, start + count)
         images[part] = changed(part)
     return images
+
+
+def blended(images: Tensor, ids: Tensor, most: float, key: tuple[int, ...]) -> Tensor:
+    """Give each of the views [views · b, 3, H, W] of the images `ids` [b] up to `most` of the one before it."""
+    draws = uniform((*key, _BLEND_STREAM), np.asarray(ids), len(images) // len(ids))
+    shares = send(most * draws.T.astype(np.float32).ravel(), images.device)
+    pixels = images.permute(0, 2, 3, 1)  # as they lie in memory
+    return pixels.lerp(pixels.roll(1, dims=0), shares[:, None, None, None]).permute(0, 3, 1, 2)
 
 
 def random_views(images: Tensor, settings: AugmentSettings, key: tuple[int, ...]) -> Tensor:

@@ -34,6 +34,12 @@ _SIZE, _TRANSFORMER_SIZE_ON_CPU = 224, 182
 _TUNED_SHARE = 0.4
 _TUNED_ON_CPU = "timm:resnet18.a1_in1k"  # a step of it costs a tenth of a transformer's, or less
 _SMALLEST_TUNED_SIZE, _MEASURED_IMAGES = 96, 32
+_SMALL = "small-residual"
+_WIDTHS = (  # of that network, by the most images that a run sees
+    (300_000, (64, 128, 128, 512)),
+    (1_000_000, (64, 192, 192, 768)),
+    (math.inf, (96, 96, 256, 256, 1024)),
+)
 _MOST_CLUSTERS = 30_000
 _SEARCHED_ROWS = 160_000  # of a large bank, in each step
 _NOT_PRINTED = (
@@ -94,9 +100,9 @@ def complete(settings: TrainSettings, load: Workload) -> TrainSettings:
 def _from_scratch(given: Mapping[str, Any], load: Workload) -> dict[str, Any]:
     num_images, ranks = load.num_images, load.world.size
     large = "resnet18" if num_images < 200_000 else "resnet50"
-    backbone = given.get("model.backbone", large if load.on_gpus else "small-whitened")
+    backbone = given.get("model.backbone", large if load.on_gpus else _SMALL)
     is_small = backbone.startswith("small") or "32px" in backbone
-    usual_size, usual_view, crop_fraction = (28, 20, 1) if is_small else (160, 128, 0.875)
+    usual_size, usual_view, crop_fraction = (32, 24, 1) if is_small else (160, 128, 0.875)
     size = given.get("image.size", usual_size)
     view = max(8, size * usual_view // usual_size)
     if (patch_size := _patch_size(backbone, size)) > 1:
@@ -106,26 +112,46 @@ def _from_scratch(given: Mapping[str, Any], load: Workload) -> dict[str, Any]:
     if load.on_gpus:  # a budget of images to see
         epochs = _within(10_000_000 * ranks / num_images, 20, 200)
     else:
-        epochs = _within(350_000 * (20 / view) ** 2 * ranks / num_images, 3, 20)
+        epochs = _within(400_000 * (24 / view) ** 2 * ranks / num_images, 3, 20)
     epochs, batch_size = given.get("epochs", epochs), given.get("batch_size", _batch_size(load, 128))
     steps = max(1, epochs * math.ceil(num_images / batch_size))
     sizes = [size * min(1, max(0.1, num_images / 50_000)) for size in (50, 200, 800)]
-    return _neighbours(given, num_images, sizes) | {
-        "la.k": _within(num_images / 6, min(32, num_images // 2), 8192),
-        "la.search_share": _search_share(num_images, _within(num_images / 16, 3000, _SEARCHED_ROWS)),
-        "la.views": "all",
-        "la.temperature": 0.15,
-        "la.weight": 2,
-        "model.backbone": backbone,
-        "model.features": "joined",
-        "image.size": size,
-        "image.crop_fraction": crop_fraction,
-        "augment.size": view,
-        "batch_size": batch_size,
-        "epochs": epochs,
-        "ir_epochs": epochs * 3 // 5,
-        "optimizer.lr": _rounded(0.03 * min(1, (3000 / steps) ** 0.25)),  # a longer run wants shorter steps
-        "schedule.ramp_epochs": _rounded(epochs * max(0.01, min(0.1, 40 / steps))),
+    network = _small_network(given, epochs * num_images) if backbone == _SMALL else {}
+    return (
+        _neighbours(given, num_images, sizes)
+        | network
+        | {
+            "model.hidden": 512 if is_small else 2048,
+            "second_view.blend": 0 if given.get("own_views") else 0.4,
+            "la.k": _within(num_images / 6, min(32, num_images // 2), 8192),
+            "la.search_share": _search_share(num_images, _within(num_images / 16, 3000, _SEARCHED_ROWS)),
+            "la.views": "all",
+            "la.temperature": 0.15,
+            "la.weight": 2,
+            "model.backbone": backbone,
+            "model.features": "joined",
+            "image.size": size,
+            "image.crop_fraction": crop_fraction,
+            "augment.size": view,
+            "batch_size": batch_size,
+            "epochs": epochs,
+            "ir_epochs": epochs * 3 // 5,
+            "optimizer.lr": _rounded(0.03 * min(1, (3000 / steps) ** 0.25)),  # a longer run wants shorter steps
+            "schedule.ramp_epochs": _rounded(epochs * max(0.01, min(0.1, 40 / steps))),
+        }
+    )
+
+
+def _small_network(given: Mapping[str, Any], images_seen: int) -> dict[str, Any]:
+    """A longer run repays a wider network. Its features also read the last map of each resolution, for the layout."""
+    usual = next(widths for most, widths in _WIDTHS if images_seen <= most)
+    widths = given.get("model.widths", usual)
+    last_of_a_size = [n for n in range(len(widths) - 1) if n == len(widths) - 2 or widths[n] != widths[n + 1]]
+    is_plain = not given.get("model.whiten") or given.get("model.head_maps")
+    return {
+        "model.widths": widths,
+        "model.feature_maps": () if is_plain else [f"conv{n + 2}.grid" for n in last_of_a_size],
+        "model.mirrored": bool(given.get("augment.flip", 1)),
     }
 
 

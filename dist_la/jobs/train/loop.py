@@ -10,7 +10,7 @@ from dist_la.bank.classes import groups_by_class
 from dist_la.bank.clustering import cluster, try_faiss, warm_starts
 from dist_la.config.images import AugmentSettings
 from dist_la.config.train import TrainSettings
-from dist_la.data.images.augment import augmented
+from dist_la.data.images.augment import augmented, blended
 from dist_la.data.images.own_views import OwnViews
 from dist_la.data.images.views import RandomCrops, Views
 from dist_la.data.stream.loader import Batch
@@ -120,6 +120,8 @@ class Loop:
 
         with timed("augment"):
             images = augmented(batch, self.augment, cursor.key, self.world.device, state.encoder.normalise)
+            if settings.second_view.enabled and settings.second_view.blend:
+                images = blended(images, batch.ids, settings.second_view.blend, cursor.key)
         with timed("forward"), autocast(self.world.device, settings.precision):
             embeddings = self.network(images).unflatten(0, (self.views.count, -1))
         with timed("loss"):
