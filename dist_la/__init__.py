@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from dist_la.classifiers import NCMML as NCMML
     from dist_la.encoders.loading import load_encoder as load_encoder
     from dist_la.errors import UsageError as UsageError
-    from dist_la.jobs.online.learner import OnlineLearner as OnlineLearner
+    from dist_la.learners.learner import OnlineLearner as OnlineLearner
     from dist_la.losses.aggregation import local_aggregation_loss as local_aggregation_loss
     from dist_la.runtime.stop import Stopped as Stopped
     from dist_la.slurm.status import status as status
@@ -33,7 +33,7 @@ _MODULES = {
     **dict.fromkeys(["LMNN", "NCM", "NCMC", "NCMML"], "classifiers"),
     "Classifier": "api.classifier",
     "MemoryBank": "bank.memory",
-    "OnlineLearner": "jobs.online.learner",
+    "OnlineLearner": "learners.learner",
     "Stopped": "runtime.stop",
     "UsageError": "errors",
     "cluster": "bank.clustering",

@@ -79,6 +79,12 @@ def online_words(data, out, *changes):
     return ["online", "scr-cifar10", *sources, f"out={out}", "tasks=3", *small, *changes]
 
 
+def patches_words(data, out, *changes):
+    sources = [f"data.train={data / 'shards'}", f"data.val={data / 'val'}"]
+    small = ["image.size=12", "filters=8", "memory=25", "device=cpu"]
+    return ["online", "stream-cifar100", *sources, f"out={out}", "tasks=3", *small, *changes]
+
+
 def as_command_line(*words):
     from dist_la.cli import main
 

@@ -14,7 +14,7 @@ from dist_la.runtime.world import World
 from tests.jobs.evaluate.test_detection import detect_words, write_voc
 from tests.jobs.train.test_large_runs import ALL_AT_ONCE
 from tests.simulated_gpu import simulated_gpus
-from tests.support import TINY, online_words, run, train_words
+from tests.support import TINY, online_words, patches_words, run, train_words
 from tools.ranks import Ranks
 
 WITHOUT_GPU = {"pack", "export", "classifier remove", "submit", "status"}  # which must leave it alone
@@ -65,6 +65,7 @@ def uses_of_commands(data, folder):
         ["classifier", "add", classifier, f"data={shards}", "folds=2"],
         ["classifier", "predict", classifier, val, f"out={folder / 'predicted.csv'}"],
         online_words(data, folder / "scr", "images_per_class=10", "replay_size=4"),
+        patches_words(data, folder / "patches", "images_per_class=10"),
         online_words(data, folder / "er", "images_per_class=10", "method=er"),
         ["report", trained, "images=30"],
         ["report", folder / "scr"],

@@ -141,15 +141,15 @@ class Classifier(os.PathLike[str]):
         self, images: Images | None = None, **settings: Unpack[keywords.ClassifierPredict]
     ) -> Predictions:
         """The images' `keys`, likeliest `classes` with their `probabilities`, `distance` and `doubt`."""
-        from dist_la.api import in_memory
+        from dist_la.data.images.given import are_loose, columns_of
         from dist_la.jobs.classifier import predict
 
         images, reading = _images_and_reading(images, settings)
-        if not in_memory.are_loose(images):
+        if not are_loose(images):
             found: Predictions = self._call("predict", {**settings, "data": {**reading, "source": images}})
             return found
         # Without a job, and with the network kept in memory, so that a single picture is answered at once.
-        pictures = in_memory.columns_of(images, key_column=reading.get("key_column"))["key"]
+        pictures = columns_of(images, key_column=reading.get("key_column"))["key"]
         given = {**settings, "data": {**reading, "source": "images"}, "folder": self.folder}
         chosen = build(predict.PredictSettings, settings_tree(JOBS["classifier predict"], given))
         return predict.predict_pictures(self._stored(), pictures, chosen)
@@ -174,10 +174,11 @@ class Classifier(os.PathLike[str]):
 def _source(images: Images | None, labels: Iterable[object] | None, settings: Any) -> Iterator[dict[str, Any]]:
     """The `settings`, with a `data` that holds the `images` while the block runs."""
     from dist_la.api import in_memory
+    from dist_la.data.images.given import are_loose, columns_of
 
     images, reading = _images_and_reading(images, settings)
-    if in_memory.are_loose(images):
-        columns = in_memory.columns_of(images, labels, reading.pop("key_column", None))
+    if are_loose(images):
+        columns = columns_of(images, labels, reading.pop("key_column", None))
         with TemporaryDirectory(prefix="dist_la-images-") as folder:
             yield {**settings, "data": {**reading, "source": in_memory.write_source(columns, Path(folder))}}
     elif labels is not None:

@@ -68,6 +68,8 @@ class _ModelSettings(TypedDict, total=False):
     features: Literal["backbone", "joined", "adapted"]
     adapter_maps: StrPath | Sequence[StrPath]
     head_maps: StrPath | Sequence[StrPath]
+    feature_maps: StrPath | Sequence[StrPath]
+    mirrored: bool
     arithmetic: Literal["fp32", "bf16", "int8"]
 
 
@@ -114,6 +116,7 @@ class _SecondViewSettings(TypedDict, total=False):
     enabled: bool
     views: int
     temperature: float
+    blend: float
 
 
 class _LabelSettings(TypedDict, total=False):
@@ -300,6 +303,8 @@ class _Model(TypedDict, total=False):
     features: Literal["backbone", "joined", "adapted"]
     adapter_maps: StrPath | Sequence[StrPath]
     head_maps: StrPath | Sequence[StrPath]
+    feature_maps: StrPath | Sequence[StrPath]
+    mirrored: bool
     arithmetic: Literal["fp32", "bf16", "int8"]
 
 
@@ -580,8 +585,9 @@ class Online(TypedDict, total=False):
     device: Literal["auto", "cpu", "cuda"]
     precision: Literal["auto", "fp32", "bf16"]
     hang_seconds: float
-    method: Literal["scr", "er"]
+    method: Literal["patches", "means", "scr", "er"] | None
     memory: int
+    filters: int
     batch_size: int
     replay_size: int | None
     lr: float | None

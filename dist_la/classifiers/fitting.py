@@ -149,8 +149,8 @@ class _Fit:
         sample = self._sample_to_leave_out(examples)
         if len(sample.x) and len(means) > 1:
             x, codes = model.centered(sample.x.read(), np.float64) * unit, model.tensor(sample.codes)
-            test = LeaveOneOut(within, means, model.tensor(model.counts), x, codes, self._log_shares())
-            trials = test.search(shrink_means) if given is None else [test.trial(given, shrink_means)]
+            test = LeaveOneOut(model.tensor(model.counts), codes, self._log_shares())
+            trials = test.search(within, means, x, shrink_means, only=given)
         else:
             trials = [untested(given or 1.0, means)]
         best = best_trial(trials, len(sample.x))

@@ -30,39 +30,41 @@ class Trial(NamedTuple):
 
 
 class LeaveOneOut:
-    """Tests examples `x` [n, D] of classes `codes` [n], which all have two examples or more.
+    """Tests examples of the classes `codes` [n], which all have two examples or more.
 
-    `within`, `means` [C, D] and `counts` [C] include these examples. `x`, `means` and `within` are in the same unit.
-    `log_shares` are those of `calibrate`.
+    `counts` [C] include these examples. `log_shares` are those of `calibrate`.
     """
 
-    def __init__(
-        self, within: WithinClass, means: Tensor, counts: Tensor, x: Tensor, codes: Tensor, log_shares: Tensor | None
-    ) -> None:
-        centre, self._log_shares = means.mean(0), log_shares
-        self._within, self._counts, self._codes = within, counts.float(), codes
-        self._means = ((means - centre) @ within.axes).float()
-        self._residuals = ((x - means[codes]) @ within.axes).float()
+    def __init__(self, counts: Tensor, codes: Tensor, log_shares: Tensor | None) -> None:
+        self._counts, self._codes, self._log_shares = counts.float(), codes, log_shares
 
-    def search(self, shrink_means: bool) -> list[Trial]:
-        """Trials with less and less shrinkage, until that does harm."""
+    def search(
+        self, within: WithinClass, means: Tensor, x: Tensor, shrink_means: bool, only: float | None = None
+    ) -> list[Trial]:
+        """Trials with less and less shrinkage, until that does harm, or with `only` this one.
+
+        The examples `x` [n, D], the `means` [C, D] and `within` are in the same unit.
+        """
+        turned, residuals = ((each @ within.axes).float() for each in (means - means.mean(0), x - means[self._codes]))
+        singular = self._counts.sum() - len(self._counts) <= means.shape[1]
         trials: list[Trial] = []
-        singular = self._counts.sum() - len(self._counts) <= self._means.shape[1]
-        for shrinkage in SHRINKAGES:
-            if singular and shrinkage < MIN_IF_SINGULAR:
-                break
-            trials.append(self.trial(shrinkage, shrink_means))
+        for shrinkage in [only] if only else [each for each in SHRINKAGES if each >= MIN_IF_SINGULAR or not singular]:
+            gains = within.gains(shrinkage).float()
+            trials.append(self.trial(turned * gains, residuals * gains, shrinkage, within.average, shrink_means))
             if trials[-1].loss > CLEARLY_WORSE * min(trial.loss for trial in trials):
                 break
         return trials
 
-    def trial(self, shrinkage: float, shrink_means: bool) -> Trial:
-        gains, codes = self._within.gains(shrinkage).float(), self._codes
-        means, residuals, counts = self._means * gains, self._residuals * gains, self._counts[codes, None]
+    def trial(self, means: Tensor, residuals: Tensor, shrinkage: float, average: float, shrink_means: bool) -> Trial:
+        """The centred `means` [C, D] and the examples' `residuals` [n, D] from them are whitened with this shrinkage.
+
+        `average` is the mean of the scatter's diagonal.
+        """
+        codes, counts = self._codes, self._counts[self._codes, None]
         x, lengths = means[codes] + residuals, residuals.square().sum(1, keepdim=True)
 
         # Without the example, a squared distance ‖z‖² becomes ‖z‖² + stretch · (z · residual)².
-        weight = (1 - shrinkage) * counts / (counts - 1) / max(self._within.average, 1e-12)
+        weight = (1 - shrinkage) * counts / (counts - 1) / max(average, 1e-12)
         stretch = weight / (1 - weight * lengths).clamp(min=1e-6)
         noise = float((counts / (counts - 1) * lengths * (1 + stretch * lengths)).mean())
         prior_count = self._prior_count(means, noise) if shrink_means else 0.0

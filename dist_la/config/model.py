@@ -8,7 +8,7 @@ from dist_la.config import Many, Settings
 
 BACKBONES = (
     *("alexnet", "vgg16", "resnet18", "resnet50", "resnet18-preact", "resnet50-preact", "resnet18-32px"),
-    *("resnet18-slim", "small", "small-whitened", "small-residual"),
+    *("resnet18-slim", "small", "small-whitened", "small-residual", "patches"),
 )
 TIMM, TORCHVISION = "timm:", "torchvision:"  # before the name of one of those libraries' networks
 EMBEDDING = "embedding"  # the head's output, which the loss sees and the bank holds
@@ -19,7 +19,7 @@ Layer = Annotated[str, Field(description=_LAYER)]
 class ModelSettings(Settings):
     backbone: str = "resnet50"
     """The network: alexnet, vgg16, resnet18, resnet50, resnet18-preact, resnet50-preact, resnet18-32px, resnet18-slim,
-    small, small-whitened, small-residual, timm:<name> or torchvision:<name>."""
+    small, small-whitened, small-residual, patches, timm:<name> or torchvision:<name>."""
     widths: Many[PositiveInt] = Field((48, 96, 192), min_length=1)
     """The channels of each convolution of the `small` backbones. In `small-residual`, a repeated width is a residual
     layer, any other halves the resolution, and the last is a 1 × 1 layer."""
@@ -56,7 +56,7 @@ class ModelSettings(Settings):
 
     def of_backbone(self) -> dict[str, Any]:
         """The settings that another network needs in order to take this one's backbone."""
-        names = {"backbone", *(["widths"] if self.backbone.startswith("small") else [])}
+        names = {"backbone", *(["widths"] if self.backbone.startswith(("small", "patches")) else [])}
         return self.model_dump(mode="json", include=names) | self.variant()
 
     def variant(self) -> dict[str, Any]:

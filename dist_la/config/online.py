@@ -1,16 +1,19 @@
-"""The settings of the online learner and of `online`. The defaults are the paper's, for CIFAR."""
+"""The settings of the online learner and of `online`. The defaults of replay are the paper's, for CIFAR."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveInt, field_validator
 
-from dist_la.config import Compile, JobSettings, Location, MaxSteps, with_defaults
+from dist_la.config import Compile, IfNotStored, JobSettings, Location, MaxSteps, with_defaults
 from dist_la.config.data import LoaderSettings
 from dist_la.config.images import AugmentSettings, ImageSettings
 from dist_la.config.locations import Source, for_storage
 from dist_la.config.method import Temperature
 from dist_la.config.model import ModelSettings
 from dist_la.config.optimizer import CheckpointSettings
+
+FROZEN_METHODS = ("patches", "means")
+PAPER_RATE = 0.1
 
 
 @with_defaults(size=32, crop_fraction=1.0, mean=(0.0, 0.0, 0.0), std=(1.0, 1.0, 1.0))
@@ -19,7 +22,7 @@ class _Image(ImageSettings):
     @classmethod
     def _square(cls, framing: str) -> str:
         if framing == "whole":
-            raise ValueError("the buffer holds squares. With `border`, they show the whole image")
+            raise ValueError("a learner takes squares. With `border`, they show the whole image")
         return framing
 
 
@@ -36,10 +39,16 @@ class _Checkpoint(CheckpointSettings): ...
 
 
 class LearnerSettings(JobSettings):
-    method: Literal["scr", "er"] = "scr"
-    """`scr` is Supervised Contrastive Replay, and `er` experience replay: cross-entropy without augmentation."""
+    method: Annotated[Literal["patches", "means", "scr", "er"] | None, IfNotStored("scr")] = None
+    """`means` keeps running class means on the frozen encoder `init_from`, and `patches` on features that it makes from
+    the first images. `scr` is Supervised Contrastive Replay, and `er` experience replay: cross-entropy without
+    augmentation. The default is `patches` from scratch and `means` from a pretrained encoder. It is `scr` from a run
+    that began from scratch, and wherever a setting is given that only replay has, such as `lr` or `model`."""
     memory: int = Field(1000, ge=1, le=10_000_000)
-    """How many images the buffer keeps as exemplars."""
+    """How many images `scr` and `er` keep as exemplars. `patches` keeps the first so many until all have come, and it
+    and `means` calibrate on the features of so many. Those two use at most 2000."""
+    filters: int = Field(256, ge=1, le=1024)
+    """How many patches `patches` compares images with. Its memory grows with the square of this."""
     batch_size: int = Field(10, ge=1, le=8192)
     """How many new images a step learns from."""
     replay_size: int | None = Field(None, ge=1, le=8192)
@@ -50,7 +59,8 @@ class LearnerSettings(JobSettings):
     temperature: Temperature = 0.1
     """The temperature of the contrastive loss (τ)."""
     init_from: str | None = None
-    """An encoder to start from. Its backbone and its normalisation replace those of `model` and `image`."""
+    """An encoder to start from. Its backbone and its normalisation replace those of `model` and `image`. If it stays
+    frozen, its image size is the default, up to 224."""
     compile: Compile = False
     image: _Image
     augment: _Augment
@@ -58,7 +68,7 @@ class LearnerSettings(JobSettings):
 
     @property
     def num_replayed(self) -> int:
-        return self.replay_size or {"scr": 100, "er": 10}[self.method]
+        return self.replay_size or (10 if self.method == "er" else 100)
 
 
 class OnlineData(LoaderSettings):

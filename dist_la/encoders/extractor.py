@@ -184,6 +184,11 @@ class Extractor:
                 parts.append(self._run_by_shape(self._giving([layer]), views)[0].cpu())
         return torch.cat(parts).numpy() if parts else np.zeros((0, 1), np.float32)
 
+    def embed_pixels(self, pixels: Tensor, layer: str) -> Tensor:
+        """[n, C] on the device, for uint8 views [n, H, W, 3]. The encoder must be in eval mode."""
+        parts = pixels.split(self.batch_size or images_at_once(self.world.device, self.encoder.image.size))
+        return torch.cat([self._run_once(self._giving([layer]), part)[0] for part in parts])
+
     def extract(
         self, index: Index, layers: Collection[str], ids: np.ndarray | None = None
     ) -> tuple[Tensor, dict[str, Tensor]]:

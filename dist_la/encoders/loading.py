@@ -189,6 +189,8 @@ def _read_export(path: Path, checkpoint: Path | None) -> tuple[dict[str, Tensor]
         raise
     except UsageError as error:
         raise UsageError(f"{error}. For weights that another program saved, name the network: {_HOW_TO_NAME}") from None
+    if "learner" in about:
+        raise UsageError(f"{path} is an online learner, and an encoder is needed here. It exports with format=onnx")
     if "model" not in about:
         raise UsageError(f"{path} does not hold an encoder")
     return tensors, about

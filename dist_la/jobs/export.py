@@ -1,4 +1,4 @@
-"""`dist-la export`: an encoder in one file, for this package, torchvision or timm; or it or a classifier as ONNX."""
+"""`dist-la export`: an encoder for this package, torchvision or timm; or it, a classifier or a learner as ONNX."""
 
 import logging
 from importlib.util import find_spec
@@ -8,6 +8,7 @@ from dist_la.config.commands import ExportSettings
 from dist_la.encoders.encoder import TUNED_ON, Encoder
 from dist_la.encoders.loading import OWN_KEYS, load_encoder, locate
 from dist_la.errors import UsageError
+from dist_la.learners.learner import OnlineLearner
 from dist_la.models.backbone import POOLED
 from dist_la.models.convert import creation_options, export_weights, foreign_name
 from dist_la.models.from_timm import variant_options
@@ -18,8 +19,10 @@ from dist_la.stored.classifier import StoredClassifier
 
 log = logging.getLogger(__name__)
 
+Subject = Encoder | StoredClassifier | OnlineLearner
 
-def check(settings: ExportSettings, context: Context) -> Encoder | StoredClassifier:
+
+def check(settings: ExportSettings, context: Context) -> Subject:
     out, as_onnx, in_8_bits = settings.out, settings.format == "onnx", settings.precision == "int8"
     if out.suffix != (suffix := ".onnx" if as_onnx else ".safetensors"):
         remedy = ", or else add format=onnx" if out.suffix == ".onnx" else ""
@@ -39,6 +42,12 @@ def check(settings: ExportSettings, context: Context) -> Encoder | StoredClassif
         if (classifier := StoredClassifier.open(settings.encoder)).promises and in_8_bits:
             raise UsageError(f"{settings.encoder} promises a recall that 8-bit weights may break. Leave out precision")
         return classifier
+    if as_onnx and OnlineLearner.lies_in(settings.encoder):
+        if image:
+            raise UsageError("a learner keeps the preprocessing that it has learned with, so leave out `image`")
+        outputs.check(out, "export")
+        (learner := OnlineLearner.load(settings.encoder, device="cpu")).classifier()  # refuses one without classes
+        return learner
     outputs.check(out, "export", inputs=filter(None, [locate(settings.encoder).weights]))
     encoder = load_encoder(settings.encoder, image)
     encoder.check_size(encoder.image.size)
@@ -51,7 +60,7 @@ def run(settings: ExportSettings, context: Context) -> Path:
     subject = check(settings, context)
     enter_phase("exporting", unbounded=True)
     with outputs.writing(settings.out, "export") as aside:
-        if isinstance(subject, StoredClassifier) or settings.format == "onnx":
+        if not isinstance(subject, Encoder) or settings.format == "onnx":
             about = _write_onnx(subject, aside, settings.precision == "int8")
         elif settings.format == "dist_la":
             subject.save(aside)
@@ -62,12 +71,16 @@ def run(settings: ExportSettings, context: Context) -> Path:
     return settings.out
 
 
-def _write_onnx(subject: Encoder | StoredClassifier, path: Path, in_8_bits: bool) -> str:
+def _write_onnx(subject: Subject, path: Path, in_8_bits: bool) -> str:
     """Returns what the file holds, in words."""
     from dist_la.encoders.to_onnx import to_onnx  # its packages are optional
 
-    if isinstance(subject, StoredClassifier):
-        encoder, gives = subject.encoder.network, "`features` and `probabilities`, whose `classes` are in its metadata"
+    gives = "`features` and `probabilities`, whose `classes` are in its metadata"
+    if isinstance(subject, OnlineLearner):
+        encoder = subject.encoder
+        path.write_bytes(to_onnx(encoder, POOLED, subject.classifier(), in_8_bits, classes=subject.classes))
+    elif isinstance(subject, StoredClassifier):
+        encoder = subject.encoder.network
         promises = [promise._asdict() for promise in subject.promises]
         path.write_bytes(
             to_onnx(encoder, subject.layer, subject.as_module(), in_8_bits, classes=subject.classes, promises=promises)

@@ -8,6 +8,7 @@ from dist_la.config.model import TIMM, TORCHVISION, ModelSettings
 from dist_la.models import from_timm, from_torchvision
 from dist_la.models.backbone import Backbone
 from dist_la.models.classic import Classic
+from dist_la.models.patches import PatchNet
 from dist_la.models.resnet import PreActResNet, ResNet, SlimResNet
 from dist_la.models.small import plain_net, residual_net
 
@@ -23,6 +24,7 @@ _BUILDERS: dict[str, Callable[[ModelSettings], Backbone]] = {
     "small": lambda model: plain_net(model.widths, whiten=False),
     "small-whitened": lambda model: plain_net(model.widths, whiten=True),
     "small-residual": lambda model: residual_net(model.widths),
+    "patches": lambda model: PatchNet(model.widths[-1]),
 }
 
 

@@ -40,7 +40,9 @@ def test_every_setting_has_help_and_the_manual_is_current(capsys):
 
 def test_every_recipe_and_profile_is_sound():
     for name in recipe_names():
-        assert parse("online" if name.startswith("scr-") else "train", name, "data.train=x", "data.val=v", "out=y")
+        assert parse(
+            "online" if name.startswith(("scr-", "stream-")) else "train", name, "data.train=x", "data.val=v", "out=y"
+        )
     for path in RECIPES.glob("*/*.yaml"):
         assert parse("eval", path.parent.name, "x", f"recipe={path.stem}", *["data=z"] * (path.parent.name == "detect"))
     for path in RECIPES.parent.glob("launch/*.yaml"):

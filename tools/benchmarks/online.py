@@ -67,7 +67,7 @@ def main():
     pixels, labels = exemplars()
 
     def ours(**settings):
-        learner = OnlineLearner(device=args.device.type, **settings)
+        learner = OnlineLearner(method="scr", device=args.device.type, **settings)
         assert [each.shape for each in learner.encoder.parameters()] == [p.shape for p in plain_network().parameters()]
         learner.buffer.offer(pixels, learner._encode(labels.tolist()))
         return lambda number: learner.observe(pixels[10 * number :][:10], labels[10 * number :][:10])

@@ -1,19 +1,24 @@
 """Feed the learner a stream of tasks, and test it after each."""
 
 import logging
+from collections.abc import Iterator
 from contextlib import closing
+from itertools import chain
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 import torch
 
-from dist_la.config.online import LearnerSettings, OnlineSettings
+from dist_la.config.images import ImageSettings
+from dist_la.config.online import OnlineSettings
 from dist_la.data.stream.loader import check_unreadable
 from dist_la.errors import UsageError
-from dist_la.jobs.online.learner import OnlineLearner
 from dist_la.jobs.online.scores import Test, score_test, summarise
-from dist_la.jobs.online.stream import Stream, real_images
+from dist_la.jobs.online.stream import Stream
+from dist_la.learners.beginning import begin
+from dist_la.learners.inputs import real_images
+from dist_la.learners.learner import OnlineLearner
 from dist_la.runtime.context import Context
 from dist_la.runtime.progress import Progress
 from dist_la.runtime.stop import Stopped
@@ -28,6 +33,7 @@ from dist_la.storage.run_folder import LEARNER, MODEL, PREDICTIONS, RunFolder, a
 log = logging.getLogger(__name__)
 # What may differ when a run resumes. The images are compared by their fingerprints instead.
 _MAY_CHANGE = ("out", "max_steps", "repeats", "device", "precision", "compile", "hang_seconds", "data", "checkpoint")
+_CHOSEN_AT_THE_START = ("lr", *(f"image.{name}" for name in ImageSettings.model_fields))
 _LOG_STEPS = 10
 
 
@@ -38,16 +44,18 @@ def check(settings: OnlineSettings, context: Context) -> tuple[Stream, OnlineLea
         count = 1 + len(list(more.glob("seed-*")))
         raise UsageError(f"{folder} has {count} seeds, whose result this would replace. Add repeats={count}")
     if latest := folder.check_usable("online"):
-        settings = as_begun(settings, latest.facts["settings"])
+        settings = as_begun(settings, latest.facts["settings"], _CHOSEN_AT_THE_START)
+    else:
+        settings, encoder = begin(settings)
     stream = Stream.open(settings, context.world.device, latest)
     if not latest:
         folder.refuse_to_lose_export()
-        wanted = stream.settings.model_dump(include=set(LearnerSettings.model_fields))
-        return stream, OnlineLearner(**wanted | {"device": context.world.device.type})
+        encoder.image = encoder.image.model_copy(update={"value_range": stream.settings.image.value_range})
+        wanted = stream.settings.model_copy(update={"device": context.world.device.type})
+        return stream, OnlineLearner.around(wanted, encoder)
     if latest.facts["data"].get("labels") not in (None, stream.fingerprints()["labels"]):
         raise UsageError(f"the labels of data.train have changed since {folder} began. Choose another `out`")
-    free = (*_MAY_CHANGE, "lr") if settings.lr is None else _MAY_CHANGE  # the stored learner has its rate
-    folder.refuse_changes(find_changes(OnlineSettings, latest.facts["settings"], stream.settings.stored(), free))
+    folder.refuse_changes(find_changes(OnlineSettings, latest.facts["settings"], stream.settings.stored(), _MAY_CHANGE))
     return stream, None
 
 
@@ -99,6 +107,7 @@ class Pass:
         self.folder, self.step, self.unreadable = RunFolder(self.settings.out), 0, 0
         self.tests: list[dict[str, Test]] = []  # after each finished task, by read-out
         self.predictions: dict[str, torch.Tensor] = {}  # of the latest test, and its `labels`
+        self._embedded: list[list[tuple[torch.Tensor, np.ndarray]]] = []  # see `_test_features`
         planned = stream.steps_before(self.settings.tasks)
         self.last_step = planned if self.settings.max_steps is None else min(planned, self.settings.max_steps)
         facts, keep = {"settings": self.settings.stored(), "data": stream.fingerprints()}, self.settings.checkpoint.keep
@@ -152,22 +161,33 @@ class Pass:
         self._checkpointer.save(self.step)
 
     def test(self, task: int) -> dict[str, Test]:
-        stream, learner, unreadable = self.stream, self.learner, 0
+        stream, learner, readouts = self.stream, self.learner, self.learner.method.readouts
         position = {name: number for number, name in enumerate(stream.train.classes)}
         label_of_code = np.array([position[str(name)] for name in learner.classes])
-        columns: dict[str, list[np.ndarray]] = {name: [] for name in ("labels", *learner.readouts)}
-        with stream.tests(task) as batches:
-            for batch in batches:
-                enter_phase("testing")
-                check_unreadable(self.settings.data, unreadable := unreadable + len(batch.unreadable), stream.val)
-                pixels, ids = real_images(batch)
-                features = learner.features(pixels)
-                columns["labels"].append(stream.val_labels[ids])
-                for name in learner.readouts:
-                    columns[name].append(label_of_code[learner.read_out(features, name)])
+        columns: dict[str, list[np.ndarray]] = {name: [] for name in ("labels", *readouts)}
+        for features, ids in self._test_features(task):
+            columns["labels"].append(stream.val_labels[ids])
+            for name in readouts:
+                columns[name].append(label_of_code[learner.read_out(features, name).argmax(axis=1)])
         found = {name: np.concatenate(parts) for name, parts in columns.items()}
         self.predictions = {name: torch.from_numpy(column) for name, column in found.items()}
-        return {name: score_test(found[name], found["labels"], stream.task_of_class, task) for name in learner.readouts}
+        return {name: score_test(found[name], found["labels"], stream.task_of_class, task) for name in readouts}
+
+    def _test_features(self, task: int) -> Iterator[tuple[torch.Tensor, np.ndarray]]:
+        """Batches of the features and ids of all tasks up to this one. Features that can no longer change are kept."""
+        if not self.learner.method.has_fixed_features:
+            return self._embed(range(task + 1))
+        self._embedded += [[*self._embed(range(each, each + 1))] for each in range(len(self._embedded), task + 1)]
+        return chain.from_iterable(self._embedded)
+
+    def _embed(self, tasks: range) -> Iterator[tuple[torch.Tensor, np.ndarray]]:
+        unreadable = 0
+        with self.stream.tests(tasks) as batches:
+            for batch in batches:
+                enter_phase("testing")
+                check_unreadable(self.settings.data, unreadable := unreadable + len(batch.unreadable), self.stream.val)
+                pixels, ids = real_images(batch)
+                yield self.learner.features(pixels), ids
 
 
 def _write_results(passes: list[Pass]) -> None:

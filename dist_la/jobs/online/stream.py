@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from dist_la.config.images import ImageSettings
 from dist_la.config.online import OnlineSettings
@@ -21,6 +20,7 @@ from dist_la.data.stream.loader import Batch, load, num_workers
 from dist_la.data.stream.plan import EpochSegment, Plan
 from dist_la.encoders.loading import tuned_images_of
 from dist_la.errors import UsageError
+from dist_la.learners.inputs import MIXED
 from dist_la.measures.copies import chains_in_sources
 from dist_la.measures.folds import Copies, ImageSet
 from dist_la.runtime.randomness import uniform
@@ -32,7 +32,6 @@ from dist_la.stored.run_images import open_run_list, save_run_list
 
 _TEST_LIST = "test-images"  # the folder, inside the run's, that keeps the list of data.val
 _SHORTENING = 303  # a random stream
-_MIXED = 4096  # images that are held undecoded for mixing. Fixed, so that a resumed task keeps its order.
 
 
 @dataclass(frozen=True)
@@ -88,14 +87,14 @@ class Stream:
 
     def task(self, task: int, step: int) -> AbstractContextManager[Iterator[Batch]]:
         """The task's shuffled batches that come after the stream's first `step`."""
-        segment = replace(EpochSegment.of(self.train, 1, 1, _MIXED), steps=step - self.steps_before(task))
+        segment = replace(EpochSegment.of(self.train, 1, 1, MIXED), steps=step - self.steps_before(task))
         return self._load(
             Plan(self.train, self.ids[task], self.settings.batch_size, segment, (self.settings.seed, task))
         )
 
-    def tests(self, task: int) -> AbstractContextManager[Iterator[Batch]]:
-        """The test images of this task and of those before it."""
-        ids = self.test_ids[self.task_of_class[self.val_labels[self.test_ids]] <= task]
+    def tests(self, tasks: range) -> AbstractContextManager[Iterator[Batch]]:
+        """The test images of these tasks."""
+        ids = self.test_ids[np.isin(self.task_of_class[self.val_labels[self.test_ids]], tasks)]
         return self._load(Plan(self.val, ids, min(256, len(ids)), EpochSegment(1, 1, 1, 0), key=None))
 
     def _load(self, plan: Plan) -> AbstractContextManager[Iterator[Batch]]:
@@ -111,12 +110,6 @@ def _open_set(name: str, settings: OnlineSettings, latest: Checkpoint | None) ->
     if not index.classes:
         require_labels(index)
     return index
-
-
-def real_images(batch: Batch) -> tuple[Tensor, np.ndarray]:
-    """The pixels and the ids, without padding and without stand-ins for unreadable images."""
-    real = batch.weights > 0
-    return batch.images[0][real], batch.ids[real].numpy()
 
 
 def _shorten(labels: np.ndarray, per_class: int, seed: int) -> np.ndarray:

@@ -36,8 +36,7 @@ _TUNED_ON_CPU = "timm:resnet18.a1_in1k"  # a step of it costs a tenth of a trans
 _SMALLEST_TUNED_SIZE, _MEASURED_IMAGES = 96, 32
 _SMALL = "small-residual"
 _WIDTHS = (  # of that network, by the most images that a run sees
-    (300_000, (64, 128, 128, 512)),
-    (1_000_000, (64, 192, 192, 768)),
+    (750_000, (64, 128, 128, 512)),
     (math.inf, (96, 96, 256, 256, 1024)),
 )
 _MOST_CLUSTERS = 30_000

@@ -9,22 +9,32 @@ from safetensors.torch import load_file
 
 from dist_la import OnlineLearner, load_encoder
 from dist_la.data.images.decode import decode
+from dist_la.encoders.extractor import Extractor
 from dist_la.errors import UsageError
-from dist_la.jobs.online.learner import as_pixels
 from dist_la.jobs.online.scores import score_test, summarise
+from dist_la.learners.inputs import as_pixels
+from dist_la.learners.replay import Replay
 from dist_la.runtime.stop import EXIT_STOPPED
-from tests.support import as_command_line, assert_same_checkpoint, online_words, results, run, train_words
+from tests.support import (
+    as_command_line,
+    assert_same_checkpoint,
+    online_words,
+    patches_words,
+    results,
+    run,
+    train_words,
+)
 from tools.ranks import Ranks
 
 
 def test_each_training_image_comes_once_in_its_task_and_no_test_image_ever(data, tmp_path, monkeypatch):
-    events, update, read_out = [], OnlineLearner._update, OnlineLearner.read_out
-    monkeypatch.setattr(OnlineLearner, "_update", lambda self, *args: events.append(args[0]) or update(self, *args))
+    events, update, read_out = [], Replay._update, OnlineLearner.read_out
+    monkeypatch.setattr(Replay, "_update", lambda self, *args: events.append(args[0]) or update(self, *args))
     monkeypatch.setattr(OnlineLearner, "read_out", lambda *args: events.append(None) or read_out(*args))
     run(*online_words(data, tmp_path, "review=false"))
 
-    image = OnlineLearner.load(tmp_path).encoder.image
-    paths = {as_pixels([decode(path.read_bytes())], image).numpy().tobytes(): path for path in data.glob("*/*/*.jpg")}
+    encoder = OnlineLearner.load(tmp_path).encoder
+    paths = {as_pixels([decode(path.read_bytes())], encoder).numpy().tobytes(): path for path in data.glob("*/*/*.jpg")}
     classes, task, seen = ["blue", "green", "red"], 0, []
     for event in events:
         if event is None:
@@ -72,9 +82,10 @@ def signalled_at(update, number, words):
     as_command_line(*words)
 
 
-def test_a_run_that_is_stopped_and_killed_ends_like_an_unbroken_one(data, tmp_path):
-    run(*online_words(data, tmp_path / "whole"))
-    words = online_words(data, tmp_path / "broken", "checkpoint.every_steps=2")
+@pytest.mark.parametrize("words_of", [online_words, patches_words])
+def test_a_run_that_is_stopped_and_killed_ends_like_an_unbroken_one(data, tmp_path, words_of):
+    run(*words_of(data, tmp_path / "whole"))
+    words = words_of(data, tmp_path / "broken", "checkpoint.every_steps=2")
     run(*words, "max_steps=1")
     for update, number, status in [(3, signal.SIGTERM, EXIT_STOPPED), (10, signal.SIGKILL, -signal.SIGKILL)]:
         with Ranks(1, signalled_at, update, number, words) as ranks:
@@ -138,3 +149,19 @@ def test_a_learner_is_not_saved_over_another_file(finished_run, tmp_path):
         learner.save(tmp_path / "learner.safetensors")
     with pytest.raises(UsageError, match="is not a learner"):
         learner.save(export)
+
+
+def test_a_frozen_learner_embeds_each_image_once_and_keeps_the_encoders_size(data, finished_run, tmp_path, monkeypatch):
+    counts, embed = [], Extractor.embed_pixels
+    monkeypatch.setattr(
+        Extractor, "embed_pixels", lambda self, x, layer: counts.append(len(x)) or embed(self, x, layer)
+    )
+    sources = f"data.train={data / 'shards'}", f"data.val={data / 'val'}", "tasks=3", "device=cpu"
+    words = "online", "stream-cifar100", *sources, f"out={tmp_path}", "method=means", f"init_from={finished_run}"
+    run(*words, "max_steps=2")
+    run(*words)
+    assert sum(counts) == len(list(data.glob("*/*/*.jpg"))) and results(tmp_path, "online")["top1"] > 90
+    np.testing.assert_array_equal(*(load_encoder(each).fingerprint() for each in (tmp_path, finished_run)))
+    assert load_encoder(tmp_path).image.size == 16
+    with pytest.raises(UsageError, match="review has no effect on method=means"):
+        run(*words, f"out={tmp_path / 'other'}", "review=true")

@@ -44,8 +44,8 @@ def test_the_choices_fit_any_number_of_images_and_ranks(finished_run, recipe, pe
 @pytest.mark.parametrize(
     ("num_images", "ranks", "device", "wanted"),
     [
-        (5000, 1, "cpu", ("small-whitened", 20, 12, 128, 0.03, 1.0, 0.6)),
-        (50_000, 1, "cpu", ("small-whitened", 7, 4, 128, 0.03, 0.1, 1 / 16)),
+        (5000, 1, "cpu", ("small-residual", 20, 12, 128, 0.03, 1.0, 0.6)),
+        (50_000, 1, "cpu", ("small-residual", 8, 4, 128, 0.03, 0.1, 1 / 16)),
         (320_000, 1, "cuda", ("resnet50", 31, 18, 128, 0.013, 0.31, 1 / 16)),
         (1_280_000, 8, "cuda", ("resnet50", 62, 37, 1024, 0.013, 0.62, 1 / 16)),
     ],

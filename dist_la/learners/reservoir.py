@@ -42,6 +42,10 @@ class Reservoir:
         random = np.random.default_rng([self._seed, _DRAWING, step])
         return torch.from_numpy(random.choice(len(self), min(count, len(self)), replace=False))
 
+    def discard(self) -> None:
+        """Let go of all the images, and have no room for more."""
+        self._images, self._labels = self._images[:0].clone(), self._labels[:0].clone()
+
     def restore(self, images: Tensor, labels: Tensor, seen: int) -> None:
         self.seen = seen
         self.images.copy_(images)

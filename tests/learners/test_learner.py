@@ -9,7 +9,8 @@ from dist_la.config.images import ImageSettings
 from dist_la.config.model import ModelSettings
 from dist_la.encoders.encoder import Encoder
 from dist_la.errors import UsageError
-from dist_la.jobs.online.reservoir import Reservoir
+from dist_la.learners.replay import Replay
+from dist_la.learners.reservoir import Reservoir
 from tests.support import COLOURS, picture
 
 SMALL = {"image.size": 12, "model.backbone": "small", "model.widths": (8, 16), "memory": 30, "replay_size": 10}
@@ -60,8 +61,8 @@ def test_it_takes_classes_as_they_come_and_keeps_the_old(method, device):
 
 
 def test_prediction_is_the_nearest_normalised_mean_which_is_computed_only_when_needed(monkeypatch):
-    fits, fit = [], OnlineLearner._fit_means
-    monkeypatch.setattr(OnlineLearner, "_fit_means", lambda self: fits.append(1) or fit(self))
+    fits, fit = [], Replay.classifier
+    monkeypatch.setattr(Replay, "classifier", lambda *args: fits.append(1) or fit(*args))
     learner = taught(("red", "green", "blue"))
     assert not fits
     queries = torch.randint(256, (200, 1, 1, 3), generator=torch.Generator().manual_seed(0)).byte().repeat(1, 12, 12, 1)
@@ -80,7 +81,7 @@ def test_prediction_is_the_nearest_normalised_mean_which_is_computed_only_when_n
 def test_a_class_with_no_exemplar_is_never_predicted(readout):
     learner = taught(("red", "green", "blue", "yellow"), method="er", memory=2)
     lost = set(learner.classes) - {learner.classes[code] for code in learner.buffer.labels}
-    learner._softmax.data[[learner.classes.index(name) for name in lost], -1] = 1e6
+    learner.method._softmax.data[[learner.classes.index(name) for name in lost], -1] = 1e6
     assert lost and not lost & set(learner.predict([each for name in COLOURS for each in pictures(name, 9)], readout))
 
 
@@ -112,9 +113,9 @@ def test_bad_input_is_named_and_changes_nothing():
         taught(()).predict(pictures("red", 1))
     learner = taught()
     for images, labels, words in [
-        (pictures("red", 2), ["red"], "2 labels"),
+        (pictures("red", 2), ["red"], "there are 2 images"),
         (pictures("red", 1), [3], "all text or all integers"),
-        (pictures("red", 1)[0], ["red"], "several images"),
+        (pictures("red", 1), None, "give `labels`"),
         (torch.randn(1, 3, 12, 12), ["red"], "Do not normalise"),
         (torch.full((1, 3, 12, 12), torch.nan), ["red"], "Do not normalise"),
         (["a.jpg"], ["red"], "cannot read the image a.jpg"),
@@ -142,4 +143,4 @@ def test_a_pretrained_start_stays_as_it_is_unless_a_rate_is_given(method, tmp_pa
 
 
 def test_the_papers_rate_holds_from_scratch_and_from_a_run_that_began_so(finished_run):
-    assert OnlineLearner().settings.lr == OnlineLearner(init_from=finished_run).settings.lr == 0.1
+    assert OnlineLearner(method="scr").settings.lr == OnlineLearner(init_from=finished_run).settings.lr == 0.1

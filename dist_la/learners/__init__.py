@@ -1,0 +1,1 @@
+"""Classifiers that learn from a stream. Start at `learner`."""

@@ -1,0 +1,83 @@
+"""A network with nothing to train: how much each part of an image resembles patches that were cut from other images.
+
+After Coates, Lee and Ng (2011). It never changes once it has its patches, so class means on top of it never go stale.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dist_la.models.backbone import Backbone
+
+_SIDE, _GRID = 4, 3  # of a patch in pixels, and of the regions that responses are averaged over
+_NUM_VALUES = 3 * _SIDE**2
+_MOST_PLACES = 32  # along a side. In a larger image the patches lie further apart
+_SAMPLED_IMAGES = 128
+# These suit values in [0, 1].
+_BRIGHTNESS_REMOVED = 0.9  # not all, or two flat greys would look the same
+_FLAT_VARIANCE = 1.5e-3  # a patch's contrast is raised to 1, unless its variance is as low as this
+_WHITENING_FLOOR, _NOISE, _THRESHOLD = 0.1, 0.2, 1.0
+
+
+class PatchMatching(nn.Module):
+    """Maps images [B, 3, H, W] to each filter's response at each place."""
+
+    cutting: Tensor
+    filters: Tensor
+    offsets: Tensor
+
+    def __init__(self, num_filters: int) -> None:
+        super().__init__()
+        cutting = torch.eye(_NUM_VALUES) - _BRIGHTNESS_REMOVED / _NUM_VALUES
+        self.register_buffer("cutting", cutting.view(-1, 3, _SIDE, _SIDE), persistent=False)
+        self.register_buffer("filters", torch.zeros(num_filters, _NUM_VALUES))
+        self.register_buffer("offsets", torch.zeros(num_filters))
+
+    def patches(self, images: Tensor) -> Tensor:
+        """[B, h, w, values] with their contrast evened out."""
+        values = F.conv2d(images, self.cutting, stride=-(-max(images.shape[2:]) // _MOST_PLACES)).permute(0, 2, 3, 1)
+        return values * (values.square().mean(dim=3, keepdim=True) + _FLAT_VARIANCE).rsqrt()
+
+    def calibrate(self, images: Tensor) -> None:
+        """Take random patches of `images`, whitened, as the filters. Some noise lets them see what those all lack."""
+        patches = self.patches(images[:: -(-len(images) // _SAMPLED_IMAGES)]).flatten(0, 2).double().cpu()
+        generator = torch.Generator().manual_seed(0)
+        centred = patches - (centre := patches.mean(dim=0))
+        variances, directions = torch.linalg.eigh(centred.T @ centred / len(centred))
+        floored = variances + (_WHITENING_FLOOR * variances.mean()).clamp(min=0.01)
+        whitening = directions * (floored * (variances / floored).mean().clamp(min=0.1)).rsqrt() @ directions.T
+        chosen = centred[torch.randint(len(centred), (len(self.filters),), generator=generator)] @ whitening
+        noise = torch.randn(chosen.shape, generator=generator, dtype=chosen.dtype)
+        filters = F.normalize(chosen + _NOISE * noise) @ whitening
+        self.filters.copy_(filters)
+        self.offsets.copy_(-filters @ centre - _THRESHOLD)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return F.linear(self.patches(images), self.filters, self.offsets).relu_().permute(0, 3, 1, 2)
+
+
+class PatchNet(Backbone):
+    """Its features are the roots of each filter's average response in 3 × 3 overlapping regions."""
+
+    starts_from_data = True
+
+    def __init__(self, num_filters: int) -> None:
+        super().__init__()
+        self.stem, self.num_features = PatchMatching(num_filters), _GRID**2 * num_filters
+
+    def calibrate(self, images: Tensor) -> None:
+        self.stem.calibrate(images)
+
+    def stages(self) -> list[nn.Module]:
+        return [self.stem]
+
+    def pool(self, x: Tensor) -> Tensor:
+        down, across = (_regions(side, x.device) for side in x.shape[2:])
+        weights = (down[:, None, :, None] * across[:, None]).flatten(2).flatten(0, 1)
+        return (weights @ x.permute(0, 2, 3, 1).flatten(1, 2)).flatten(1).float().sqrt()
+
+
+def _regions(side: int, device: torch.device) -> Tensor:
+    """[regions, side] the weight of each place, which falls off like a Gaussian from the region's middle."""
+    middles, places = (torch.arange(count, device=device) + 0.5 for count in (_GRID, side))
+    return (-2 * (places * _GRID / side - middles[:, None]).square()).softmax(dim=1)
