@@ -38,7 +38,7 @@ class EmbedSettings(EncoderJobSettings):
 
 class ExportSettings(Settings):
     encoder: str
-    """Any encoder that `embed` takes, such as a run folder. With format=onnx, also a classifier's folder."""
+    """Any encoder that `embed` takes, such as a run folder. With format=onnx, also a classifier or a learner."""
     image: ImageChanges
     out: Location
     """The file to write, ending in .onnx for that format and otherwise in .safetensors."""

@@ -85,7 +85,7 @@ class SecondViewSettings(Settings):
     temperature: Temperature = 0.2
     """The temperature of the contrast between views (τ)."""
     blend: float = Field(0, ge=0, le=0.5)
-    """Each view gets a random share, up to this one, of another image in the batch, which it must learn to ignore."""
+    """Each view gets a random share, up to this one, of another image. The network learns to ignore it."""
 
 
 class LabelSettings(Settings):

@@ -4,7 +4,7 @@ import torch
 import torchvision.transforms.v2.functional as TF
 
 from dist_la.config.images import AugmentSettings, ImageSettings
-from dist_la.data.images.augment import crop, random_views
+from dist_la.data.images.augment import blended, crop, random_views
 from dist_la.data.images.colour import to_float
 from dist_la.data.images.effects import EFFECT_DRAWS, with_effects
 from dist_la.data.images.views import BOX_DRAWS, RandomCrops, random_box
@@ -40,3 +40,12 @@ def test_turns_flips_blur_and_solarisation_are_torchvisions(side, device):
             plain = TF.gaussian_blur(plain, 2 * max(1, side // 20) + 1, float((0.1 + 1.9 * strength) * side / 224))
         plain = TF.solarize(plain, 0.5) if solarise < 0.3 else plain
         torch.testing.assert_close(ours.cpu(), plain, rtol=0, atol=1e-5)
+
+
+def test_a_blended_view_gets_a_share_of_another_image_that_its_id_decides(device):
+    ids, images = torch.arange(50), (torch.arange(100.0, device=device) % 50).view(-1, 1, 1, 1).expand(-1, 3, 2, 2)
+    shares = ((blended(images, ids, 0.4, (0,)) - images) / (images.roll(1, 0) - images))[:, 0, 0, 0].view(2, 50)
+    assert 0 <= shares.min() < 0.05 and 0.35 < shares.max() < 0.401 and not shares[0].allclose(shares[1])
+    part = images.view(2, 50, 3, 2, 2)[:, 10:20].flatten(0, 1)
+    again = ((blended(part, ids[10:20], 0.4, (0,)) - part) / (part.roll(1, 0) - part))[:, 0, 0, 0].view(2, 10)
+    torch.testing.assert_close(again, shares[:, 10:20])

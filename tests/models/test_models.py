@@ -12,6 +12,7 @@ from dist_la.config.model import ModelSettings
 from dist_la.encoders.encoder import Encoder
 from dist_la.errors import UsageError
 from dist_la.models.adapter import Adapter
+from dist_la.models.statistics import STATISTICS
 from tests.support import run, train_words
 
 
@@ -117,6 +118,14 @@ def test_other_backbones_pre_train(data, tmp_path, backbone):
     assert prints[0] != prints[1]
 
 
+@pytest.mark.parametrize("sides", [(4, 4), (3, 5), (1, 2)])
+def test_the_grid_of_a_map_is_adaptive_pooling(sides):
+    x = torch.randn(2, 3, *sides)
+    torch.testing.assert_close(
+        STATISTICS["grid"](x), nn.functional.adaptive_avg_pool2d(x, 2).permute(0, 2, 3, 1).flatten(1)
+    )
+
+
 def test_the_whitened_stem_decorrelates_patches():
     encoder = Encoder(ModelSettings(backbone="small-whitened"), ImageSettings())
     images = torch.randn(64, 3, 16, 16) + 3 * torch.randn(64, 1, 1, 1)
@@ -125,7 +134,7 @@ def test_the_whitened_stem_decorrelates_patches():
     torch.testing.assert_close(patches @ patches.T / patches.shape[1], torch.eye(12), rtol=0, atol=0.01)
 
 
-@pytest.mark.parametrize("backbone", ["small-whitened", "resnet18-preact"])
+@pytest.mark.parametrize("backbone", ["small-whitened", "small-residual", "patches", "resnet18-preact"])
 def test_the_forward_pass_stays_on_a_fake_gpu(backbone):
     with FakeTensorMode(), torch.device("cuda"), torch.no_grad():
         encoder = Encoder(ModelSettings(backbone=backbone), ImageSettings())

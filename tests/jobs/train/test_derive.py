@@ -57,6 +57,18 @@ def test_the_schedules_that_auto_chooses(num_images, ranks, device, wanted):
     assert (found.schedule.kind, found.la.loss) == ("linear", "neighbours")
 
 
+def test_the_recipes_from_scratch_follow_autos_rules():
+    assert chosen("cifar10", 50_000) == chosen("auto", 50_000)
+    assert chosen("cifar10", 50_000, device="cuda") == chosen("cifar10", 50_000)
+    long, improved = (
+        chosen("cifar10", 50_000, "epochs=42"),
+        chosen("imagenet-resnet50-improved", 1_281_167, ranks=8, device="cuda"),
+    )
+    assert long.model.widths[-1] == 1024 and long.model.feature_maps == ("conv3.grid", "conv5.grid")
+    assert (improved.second_view, improved.la.loss, improved.optimizer.lr) == (long.second_view, "neighbours", 0.0099)
+    assert not chosen("auto", 1000, "augment.flip=0").model.mirrored and not improved.model.feature_maps
+
+
 @pytest.mark.parametrize(
     ("num_images", "rows"),
     [(2000, 2000), (20_000, 3000), (2_600_000, 160_000), (10**7, 160_000), (2 * 10**7, 160_000), (10**8, 10**8 / 128)],

@@ -129,9 +129,17 @@ def test_a_folder_with_someone_elses_config_is_left_alone(data, tmp_path):
 
 def test_what_cannot_fit_is_refused_with_values_that_do(data, tmp_path):
     with pytest.raises(UsageError, match="more than the 101 images") as caught:
-        run("train", "cifar10", f"data.train={data / 'shards'}", f"out={tmp_path}")
+        run("train", "cifar10-paper", f"data.train={data / 'shards'}", f"out={tmp_path}")
     advice = [word for line in str(caught.value).splitlines()[1:] for word in line.split("; try ")[1].split()]
-    run("train", "cifar10", f"data.train={data / 'shards'}", f"out={tmp_path}", *advice, "ir_epochs=0", "max_steps=1")
+    run(
+        "train",
+        "cifar10-paper",
+        f"data.train={data / 'shards'}",
+        f"out={tmp_path}",
+        *advice,
+        "ir_epochs=0",
+        "max_steps=1",
+    )
     assert list(series(tmp_path, "losses/aggregation")) == [1]
 
 
@@ -185,7 +193,7 @@ def test_what_lies_between_short_epochs_gets_a_bounded_share_of_the_work():
 
 def test_whitening_evens_out_the_features_and_changes_no_step(data, tmp_path):
     for power in (0, 0.4):
-        changes = [f"model.whiten={power}", "model.features=backbone", "epochs=2"]
+        changes = [f"model.whiten={power}", "model.features=backbone", "model.backbone=small", "epochs=2"]
         run(*train_words(data / "shards", tmp_path / str(power), *changes, recipe="cifar10"))
     plain, whitened = (load_encoder(tmp_path / name) for name in ("0", "0.4"))
     torch.testing.assert_close(plain.backbone.state_dict(), whitened.backbone.state_dict(), rtol=0, atol=0)
@@ -216,3 +224,28 @@ def test_divergence_reaches_neither_the_bank_nor_a_checkpoint(data, tmp_path):
         )
     paths = list(tmp_path.rglob("*.safetensors"))
     assert paths and all(torch.isfinite(tensor).all() for path in paths for tensor in load_file(path).values())
+
+
+def test_layered_features_are_whitened_blind_to_mirroring_and_change_no_step(data, tmp_path):
+    network = ["model.widths=8,12,12,16", "epochs=2"]
+    run(*train_words(data / "shards", tmp_path / "layered", *network, recipe="cifar10"))
+    run(
+        *train_words(
+            data / "shards", tmp_path / "plain", *network, "model.whiten=0", "model.mirrored=false", recipe="cifar10"
+        )
+    )
+    layered, plain = (load_encoder(tmp_path / name) for name in ("layered", "plain"))
+    assert (layered.model.feature_maps, plain.model.feature_maps) == (("conv2.grid", "conv4.grid"), ())
+    torch.testing.assert_close(plain.backbone.state_dict(), layered.backbone.state_dict(), rtol=0, atol=0)
+    images = torch.stack([plain.transform(Image.open(path)) for path in data.glob("train/*/*")])
+    with torch.no_grad():
+        found, summary = layered.outputs(images, ["pooled", "embedding", "backbone"]), layered.summarise(images)
+        for wanted, layer in [
+            (layered(images.flip(3)), "pooled"),
+            (plain.embed(images), "embedding"),
+            (plain.backbone(images), "backbone"),
+        ]:
+            torch.testing.assert_close(found[layer], wanted)
+        covariance = layered.whitening(summary).T.cov()
+    assert summary.shape[1] == 16 + 4 * (8 + 12) and found["pooled"].shape[1] == layered.num_features == 16 + 16
+    torch.testing.assert_close(covariance, covariance.diagonal().diag(), rtol=0, atol=0.05 * covariance.max())
