@@ -58,9 +58,10 @@ def test_a_recipe_as_windows_saves_it_with_a_base_and_overrides(tmp_path):
     assert (settings.clustering.repeats, settings.clustering.iterations, settings.la.k) == (3, 5, 4096)
 
 
-def test_a_number_of_clusters_takes_the_place_of_a_recipes_sizes():
+def test_a_number_of_clusters_takes_the_place_of_a_recipes_sizes(tmp_path):
+    (recipe := tmp_path / "mine.yaml").write_text("clustering: {sizes: [50, 200]}")
     changes = [[], ["clustering.num_clusters=7"], ["clustering.num_clusters=7", "clustering.sizes=10"]]
-    counts = [parse("train", "cifar10", "data=x", "out=y", *each).clustering.cluster_counts(1000) for each in changes]
+    counts = [parse("train", str(recipe), "data=x", "out=y", *each).clustering.cluster_counts(1000) for each in changes]
     assert len(counts[0]) > 1 and counts[1:] == [[7], [100]]
 
 

@@ -114,7 +114,7 @@ def _from_scratch(given: Mapping[str, Any], load: Workload) -> dict[str, Any]:
         epochs = _within(400_000 * (24 / view) ** 2 * ranks / num_images, 3, 20)
     epochs, batch_size = given.get("epochs", epochs), given.get("batch_size", _batch_size(load, 128))
     steps = max(1, epochs * math.ceil(num_images / batch_size))
-    sizes = [size * min(1, max(0.1, num_images / 50_000)) for size in (50, 200, 800)]
+    sizes = [size * min(1, max(0.3, num_images / 50_000)) for size in (16, 50, 200)]
     network = _small_network(given, epochs * num_images) if backbone == _SMALL else {}
     return (
         _neighbours(given, num_images, sizes)
@@ -126,7 +126,7 @@ def _from_scratch(given: Mapping[str, Any], load: Workload) -> dict[str, Any]:
             "la.search_share": _search_share(num_images, _within(num_images / 16, 3000, _SEARCHED_ROWS)),
             "la.views": "all",
             "la.temperature": 0.15,
-            "la.weight": 2,
+            "la.weight": 0.7,
             "model.backbone": backbone,
             "model.features": "joined",
             "image.size": size,

@@ -25,7 +25,8 @@ def whitening_images(settings: TrainSettings, steps_per_epoch: int, in_passing: 
     """The size of the whitening's sample. It is cut only for checkpoints `in_passing`, which the next ones replace."""
     least, most = _WHITENING_IMAGES
     work = _step_work(settings) * min(steps_per_epoch, settings.checkpoint.every_steps)
-    return max(least, min(most, round(_SHARE * work))) if in_passing else most
+    is_costly = settings.model.feature_maps or settings.model.mirrored  # then an image costs several passes
+    return max(least, min(most, 0 if is_costly else round(_SHARE * work))) if in_passing else most
 
 
 def _step_work(settings: TrainSettings) -> float:
