@@ -67,7 +67,8 @@ class RunningMeans:
     def estimator(self) -> NCMML:
         """What all the examples so far give. It keeps only the directions in which the classes differ."""
         model, rows = self._with_waiting(), self._rows
-        model = replace(model, center=model.means.mean(0))
+        model = model.with_classes(np.flatnonzero(model.counts))  # a class's only batch may have been interrupted
+        model.center = model.means.mean(0)
         scatter, width = model.tensor(model.scatter), len(model.center)
         shrinkage = 1 / (1 + (model.counts.sum() - len(model.counts)) / (_EXAMPLES_FOR_HALF * width))
         average = float(scatter.diagonal().mean())
@@ -78,7 +79,7 @@ class RunningMeans:
         def whitened(values: np.ndarray) -> Tensor:
             return torch.linalg.solve_triangular(root.T, model.tensor(values), upper=True, left=False)
 
-        means, codes = whitened(model.means - model.center), rows["sample_codes"]
+        means, codes = whitened(model.means - model.center), np.searchsorted(model.classes, rows["sample_codes"])
         usable = (rows["sample_lots"] != _UNUSED) & (model.counts[codes] > 1)
         trial = untested(shrinkage, means)
         if usable.any() and len(means) > 1:

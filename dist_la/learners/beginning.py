@@ -20,7 +20,7 @@ _OF_REPLAY = ("lr", "replay_size", "temperature", "compile", "review", "augment"
 def begin(settings: _S) -> tuple[_S, Encoder]:
     """The settings, with the method, the rate and the images that suit `init_from`, and the first encoder."""
     old = load_encoder(settings.init_from) if settings.init_from else None
-    is_pretrained = old is not None and (old.step is None or ":" in old.model.backbone or old.adapter is not None)
+    is_pretrained = old is not None and _is_pretrained(old)
     if not (method := settings.method):
         is_frozen = not _changes_for_replay(settings) and (is_pretrained or not old)
         method = "scr" if not is_frozen else "means" if old else "patches"
@@ -47,6 +47,12 @@ def begin(settings: _S) -> tuple[_S, Encoder]:
     elif encoder.backbone.starts_from_data and method != "patches":
         raise UsageError(f"{encoder.model.backbone} must see a sample of all the images first, so it needs init_from")
     return chosen, encoder
+
+
+def _is_pretrained(encoder: Encoder) -> bool:
+    """Whether it comes from elsewhere, builds on such a network, or has nothing to train."""
+    name = encoder.model.backbone
+    return encoder.step is None or ":" in name or encoder.adapter is not None or name == "patches"
 
 
 def _changes_for_replay(settings: LearnerSettings) -> list[str]:

@@ -20,7 +20,7 @@ from dist_la.models.backbone import POOLED
 from dist_la.runtime.hardware import exact_features
 from dist_la.runtime.world import World
 
-MOST_SAMPLED = 2000
+_MOST_SAMPLED = 2000
 
 
 class Frozen:
@@ -29,7 +29,7 @@ class Frozen:
     readouts = ("ncm",)
 
     def __init__(self, settings: LearnerSettings, encoder: Encoder, device: torch.device) -> None:
-        self._encoder, self._device, self._sample_size = encoder, device, min(settings.memory, MOST_SAMPLED)
+        self._encoder, self._device, self._sample_size = encoder, device, min(settings.memory, _MOST_SAMPLED)
         is_patches = settings.method == "patches"
         at_once = 8 if is_patches and device.type == "cpu" else None  # so that their responses stay in the cache
         self._extractor = Extractor(encoder, World(device=device), precision=settings.precision, batch_size=at_once)
@@ -61,9 +61,11 @@ class Frozen:
         self._catch_up()
         return self._extractor.embed_pixels(pixels, POOLED)
 
-    def classifier(self, readout: str, num_classes: int) -> nn.Module:
+    def classifier(self, readout: str) -> tuple[nn.Module, Tensor]:
+        """A module from features to the probabilities of those classes that have an example, and their codes."""
         self._catch_up()
-        return nn.Sequential(Preparation(), self.means.estimator().as_module())
+        estimator = self.means.estimator()
+        return nn.Sequential(Preparation(), estimator.as_module()), torch.from_numpy(estimator.classes_)
 
     def tensors(self) -> dict[str, Tensor]:
         self._catch_up()

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dist_la.config import as_stored, build, nest
@@ -126,7 +127,9 @@ class OnlineLearner:
         if not self.updates or not self.classes:
             raise UsageError("the learner has observed nothing yet, so it knows no class to predict")
         if readout not in self._classifiers:
-            self._classifiers[readout] = self.method.classifier(readout, len(self.classes))
+            of_present, present = self.method.classifier(readout)
+            among_all = _AmongAll(present, len(self.classes)).to(self.device)
+            self._classifiers[readout] = nn.Sequential(of_present, among_all)
         return self._classifiers[readout]
 
     @torch.no_grad()
@@ -190,3 +193,16 @@ def _holds_learner(file: Path) -> bool:
     with suppress(UsageError):  # as for another program's weights
         return "learner" in files.read_tensors(file)[1]
     return False
+
+
+class _AmongAll(nn.Module):
+    """From the probabilities of the `present` classes to those of all. The others get 0."""
+
+    def __init__(self, present: Tensor, num_classes: int) -> None:
+        super().__init__()
+        self.columns = nn.Buffer(
+            torch.zeros(num_classes, dtype=torch.long).put_(present, 1 + torch.arange(len(present)))
+        )
+
+    def forward(self, probabilities: Tensor) -> Tensor:
+        return F.pad(probabilities, (1, 0))[:, self.columns]

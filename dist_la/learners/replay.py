@@ -55,8 +55,8 @@ class Replay:
     def features(self, pixels: Tensor) -> Tensor:
         return Extractor(self.encoder, World(device=self.device), precision="fp32").embed_pixels(pixels, POOLED)
 
-    def classifier(self, readout: str, num_classes: int) -> nn.Module:
-        """A class that has no exemplar gets the probability 0."""
+    def classifier(self, readout: str) -> tuple[nn.Module, Tensor]:
+        """A module from features to the probabilities of those classes that have an exemplar, and their codes."""
         present, codes = self.buffer.labels.unique(return_inverse=True)
         if readout == "softmax":
             steps = [_Linear(self._softmax.detach()[present.to(self.device)]), nn.Softmax(dim=1)]
@@ -65,7 +65,7 @@ class Replay:
             sums = features.new_zeros(len(present), features.shape[1]).index_add_(0, codes, features)
             means = NCM(device=self.device).fit(F.normalize(sums).numpy(), present.numpy())
             steps = [Preparation(), means.as_module()]
-        return nn.Sequential(*steps, _AmongAll(present, num_classes).to(self.device))
+        return nn.Sequential(*steps), present
 
     def tensors(self) -> dict[str, Tensor]:
         return {"softmax": self._softmax}
@@ -136,16 +136,3 @@ class _Linear(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         return _logits(self.layer, features)
-
-
-class _AmongAll(nn.Module):
-    """From the probabilities of the `present` classes to those of all."""
-
-    def __init__(self, present: Tensor, num_classes: int) -> None:
-        super().__init__()
-        self.columns = nn.Buffer(
-            torch.zeros(num_classes, dtype=torch.long).put_(present, 1 + torch.arange(len(present)))
-        )
-
-    def forward(self, probabilities: Tensor) -> Tensor:
-        return F.pad(probabilities, (1, 0))[:, self.columns]

@@ -85,6 +85,8 @@ class PreparationSteps(NamedTuple):
         """The steps that suit the `layer`'s features `vectors` [N, D]. A named layer is taken alone."""
         # An adapter has weighed its embedding already, and more of it would cost accuracy with many labels.
         with_embedding = layer == POOLED and encoder.model.head not in ("none", "adapter") and not layer_was_named
+        if encoder.model.feature_maps and encoder.model.features == "backbone":  # the head's input is lost in those
+            with_embedding = False
         needs_head = with_embedding and encoder.model.features == "backbone"  # joined ones begin with the embedding
         return cls(wants_root(vectors), needs_head, encoder.model.dim * with_embedding)
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from unittest import mock
 
 import numpy as np
 import onnxruntime
@@ -107,6 +108,19 @@ def test_means_stores_no_image_does_not_grow_and_ignores_the_order(pretrained, t
     np.testing.assert_allclose(*found, atol=2e-3)
     assert (found[0].argmax(axis=1) == stripes(60, 1)[1]).mean() > 0.6
     assert sizes[2] == sizes[3] and not learner.as_part()[0]["images"].numel()
+
+
+def test_an_interrupted_step_leaves_a_class_that_is_never_predicted(pretrained):
+    learner = OnlineLearner(init_from=pretrained, device="cpu")
+    learner.observe(pictures("red", 4), ["red"] * 4)
+    with mock.patch.object(learner.method, "features", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        learner.observe(pictures("green", 4), ["green"] * 4)
+    assert learner.predict_proba(pictures("green", 1)).tolist() == [[1, 0]]
+    learner.observe(pictures("blue", 4), ["blue"] * 4)
+    assert (
+        learner.predict(pictures("blue", 1, seed=1)) == ["blue"]
+        and not learner.predict_proba(pictures("green", 2))[:, 1].any()
+    )
 
 
 def test_it_takes_one_picture_a_table_or_a_source_as_a_classifier_does(data, tmp_path):

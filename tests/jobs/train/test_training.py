@@ -13,7 +13,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from dist_la import load_encoder
+from dist_la import Classifier, load_encoder
 from dist_la.config import arguments
 from dist_la.config.optimizer import ScheduleSettings
 from dist_la.errors import UsageError
@@ -224,6 +224,12 @@ def test_divergence_reaches_neither_the_bank_nor_a_checkpoint(data, tmp_path):
         )
     paths = list(tmp_path.rglob("*.safetensors"))
     assert paths and all(torch.isfinite(tensor).all() for path in paths for tensor in load_file(path).values())
+
+
+def test_a_classifier_takes_layered_features_without_their_embedding_too(data, tmp_path):
+    run(*train_words(data / "shards", tmp_path / "run", "model.features=backbone", "max_steps=1", recipe="cifar10"))
+    classifier = Classifier.fit(tmp_path / "run", data=data / "train", out=tmp_path / "classifier")
+    assert classifier.evaluate(data=data / "val")["top1"] > 90
 
 
 def test_layered_features_are_whitened_blind_to_mirroring_and_change_no_step(data, tmp_path):
