@@ -17,7 +17,7 @@ from PIL import Image
 from torch import nn
 
 from dist_la.config.optimizer import OptimizerSettings
-from dist_la.data.images.augment import blended, random_views
+from dist_la.data.images.augment import blended
 from dist_la.data.images.colour import to_float
 from dist_la.encoders.encoder import Encoder
 from dist_la.optim.optimizer import build_optimizer, set_rate
@@ -33,7 +33,7 @@ class SimCLR(nn.Module):
     def __init__(self, backbone, hidden):
         super().__init__()
         self.backbone, self.head = backbone, modules.SimCLRProjectionHead(backbone.num_features, hidden, 128)
-        self.loss = NTXentLoss(0.15)  # ours, which gives a better kNN accuracy here than the published 0.5
+        self.loss = NTXentLoss(0.15)  # ours, which suits kNN in short runs
 
     @staticmethod
     def published_views(size, **common):
@@ -91,7 +91,7 @@ METHODS = {"SimCLR": SimCLR, "FastSiam": FastSiam, "BYOL": BYOL}
 @dataclass(frozen=True)
 class Choice:
     optimizer: str  # with its rate, such as muon:0.03
-    views: str = "ours"  # `published`; `ours`, made by lightly's transform; or `batched`, made by our own code
+    views: str = "ours"  # the method's `published` ones, or `ours`: our size, crops, colours and blending
 
 
 def train(name, choice, settings, pixels, seconds):
@@ -103,7 +103,7 @@ def train(name, choice, settings, pixels, seconds):
     encoder = Encoder(settings.model, settings.image).place(CPU)
     encoder.backbone.calibrate(encoder.normalise(to_float(pixels[:512], CPU)))
     method = METHODS[name](encoder.backbone, settings.model.hidden).train()
-    views_of, (kind, rate) = _view_maker(method, choice.views, settings, encoder), choice.optimizer.split(":")
+    views_of, (kind, rate) = _view_maker(method, choice.views, settings), choice.optimizer.split(":")
     usual = {"sgd": {"weight_decay": 5e-4}, "adamw": {"weight_decay": 0.05}, "muon": settings.optimizer.model_dump()}
     wanted = {key: value for key, value in usual[kind].items() if key in ("momentum", "weight_decay")}
     optimizer = build_optimizer(method, OptimizerSettings(kind=kind, **wanted))
@@ -125,7 +125,7 @@ def train(name, choice, settings, pixels, seconds):
     return encoder.eval(), step / steps_per_epoch
 
 
-def _view_maker(method, kind, settings, encoder):
+def _view_maker(method, kind, settings):
     """A function from a batch's pixels, ids and random key to the network's input [views · b, 3, size, size]."""
     ours, normalize = settings.augment, {"mean": list(settings.image.mean), "std": list(settings.image.std)}
     if kind == "published":
@@ -137,20 +137,17 @@ def _view_maker(method, kind, settings, encoder):
         )
 
     def views_of(pixels, ids, key):
-        if kind == "batched":
-            images = encoder.normalise(random_views(to_float(pixels, CPU).repeat(method.num_views, 1, 1, 1), ours, key))
-        else:
-            by_image = [transform(Image.fromarray(each)) for each in pixels.numpy()]
-            images = torch.stack([view for column in zip(*by_image, strict=True) for view in column])
-            images = images.contiguous(memory_format=torch.channels_last)
+        by_image = [transform(Image.fromarray(each)) for each in pixels.numpy()]
+        images = torch.stack([view for column in zip(*by_image, strict=True) for view in column])
+        images = images.contiguous(memory_format=torch.channels_last)
         return images if kind == "published" else blended(images, ids, settings.second_view.blend, key)
 
     return views_of
 
 
-def choose(name, optimizers, score, our_views):
-    """The `Choice` with the best `score`: first among the `optimizers` with `our_views`, then with the published."""
-    scores = {choice: score(name, choice) for choice in (Choice(each, our_views) for each in optimizers)}
+def choose(name, optimizers, score):
+    """The `Choice` with the best `score`: first among the `optimizers` with our views, then with the published."""
+    scores = {choice: score(name, choice) for choice in (Choice(each) for each in optimizers)}
     other = replace(max(scores, key=scores.get), views="published")
     scores[other] = score(name, other)
     return max(scores, key=scores.get)

@@ -59,12 +59,8 @@ class Race:
             "monitor.images=0",
             *args.settings,
         ]
-        longest = parse([*self.words, f"out={args.work}", *self._length(max(args.epochs, default=None))])[1]
+        longest = parse([*self.words, f"out={args.work}", f"epochs={max(args.epochs)}"])[1]
         self.settings = derive(longest, self.train, World())
-
-    @staticmethod
-    def _length(epochs):
-        return [] if epochs is None else [f"epochs={epochs}"]
 
     @cached_property
     def sets(self):
@@ -107,8 +103,7 @@ class Race:
 
     def peer(self, name, choice, seconds):
         encoder, epochs = self.peer_encoder(name, choice, self.sets[0][0], seconds)
-        label = f"{name} on our loader" if choice.views == "batched" else name
-        return {"name": label, "seconds": seconds, "epochs": epochs, **asdict(choice), **self.measure(encoder)}
+        return {"name": name, "seconds": seconds, "epochs": epochs, **asdict(choice), **self.measure(encoder)}
 
     def peer_encoder(self, name, choice, pixels, seconds):
         encoder, epochs = lightly_peers.train(name, choice, self.settings, pixels, seconds)
@@ -170,9 +165,8 @@ def main(words=None):
     parser.add_argument("--epochs", type=_listed(int), default="5,10", help="the lengths of our runs")
     parser.add_argument("--seconds", type=_listed(float), help="the lengths of each peer's runs")
     parser.add_argument("--peers", type=_listed(str), default=",".join(lightly_peers.METHODS))
-    parser.add_argument("--optimizers", type=_listed(str), default="sgd:0.2,adamw:0.004,muon:0.015,muon:0.04")
-    parser.add_argument("--trial-seconds", type=float, default=20)
-    parser.add_argument("--our-loader", action="store_true", help="lend the peers our code for making views")
+    parser.add_argument("--optimizers", type=_listed(str), default="adamw:0.004,muon:0.015,muon:0.04")
+    parser.add_argument("--trial-seconds", type=float, default=60)
     args = parser.parse_intermixed_args(words)
     args.work.mkdir(parents=True, exist_ok=True)
     race = Race(args)
@@ -180,7 +174,7 @@ def main(words=None):
     results = [race.once(f"result-ours-{epochs}", lambda epochs=epochs: race.ours(epochs)) for epochs in args.epochs]
     budgets = args.seconds or [round(each["seconds"], 1) for each in results]
     for name in args.peers:
-        choice = lightly_peers.choose(name, args.optimizers, race.trial, "batched" if args.our_loader else "ours")
+        choice = lightly_peers.choose(name, args.optimizers, race.trial)
         for seconds in budgets:
             run = name, choice, seconds
             race.once(f"result-{name}-{choice.views}-{seconds:g}", lambda run=run: race.peer(*run))
