@@ -121,9 +121,7 @@ class Encoder(nn.Module):
         model, known = self.model, self.backbone.map_names()
         for given, (name, statistic) in zip(getattr(model, setting), self._read, strict=True):
             if name not in known or statistic not in STATISTICS:
-                choices = (
-                    f"Its maps, which may end in .max, .std or .grid: {', '.join(known)}" if known else "It offers none"
-                )
+                choices = f"Its maps, alone or with .max, .std or .grid: {', '.join(known)}" if known else "It has none"
                 raise UsageError(f"model.{setting}: {model.backbone} has no feature map {given!r}. {choices}")
         with self._trying_size(self.image.size) as blank:
             maps = self.backbone.outputs(blank, {POOLED, *self._maps})
@@ -213,9 +211,8 @@ class Encoder(nn.Module):
     def _embedding(self, summary: Tensor) -> Tensor:
         if self.adapter:
             return self.adapter.embed(self.adapter.whiten(summary))
-        return F.normalize(
-            self.head(summary if self.model.head_maps else summary[:, : self.backbone.num_features]).float()
-        )
+        read = summary if self.model.head_maps else summary[:, : self.backbone.num_features]
+        return F.normalize(self.head(read).float())
 
     def normalise(self, images: Tensor) -> Tensor:
         """From values in [0, 1] to the network's input."""

@@ -121,7 +121,7 @@ def _from_scratch(given: Mapping[str, Any], load: Workload) -> dict[str, Any]:
         | network
         | {
             "model.hidden": 512 if is_small else 2048,
-            "second_view.blend": 0 if given.get("own_views") else 0.4,
+            "second_view.blend": 0.4 if given.get("second_view.enabled") and not given.get("own_views") else 0,
             "la.k": _within(num_images / 6, min(32, num_images // 2), 8192),
             "la.search_share": _search_share(num_images, _within(num_images / 16, 3000, _SEARCHED_ROWS)),
             "la.views": "all",
@@ -150,7 +150,7 @@ def _small_network(given: Mapping[str, Any], images_seen: int) -> dict[str, Any]
     return {
         "model.widths": widths,
         "model.feature_maps": () if is_plain else [f"conv{n + 2}.grid" for n in last_of_a_size],
-        "model.mirrored": bool(given.get("augment.flip", 1)),
+        "model.mirrored": bool(given.get("augment.flip", 1)) and not given.get("own_views"),  # if training mirrors too
     }
 
 

@@ -48,6 +48,8 @@ def check_fit(settings: TrainSettings, num_images: int, world: World) -> None:
     if not settings.init_from and (names := [name for name, used in needing_a_start.items() if used]):
         problems.append(f"{' and '.join(names)}: only for a run that starts from an encoder; add init_from=...")
     problems += _label_problems(settings)
+    if settings.second_view.blend and not settings.second_view.enabled:
+        problems.append("second_view.blend takes effect only with second_view.enabled=true")
     if settings.model.head == "none":
         problems.append("training needs a head, such as model.head=linear")
     if problems:

@@ -120,7 +120,7 @@ class Loop:
 
         with timed("augment"):
             images = augmented(batch, self.augment, cursor.key, self.world.device, state.encoder.normalise)
-            if settings.second_view.enabled and settings.second_view.blend:
+            if settings.second_view.blend:
                 images = blended(images, batch.ids, settings.second_view.blend, cursor.key)
         with timed("forward"), autocast(self.world.device, settings.precision):
             embeddings = self.network(images).unflatten(0, (self.views.count, -1))

@@ -57,6 +57,14 @@ def test_the_schedules_that_auto_chooses(num_images, ranks, device, wanted):
     assert (found.schedule.kind, found.la.loss) == ("linear", "neighbours")
 
 
+def test_blending_and_mirroring_are_left_to_those_who_change_the_views():
+    assert not chosen("auto", 1000, "second_view.enabled=false").second_view.blend
+    own = chosen("auto", 1000, "own_views=true")
+    assert not (own.second_view.blend or own.model.mirrored)
+    with pytest.raises(UsageError, match="blend takes effect only"):
+        check_fit(chosen("auto", 1000, "second_view.enabled=false", "second_view.blend=0.2"), 1000, World())
+
+
 def test_the_recipes_from_scratch_follow_autos_rules():
     assert chosen("cifar10", 50_000) == chosen("auto", 50_000)
     assert chosen("cifar10", 50_000, device="cuda") == chosen("cifar10", 50_000)
