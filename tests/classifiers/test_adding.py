@@ -148,7 +148,7 @@ def test_leaving_one_out_in_closed_form_is_a_fit_without_that_example(blobs, shr
         return means, (x - means[y]).T @ (x - means[y])
 
     means, scatter = statistics(x, y)
-    trial = LeaveOneOut(WithinClass(scatter), means, y.bincount(), x, y, None).trial(0.3, shrink_means)
+    (trial,) = LeaveOneOut(y.bincount(), y, None).search(WithinClass(scatter), means, x, shrink_means, only=0.3)
     assert (trial.prior_count > 0) == shrink_means
     for row in range(len(y)):
         others = torch.arange(len(y)) != row
