@@ -25,6 +25,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 from dist_la import load_encoder
 from dist_la.config.arguments import parse
@@ -145,7 +146,7 @@ def plot(results, path):
             points = sorted((each["seconds"] / 60, each[measure]) for each in results if each["name"] == name)
             axes.plot(*zip(*points, strict=True), marker="o", label=name)
         axes.set(xscale="log", xlabel="minutes of one core", title=f"{title} accuracy, %")
-        axes.xaxis.set_major_formatter("{x:g}")
+        axes.xaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), major_formatter="{x:g}", minor_formatter="")
         axes.grid(alpha=0.3, which="both")
     figure.axes[0].legend()
     figure.savefig(path, dpi=100)
