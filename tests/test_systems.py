@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -131,6 +132,15 @@ def test_a_printed_command_gives_its_words_back_through_the_shell():
     words = ["plain", r"data=C:\für alle\a.csv::D:\b c" + "\\", r"\\host\c$\x", "x={0,1}*", "old=R&D (it's) <a|b>^;#"]
     line = shell_line([sys.executable, "-c", "import json,sys;print(json.dumps(sys.argv[1:]))", *words])
     assert json.loads(subprocess.check_output(line, shell=True)) == words
+
+
+def test_the_settings_that_messages_advise_mean_the_same_in_every_shell():
+    """cmd.exe passes single quotes on, so a pattern in them would match nothing."""
+    code = "".join(path.read_text("utf-8") for path in Path(dist_la.__file__).parent.rglob("*.py"))
+    advised = sorted(set(re.findall(r"""\b\w+\.\w+=(?:"[^"\s]+"|'[^'\s]+')""", code)))
+    assert advised and not [setting for setting in advised if "'" in setting]
+    line = " ".join([shell_line([sys.executable, "-c", "import json,sys;print(json.dumps(sys.argv[1:]))"]), *advised])
+    assert json.loads(subprocess.check_output(line, shell=True)) == [setting.replace('"', "") for setting in advised]
 
 
 def test_powershell_is_given_nothing_to_expand():

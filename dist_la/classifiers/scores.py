@@ -21,7 +21,7 @@ _HIDDEN_GROUPS = (
 )
 _TOO_FEW_GROUPS = (
     "No accuracy is given, because most images of a class look alike or share one group, so they cannot test each "
-    "other. If they are separate shots from a fixed camera, data.group_pattern='(.*)' makes each a group of its own. "
+    'other. If they are separate shots from a fixed camera, data.group_pattern="(.*)" makes each a group of its own. '
     "Otherwise draw a random test set with `suggest purpose=test`."
 )
 _SHOWN_CLASSES, _SHOWN_CONFUSIONS = 30, 8

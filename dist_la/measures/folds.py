@@ -12,8 +12,8 @@ from dist_la.runtime.randomness import deal_folds
 NUM_FOLDS = 5
 ONE_GROUP = (
     "Most labelled images look alike or form one group, so they cannot be split for a test. If they are "
-    "separate shots from a fixed camera, name their groups with data.group_column or data.group_pattern. The pattern "
-    "'(.*)' makes each image a group of its own"
+    "separate shots from a fixed camera, name their groups with data.group_column or data.group_pattern. Give "
+    'data.group_pattern="(.*)" to make each image a group of its own'
 )
 
 

@@ -131,7 +131,7 @@ def _related_in_words(related: dict[str, Any], num_tested: int) -> str:
     if not related["without"]["tested"]:
         return (
             f"All the images look like {which}, so the figures may not hold for images that differ more. If they are "
-            "separate shots from a fixed camera, data.group_pattern='(.*)' lets the intervals count each of them."
+            'separate shots from a fixed camera, data.group_pattern="(.*)" lets the intervals count each of them.'
         )
     return (
         f"{related['count']:,} of the images look like {which}. Accuracy is {accuracy_in_words(related['with'])} with "

@@ -61,7 +61,7 @@ class LabelSplit:
                 f"no labelled image of {index.source} can be held out to judge the result. Some class must have images "
                 "in two groups that no earlier fine-tuning has used. Images that look alike form one group, unless "
                 "data.group_column or data.group_pattern names the groups. For separate shots from a fixed camera, "
-                "data.group_pattern='(.*)' does that. Otherwise label more images, or set keep_best=false"
+                'data.group_pattern="(.*)" does that. Otherwise label more images, or set keep_best=false'
             )
         num_labelled = int((labels[split.trained] != UNLABELLED).sum())
         counts = num_labelled, len(split.trained) - num_labelled, len(split.held_out)
