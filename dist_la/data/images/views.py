@@ -254,7 +254,7 @@ def picture_of(content: bytes, min_side: int | None, settings: ImageSettings) ->
 def input_of(content: bytes, min_side: int | None, settings: ImageSettings) -> AnyImage:
     """Like `decode_input`, but twice as fast for a small JPEG."""
     if jpeg := _at_full_scale(content, min_side, settings):
-        return Image.fromarray(jpeg.top_rows(jpeg.height))
+        return Image.frombytes("RGB", (jpeg.width, jpeg.height), jpeg.top_rows(jpeg.height).data)
     return decode_input(content, min_side, settings)
 
 
