@@ -189,7 +189,7 @@ def test_a_corrupt_jpeg_is_named_masked_and_counted_and_many_stop_the_job(data, 
     with Ranks(
         2, traced_main, train_words(tree, tmp_path / "run", "data.workers=1", "max_steps=5"), tmp_path / "trace"
     ) as ranks:
-        assert ranks.wait() == [0, 0] and "blue/003.jpg: image file is truncated" in ranks.output
+        assert ranks.wait() == [0, 0] and f"{Path('blue/003.jpg')}: image file is truncated" in ranks.output
     assert sorted(id for ids in read_trace(tmp_path / "trace").values() for id in ids) == [
         id for id in range(101) if id != 3
     ]
