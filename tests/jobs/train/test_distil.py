@@ -178,7 +178,8 @@ def test_the_student_serves_as_any_encoder(data, default_student, tmp_path):
 @pytest.mark.parametrize(
     ("figures", "num_images", "expected"),
     [
-        ((0.9, 0.92, 0.95), 500, "follows closely"),
+        ((0.76, 0.78, 0.94), 500, "follows closely"),
+        ((0.74, 0.76, 0.91), 500, "lose accuracy"),  # such a student lost five points on CIFAR-10
         ((0.5, 0.52, 0.7), 500, "epochs=20"),
         ((0.5, 0.8, 0.7), 500, "more images would help most"),
         ((0.5, 0.8, 0.7), 30_000, "images=30000"),

@@ -24,7 +24,7 @@ from dist_la.runtime.world import World
 _FILE = "split.safetensors"
 _HELD_SHARE, _FEWEST_HELD, _MOST_HELD = 0.05, 4, 500
 _MAIN_DIRECTIONS = 10  # of the teacher's features. Classes differ along those, and the rest holds much detail.
-_CLOSE, _OVERFITTING = 0.9, 0.05  # a cosine along the main directions, and a fall from training to held-out images
+_CLOSE, _OVERFITTING = 0.93, 0.05  # a cosine along the main directions, and a fall from training to held-out images
 
 
 @dataclass(frozen=True)
