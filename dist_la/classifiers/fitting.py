@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 from dist_la.classifiers import descent_losses
 from dist_la.classifiers.descent import descend
-from dist_la.classifiers.head_weights import contenders, weightings
+from dist_la.classifiers.head_weights import contenders, effective_size, weightings
 from dist_la.classifiers.leave_groups_out import LeaveGroupsOut
 from dist_la.classifiers.leave_one_out import LeaveOneOut, Trial, best_trial, gentle_trial, search_shrinkage, untested
 from dist_la.classifiers.model import ClassModel
@@ -153,7 +153,7 @@ class _Fit:
             found.append((weights, within, self._search_shrinkage(examples, rows, by_groups, within)))
         bests = [best_trial(trials, sample.num_groups) for *_, trials in found]
         eligible = bests[contenders([each.loss for each in bests], model.counts)]
-        best = best_trial(eligible, sample.num_groups, CHANCE_GAIN)
+        best = best_trial(eligible, effective_size(sample.num_groups, model.counts), CHANCE_GAIN)
         model.weights, within, trials = next(each for each, own in zip(found, bests, strict=True) if own is best)
         model.prior_count = best.prior_count
         self._set_metric(within, best, self._directions(within, best) * (unit * math.sqrt(best.precision)))

@@ -43,3 +43,11 @@ def contenders(losses: Sequence[float], counts: np.ndarray) -> slice:
     if losses[0] > _NEAR_CHANCE * math.log(len(counts)):
         return slice(-1, None)
     return slice(1 if counts.mean() < _FEWEST_PER_CLASS else None)
+
+
+def effective_size(num_tested: int, counts: np.ndarray) -> float:
+    """How many examples of equal classes would tell as much as `num_tested` examples of classes with these `counts`.
+
+    The loss of a rare class against the rest comes from its few examples, however many the others are.
+    """
+    return float(num_tested / (counts.mean() * (1 / counts).mean()))

@@ -101,7 +101,7 @@ def search_shrinkage(trial: Callable[[float], Trial], is_singular: bool) -> list
     return trials
 
 
-def best_trial(trials: list[Trial], num_examples: int, chance: float = 0.1) -> Trial:
+def best_trial(trials: list[Trial], num_examples: float, chance: float = 0.1) -> Trial:
     """The trial with the lowest loss. A later one wins only if its gain is too large to be chance."""
     best = trials[0]
     for trial in trials[1:]:

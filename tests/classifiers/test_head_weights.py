@@ -43,6 +43,13 @@ def test_a_few_labels_overrule_the_heads_only_if_those_are_no_better_than_guessi
     assert (NCMML(heads=HEADS).fit(x, y).weights_ == 1).all()
 
 
+def test_three_examples_of_a_rare_class_do_not_overrule_the_heads_by_chance():
+    is_rare = np.arange(103) < 3
+    for seed in range(20):
+        x = np.random.default_rng(seed).normal(size=(103, 36)) + is_rare[:, None]  # every column tells as much
+        assert (NCMML(heads=(8, 8), shares={False: 100, True: 3}).fit(x, is_rare).weights_ == 1).all()
+
+
 def test_many_labels_do_without_the_heads():
     assert NCMML(heads=HEADS).fit(*examples(1000, slice(None))).weights_[:120].max() < 1
 

@@ -155,11 +155,12 @@ def check_claims(chosen, sorter, test, num_draws):
 def check_rounds(chosen, pairs, test):
     labels, weights = chosen.labels(test), chosen.weights(test)
     for name, sorters in zip(("suggested", "random"), zip(*pairs, strict=True), strict=True):
-        right = np.array([sorter.predict(data=test) == labels for sorter in sorters])
-        recalls, accuracy = 100 * right[:, labels == chosen.small].mean(1), 100 * right.mean(0) @ weights
-        print(
-            f"  {name} labels: small class's recall {recalls.mean():.1f} ± {recalls.std():.1f}, accuracy {accuracy:.1f}"
-        )
+        found = [sorter.predict_details(data=test) for sorter in sorters]
+        right = np.array([each.classes[:, 0] == labels for each in found])
+        is_marked = np.array([each.doubt == f"may be {chosen.small}" for each in found])
+        recalls, shown = (100 * each[:, labels == chosen.small].mean(1) for each in (right, right | is_marked))
+        print(f"  {name} labels: small class's recall {recalls.mean():.1f} ± {recalls.std():.1f},", end=" ")
+        print(f"or {shown.mean():.1f} with the images marked `may be`; accuracy {100 * right.mean(0) @ weights:.1f}")
 
 
 def cleanlab_rankings(vectors, labels, options):
