@@ -57,7 +57,8 @@ class Set:
         if self.share is None:
             return order
         is_small = self.labels(features)[order] == self.small
-        return order[~is_small | (is_small.cumsum() <= (~is_small).sum() * self.share / (1 - self.share))]
+        is_kept = ~is_small | (is_small.cumsum() <= (~is_small).sum() * self.share / (1 - self.share))
+        return random.permutation(order[is_kept])  # or the small class would lie at the front
 
     def weights(self, features):
         is_small = self.labels(features) == self.small
